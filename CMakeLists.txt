@@ -1,0 +1,32 @@
+cmake_minimum_required(VERSION 3.20)
+project(lmngr VERSION 0.1.0 LANGUAGES C
+        DESCRIPTION "Registered memory, a registration cache and collectives over shared memory and RDMA")
+
+string(COMPARE EQUAL "${CMAKE_SOURCE_DIR}" "${PROJECT_SOURCE_DIR}" LMNGR_TOP_LEVEL)
+option(LMNGR_WITH_VERBS "Use libibverbs" ON)
+option(LMNGR_WITH_URING "Use liburing" ON)
+option(LMNGR_WITH_MPI "Build the drop-in for each MPI found" ON)
+option(LMNGR_BUILD_TESTS "Build the tests and examples" ${LMNGR_TOP_LEVEL})
+option(LMNGR_WERROR "Treat warnings as errors" OFF)
+set(LMNGR_SANITIZE "" CACHE STRING "Sanitizers, as for -fsanitize=, such as address,undefined")
+
+if(LMNGR_TOP_LEVEL AND NOT CMAKE_BUILD_TYPE)
+  set(CMAKE_BUILD_TYPE RelWithDebInfo CACHE STRING "Build type" FORCE)
+endif()
+
+list(APPEND CMAKE_MODULE_PATH ${PROJECT_SOURCE_DIR}/cmake)
+include(GNUInstallDirs)
+include(Compiler)
+include(Dependencies)
+include(Targets)
+
+add_subdirectory(lmngr)
+add_subdirectory(bcol)
+add_subdirectory(coll)
+add_subdirectory(tools)
+add_subdirectory(bench)
+if(LMNGR_BUILD_TESTS)
+  enable_testing()
+  add_subdirectory(examples)
+  add_subdirectory(tests)
+endif()

@@ -1,0 +1,7 @@
+lmngr_add_objects(lmcoll)
+target_sources(lmcoll_objects PRIVATE reduce/reduce.h)
+set_target_properties(lmcoll_objects PROPERTIES LINKER_LANGUAGE C)
+add_subdirectory(reduce)
+if(LMNGR_WITH_VERBS)
+  add_subdirectory(verbs)
+endif()

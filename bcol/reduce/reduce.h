@@ -1,0 +1,28 @@
+/* Element types, and the kernels that combine vectors of them. */
+#ifndef BCOL_REDUCE_H
+#define BCOL_REDUCE_H
+
+#include "lmngr/core/error.h"
+#include <lmngr/coll.h>
+
+enum { BCOL_TYPE_COUNT = LMCOLL_DOUBLE_DOUBLE + 1, BCOL_OP_COUNT = LMCOLL_MAXLOC + 1 };
+
+/* In the order of LMNGR_SIMD's words. */
+enum bcol_simd { BCOL_SIMD_AUTO, BCOL_SIMD_NONE, BCOL_SIMD_AVX2, BCOL_SIMD_AVX512 };
+
+/* NULL where the operation does not apply to the type. A kernel takes any alignment and ignores its last argument,
+ * and an element's result has the same bits at every vector level, length and position. */
+struct bcol_kernels {
+    lmcoll_combine_fn *combine[BCOL_TYPE_COUNT][BCOL_OP_COUNT];
+};
+
+/* The widest kernels that this processor runs and `limit` allows. */
+const struct bcol_kernels *bcol_kernels(enum bcol_simd limit);
+
+extern const uint8_t bcol_type_sizes[BCOL_TYPE_COUNT];
+
+/* The constants' names without their prefix, such as "INT32" and "SUM". */
+extern const char *const bcol_type_names[BCOL_TYPE_COUNT];
+extern const char *const bcol_op_names[BCOL_OP_COUNT];
+
+#endif

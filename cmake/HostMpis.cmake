@@ -1,0 +1,16 @@
+# Sets LMNGR_MPIS to those of "openmpi" and "mpich" that are installed. Each gets the target lmngr_host_<mpi>, and
+# LMNGR_MPIRUN_<mpi>, its launcher.
+set(LMNGR_MPIS "")
+foreach(pair openmpi:ompi-c mpich:mpich)
+  string(REPLACE ":" ";" pair ${pair})
+  list(GET pair 0 mpi)
+  list(GET pair 1 module)
+  pkg_check_modules(HOST_${mpi} IMPORTED_TARGET ${module})
+  if(HOST_${mpi}_FOUND)
+    list(APPEND LMNGR_MPIS ${mpi})
+    add_library(lmngr_host_${mpi} INTERFACE IMPORTED)
+    target_include_directories(lmngr_host_${mpi} INTERFACE ${HOST_${mpi}_INCLUDE_DIRS})
+    target_link_libraries(lmngr_host_${mpi} INTERFACE ${HOST_${mpi}_LINK_LIBRARIES})
+    find_program(LMNGR_MPIRUN_${mpi} NAMES mpirun.${mpi} mpirun HINTS ${HOST_${mpi}_PREFIX}/bin)
+  endif()
+endforeach()

@@ -1,0 +1,244 @@
+/* Collectives over shared memory, RDMA or the host's own network. No MPI is needed.
+ *
+ * All ranks of a team start the same collectives in the same order. One thread at a time may use a team and its
+ * requests; different teams may be used at once. */
+#ifndef LMNGR_COLL_H
+#define LMNGR_COLL_H
+
+#include <lmngr/status.h>
+#include <stddef.h>
+
+#ifdef __cplusplus
+extern "C" {
+#endif
+
+struct lmngr_pool;
+typedef struct lmcoll_team lmcoll_team;
+typedef struct lmcoll_request lmcoll_request;
+
+/* ---- Teams ---- */
+
+/** How the ranks of a new team first reach each other. Used only while the team is created. */
+typedef struct lmcoll_bootstrap {
+    size_t struct_size;
+    void *arg;
+    /** Starts gathering `len` bytes from every rank into `recv`, in rank order. Returns LMNGR_OK if that is already
+     *  done, LMNGR_PENDING with *request set, or an error. */
+    lmngr_status (*allgather_start)(void *arg, const void *send, void *recv, size_t len, void **request);
+    /** Called until it returns something other than LMNGR_PENDING, which ends the request. */
+    lmngr_status (*allgather_test)(void *arg, void *request);
+} lmcoll_bootstrap;
+
+/** The send should not finish before its receive has begun. Asked now and then, to bound what a slow peer queues. */
+#define LMCOLL_SEND_SYNCHRONOUS 1U
+
+/** The host's own messages, for the "p2p" transport. Peers are ranks of the first team, also for its subteams.
+ *  Messages between two ranks with one tag arrive in order, and both ends give the same length, of 1 byte to 1 GiB.
+ *  send and recv return as allgather_start does. Threads that use different teams call these at once. */
+typedef struct lmcoll_p2p {
+    size_t struct_size;
+    void *arg;
+    lmngr_status (*send)(void *arg, int peer, int tag, const void *data, size_t len, unsigned flags, void **request);
+    lmngr_status (*recv)(void *arg, int peer, int tag, void *data, size_t len, void **request);
+    lmngr_status (*test)(void *arg, void *request);
+    /** Optional: ends a request of a team that has failed. */
+    void (*cancel)(void *arg, void *request);
+    /** The largest tag, which bounds how many teams a rank is in at once. 0 means 32767. */
+    size_t max_tag;
+} lmcoll_p2p;
+
+/** Zero means the default. The structs that it points to are copied. */
+typedef struct lmcoll_team_params {
+    size_t struct_size;
+    int rank, size;
+    const lmcoll_bootstrap *bootstrap; /**< Needed unless size is 1. */
+    const lmcoll_p2p *p2p;             /**< Without it, nodes need RDMA to reach each other. */
+    /** A pool to borrow blocks from, which must outlive the team. The team appends its own contexts and removes
+     *  them at the end. By default the team has a pool of its own, of LMNGR_LIST_SIZE blocks of LMNGR_BLOCK_SIZE. */
+    struct lmngr_pool *pool;
+    /** Called throughout every wait, so that the host's other traffic keeps moving. With it, a rank sleeps only
+     *  under LMNGR_WAIT=sleep or when ranks outnumber cores. */
+    void (*progress)(void *arg);
+    void *progress_arg;
+    const char *node_id; /**< Overrides LMNGR_NODE_ID. */
+    size_t timeout_ms;   /**< Overrides LMNGR_TIMEOUT: a collective that makes no progress for so long fails. */
+} lmcoll_team_params;
+
+/** Every rank calls it, and either all succeed or all fail with the reason of the first rank that could not go on.
+ *  @retval LMNGR_ERR_MISMATCH Ranks differ in block size, library layout or an option that they must share.
+ *  @retval LMNGR_ERR_UNSUPPORTED No allowed transport joins all ranks. */
+LMNGR_API lmngr_status lmcoll_team_create(const lmcoll_team_params *params, lmcoll_team **team);
+
+/** Makes a team of `size` ranks of `parent`; its rank i is the parent's rank ranks[i]. Only they call it, and the
+ *  bootstrap spans only them, in the new order. It shares the parent's pool and connections, so it costs one small
+ *  allgather. Any thread may call it while the parent is in use. All succeed or all fail. */
+LMNGR_API lmngr_status lmcoll_team_create_subset(lmcoll_team *parent, const int *ranks, int size,
+                                                 const lmcoll_bootstrap *bootstrap, lmcoll_team **team);
+
+/** Frees this rank's part of a team, failed or not; teams and subteams may go in any order. The last of them waits
+ *  until peers have taken what this rank sent.
+ *  @retval LMNGR_ERR_STATE The team still has requests. */
+LMNGR_API lmngr_status lmcoll_team_destroy(lmcoll_team *team);
+
+typedef struct lmcoll_team_info {
+    size_t struct_size;
+    int rank, size;
+    int nodes;              /**< Groups of ranks that share memory. */
+    int levels;             /**< Of the hierarchy. */
+    const char *transports; /**< Those in use, such as "shm,verbs"; empty for one rank. */
+    const char *notes;      /**< A line for each rail chosen, and for each faster path that is lost and why. */
+} lmcoll_team_info;
+
+/** The strings last until the team is next queried or destroyed. */
+LMNGR_API lmngr_status lmcoll_team_query(lmcoll_team *team, lmcoll_team_info *info);
+
+/* ---- Data ---- */
+
+typedef enum lmcoll_type {
+    LMCOLL_BYTE = 0, /**< Reduces as LMCOLL_UINT8 does. */
+    LMCOLL_INT8,
+    LMCOLL_UINT8,
+    LMCOLL_INT16,
+    LMCOLL_UINT16,
+    LMCOLL_INT32,
+    LMCOLL_UINT32,
+    LMCOLL_INT64,
+    LMCOLL_UINT64,
+    LMCOLL_FLOAT16,
+    LMCOLL_BFLOAT16,
+    LMCOLL_FLOAT,
+    LMCOLL_DOUBLE,
+    LMCOLL_LONG_DOUBLE,
+    LMCOLL_FLOAT128, /**< IEEE binary128, as Fortran's REAL*16. */
+    LMCOLL_COMPLEX_FLOAT,
+    LMCOLL_COMPLEX_DOUBLE,
+    LMCOLL_COMPLEX_LONG_DOUBLE,
+    LMCOLL_COMPLEX_FLOAT128,
+    /* For LMCOLL_MINLOC and LMCOLL_MAXLOC: a C struct of a value and then an index, with its padding. */
+    LMCOLL_INT16_INT32,
+    LMCOLL_INT32_INT32,
+    LMCOLL_INT64_INT32,
+    LMCOLL_FLOAT_INT32,
+    LMCOLL_DOUBLE_INT32,
+    LMCOLL_LONG_DOUBLE_INT32,
+    LMCOLL_FLOAT_FLOAT,
+    LMCOLL_DOUBLE_DOUBLE
+} lmcoll_type;
+
+/** Integers wrap. Logical operations give 0 or 1. MIN and MAX give NaN if either value is NaN, and take -0 to be
+ *  less than +0; MINLOC and MAXLOC choose values likewise, and of equal ones (or two NaNs) take the lower index. */
+typedef enum lmcoll_op {
+    LMCOLL_SUM = 0,
+    LMCOLL_PROD,
+    LMCOLL_MIN,
+    LMCOLL_MAX,
+    LMCOLL_LAND,
+    LMCOLL_LOR,
+    LMCOLL_LXOR,
+    LMCOLL_BAND,
+    LMCOLL_BOR,
+    LMCOLL_BXOR,
+    LMCOLL_MINLOC,
+    LMCOLL_MAXLOC
+} lmcoll_op;
+
+/** Sets out[i] = left[i] op right[i], where `left` comes from the lower ranks. `out` may be `left` or `right`. */
+typedef void lmcoll_combine_fn(void *out, const void *left, const void *right, size_t count, void *arg);
+
+#define LMCOLL_OP_COMMUTATIVE 1U
+
+/** An associative operation of the caller's. Unless it is commutative, operands are combined in rank order. */
+typedef struct lmcoll_user_op {
+    size_t struct_size;
+    lmcoll_combine_fn *combine;
+    void *arg;
+    size_t element_size;
+    size_t flags;
+} lmcoll_user_op;
+
+/* ---- Collectives ---- */
+
+typedef enum lmcoll_collective {
+    LMCOLL_BARRIER = 0,
+    LMCOLL_BCAST,
+    LMCOLL_REDUCE,
+    LMCOLL_ALLREDUCE,
+    LMCOLL_GATHER,
+    LMCOLL_GATHERV,
+    LMCOLL_SCATTER,
+    LMCOLL_SCATTERV,
+    LMCOLL_ALLGATHER,
+    LMCOLL_ALLGATHERV,
+    LMCOLL_ALLTOALL,
+    LMCOLL_ALLTOALLV,
+    LMCOLL_REDUCE_SCATTER,
+    LMCOLL_REDUCE_SCATTER_BLOCK,
+    LMCOLL_SCAN,
+    LMCOLL_EXSCAN
+} lmcoll_collective;
+
+/** Stands where MPI_IN_PLACE would: as `recv` at the root of a scatter, and otherwise as `send`. */
+#define LMCOLL_IN_PLACE ((void *)1)
+
+/** One collective. Each means what it does in MPI, and ignores the fields that MPI's would lack or ignore.
+ *  Counts and displacements are in elements. Where data is only moved, ranks need agree only on the bytes.
+ *
+ *  GATHERV, SCATTERV and ALLTOALLV involve only pairs of ranks that have bytes for each other, so a rank with
+ *  nothing to send or receive may leave the call out, except under LMNGR_CHECK. */
+typedef struct lmcoll_args {
+    size_t struct_size;
+    lmcoll_collective collective;
+    int root;
+    const void *send;
+    void *recv; /**< Also a broadcast's one buffer. */
+    /** The vector's length, or that of one rank's block. In GATHERV, SCATTERV and ALLGATHERV, this rank's own. */
+    size_t count;
+    lmcoll_type type;
+    lmcoll_op op;
+    const lmcoll_user_op *user_op; /**< If set, it replaces `type` and `op`. */
+    const size_t *send_counts;     /**< SCATTERV and ALLTOALLV. */
+    const ptrdiff_t *send_displs;
+    const size_t *recv_counts; /**< GATHERV, ALLGATHERV, ALLTOALLV and, without displacements, REDUCE_SCATTER. */
+    const ptrdiff_t *recv_displs;
+} lmcoll_args;
+
+/** Runs a collective to its end, after those already started on the team.
+ *  @retval LMNGR_ERR_ARG Nothing was sent, and the team is as it was.
+ *  @retval LMNGR_ERR_MISMATCH LMNGR_CHECK found that ranks disagree. All get this, and the team is as it was.
+ *  After any other error, such as LMNGR_ERR_PEER or LMNGR_ERR_TIMEOUT, the team can only be destroyed. */
+LMNGR_API lmngr_status lmcoll_run(lmcoll_team *team, const lmcoll_args *args);
+
+/* Short forms of lmcoll_run(). Those that only move data take a length in bytes. */
+LMNGR_API lmngr_status lmcoll_barrier(lmcoll_team *team);
+LMNGR_API lmngr_status lmcoll_bcast(lmcoll_team *team, void *data, size_t len, int root);
+LMNGR_API lmngr_status lmcoll_reduce(lmcoll_team *team, const void *send, void *recv, size_t count, lmcoll_type type,
+                                     lmcoll_op op, int root);
+LMNGR_API lmngr_status lmcoll_allreduce(lmcoll_team *team, const void *send, void *recv, size_t count, lmcoll_type type,
+                                        lmcoll_op op);
+LMNGR_API lmngr_status lmcoll_allgather(lmcoll_team *team, const void *send, void *recv, size_t len);
+LMNGR_API lmngr_status lmcoll_alltoall(lmcoll_team *team, const void *send, void *recv, size_t len);
+
+/* ---- Requests ---- */
+
+/** Makes a persistent request, to be started any number of times. It sends nothing. `args` and its user_op are
+ *  copied; buffers and arrays must last until the request is freed. */
+LMNGR_API lmngr_status lmcoll_request_create(lmcoll_team *team, const lmcoll_args *args, lmcoll_request **request);
+
+/** Starts a request that is not in flight. A team's requests finish in the order of their starts. */
+LMNGR_API lmngr_status lmcoll_request_start(lmcoll_request *request);
+
+/** A non-blocking collective: lmcoll_request_create() and lmcoll_request_start() in one. */
+LMNGR_API lmngr_status lmcoll_post(lmcoll_team *team, const lmcoll_args *args, lmcoll_request **request);
+
+/** LMNGR_PENDING, or what lmcoll_run() would have returned. Testing or waiting on any team moves the requests of
+ *  all teams in the process, so a user's operation may be called on any thread that does so. */
+LMNGR_API lmngr_status lmcoll_request_test(lmcoll_request *request);
+LMNGR_API lmngr_status lmcoll_request_wait(lmcoll_request *request);
+
+/** @retval LMNGR_ERR_STATE It is in flight. */
+LMNGR_API lmngr_status lmcoll_request_free(lmcoll_request *request);
+
+#ifdef __cplusplus
+}
+#endif
+#endif

@@ -1,0 +1,5 @@
+lmngr_add_objects(lmngr)
+foreach(part core nc pool rcache mpool)
+  add_subdirectory(${part})
+endforeach()
+lmngr_add_library(lmngr)

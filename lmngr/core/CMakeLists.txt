@@ -1,0 +1,1 @@
+target_sources(lmngr_objects PRIVATE error.c)

@@ -1,0 +1,28 @@
+/* Network contexts, as pools, caches and allocators use them. Any thread may call these. */
+#ifndef LMI_NC_H
+#define LMI_NC_H
+
+#include "lmngr/core/error.h"
+#include <lmngr/lmngr.h>
+#include <stdatomic.h>
+
+struct lmngr_nc {
+    lmngr_nc_ops ops; /* max_reg_bytes is SIZE_MAX where there is no limit */
+    void *arg;
+};
+
+/* While a context is held or has registrations, lmngr_nc_destroy() gives LMNGR_ERR_STATE. */
+void lmi_nc_hold(lmngr_nc *nc);
+void lmi_nc_drop(lmngr_nc *nc);
+
+/* What registering `len` bytes takes from the pinned budget: 0 for a context that pins nothing. */
+size_t lmi_nc_pinned_cost(const lmngr_nc *nc, size_t len);
+
+/* Makes one registration of at most max_reg_bytes and charges the budget, one call at a time unless the context is
+ * thread-safe. Gives the budget's error, or LMNGR_ERR_REGISTER with the context's own error in errno. */
+lmngr_status lmi_nc_register(lmngr_nc *nc, const lmngr_region *region, void **handle);
+
+/* After LMNGR_ERR_REGISTER the bytes stay charged, and the caller must never reuse the range. */
+lmngr_status lmi_nc_deregister(lmngr_nc *nc, void *handle, size_t len);
+
+#endif
