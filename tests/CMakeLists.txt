@@ -19,6 +19,4 @@ function(lmngr_test name)
                                           ENVIRONMENT "${test_ENVIRONMENT}" SKIP_RETURN_CODE 77)
 endfunction()
 
-foreach(part pool cache reduce coll verbs mpi tools)
-  add_subdirectory(${part})
-endforeach()
+lmngr_add_subdirectories()
