@@ -1,0 +1,3 @@
+#include "bcol/reduce/vector.h"
+
+const struct bcol_kernels bcol_kernels_avx2 = {KERNEL_TABLE};
