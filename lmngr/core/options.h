@@ -21,14 +21,25 @@ enum lmi_option {
     LMI_OPTION_COUNT
 };
 
+struct lmi_option_row {
+    const char *name; /* with its LMNGR_ prefix */
+    enum lmi_option_kind kind;
+    const char *fallback, *words, *meaning;
+};
+
+LMI_SHARED const struct lmi_option_row *lmi_option_row(enum lmi_option option);
+
 /* Reads the environment afresh. A bad value gives LMNGR_ERR_ARG, naming the variable and the value. The first read
  * in a process warns of misspelt names. */
 LMI_SHARED lmngr_status lmi_option(enum lmi_option option, size_t *value);
 
-/* The value as typed, or else the default. Never NULL. */
+/* The value as typed, or the default if it is unset or blank. Never NULL. */
 LMI_SHARED const char *lmi_option_text(enum lmi_option option);
 
 /* Reads a size such as "64k", "2MiB" or "2 MB". `what` names it in the error. */
 LMI_SHARED lmngr_status lmi_parse_size(const char *text, const char *what, size_t *bytes);
+
+/* Reads a whole number, likewise. */
+LMI_SHARED lmngr_status lmi_parse_count(const char *text, const char *what, size_t *count);
 
 #endif

@@ -1,0 +1,8 @@
+target_sources(lmngr_objects PRIVATE nc.c absent.c)
+if(LMNGR_WITH_VERBS)
+  target_sources(lmngr_objects PRIVATE verbs.c)
+endif()
+if(LMNGR_WITH_URING)
+  target_sources(lmngr_objects PRIVATE uring.c)
+  target_link_libraries(lmngr_objects PUBLIC PkgConfig::URING)
+endif()

@@ -4,11 +4,18 @@
 
 #include "lmngr/core/error.h"
 #include <lmngr/lmngr.h>
+#include <pthread.h>
 #include <stdatomic.h>
 
 struct lmngr_nc {
     lmngr_nc_ops ops; /* max_reg_bytes is SIZE_MAX where there is no limit */
     void *arg;
+    unsigned serial;      /* counts up as contexts are made */
+    atomic_size_t users;  /* holds plus registrations */
+    pthread_mutex_t turn; /* held across the callbacks of a context that is not thread-safe */
+    /* Set by a holder that lets go lazily, for lmngr_nc_destroy() to call before it refuses. */
+    void (*_Atomic settle)(void);
+    char name[];
 };
 
 /* While a context is held or has registrations, lmngr_nc_destroy() gives LMNGR_ERR_STATE. */

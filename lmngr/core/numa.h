@@ -1,0 +1,21 @@
+/* NUMA nodes, by the kernel's numbers, and the devices near them. */
+#ifndef LMI_NUMA_H
+#define LMI_NUMA_H
+
+#include "lmngr/core/error.h"
+
+enum { LMI_NO_NODE = -1 };
+
+/* Where the calling thread last ran. */
+LMI_SHARED lmngr_status lmi_numa_caller(int *node);
+
+/* Gives LMI_NO_NODE for a device that exists but is tied to no node. */
+LMI_SHARED lmngr_status lmi_numa_of_device(const char *name, int *node);
+
+/* Fails unless the node exists and this process may use its memory. */
+lmngr_status lmi_numa_check(int node);
+
+/* The range's pages will come from the node, for as long as it has any. */
+lmngr_status lmi_numa_place(void *addr, size_t len, int node);
+
+#endif

@@ -1,0 +1,49 @@
+#include "lmngr/core/process.h"
+
+#include <fcntl.h>
+#include <lmngr/lmngr.h>
+#include <signal.h>
+#include <string.h>
+#include <unistd.h>
+
+const char *lmngr_version(void)
+{
+    return LMI_VERSION;
+}
+
+size_t lmi_page_size(void)
+{
+    return (size_t)getpagesize();
+}
+
+bool lmi_read_text(const char *path, char *text, size_t capacity)
+{
+    int fd = open(path, O_RDONLY | O_CLOEXEC);
+    if (fd < 0)
+        return false;
+    ssize_t len = read(fd, text, capacity - 1);
+    close(fd);
+    if (len <= 0)
+        return false;
+    text[text[len - 1] == '\n' ? len - 1 : len] = '\0';
+    return true;
+}
+
+bool lmi_sees_all_users(void)
+{
+    static const char path[] = "/proc/self/uid_map";
+    char map[128];
+    if (lmi_read_text(path, map, sizeof map))
+        return strstr(map, " 4294967295") != NULL;
+    return access(path, F_OK) != 0; /* a kernel without user namespaces */
+}
+
+int lmi_start_thread(pthread_t *thread, void *(*run)(void *), void *arg)
+{
+    sigset_t all, before;
+    sigfillset(&all);
+    pthread_sigmask(SIG_SETMASK, &all, &before);
+    int error = pthread_create(thread, NULL, run, arg);
+    pthread_sigmask(SIG_SETMASK, &before, NULL);
+    return error;
+}

@@ -1,0 +1,19 @@
+/* Facts about this process, and the library's own threads. */
+#ifndef LMI_PROCESS_H
+#define LMI_PROCESS_H
+
+#include "lmngr/core/base.h"
+#include <pthread.h>
+
+LMI_SHARED size_t lmi_page_size(void);
+
+/* Reads a short file, such as one in /sys, without its last newline. False if it cannot be read or is empty. */
+LMI_SHARED bool lmi_read_text(const char *path, char *text, size_t capacity);
+
+/* True unless the process is in a user namespace that maps only some users. */
+bool lmi_sees_all_users(void);
+
+/* pthread_create() with every signal blocked, so that the application's handlers never run on our threads. */
+int lmi_start_thread(pthread_t *thread, void *(*run)(void *), void *arg);
+
+#endif

@@ -1,0 +1,141 @@
+#include "lmngr/nc/nc.h"
+
+#include "lmngr/core/budget.h"
+#include "lmngr/core/process.h"
+#include <errno.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+
+lmngr_status lmngr_nc_create(const lmngr_nc_ops *ops, void *arg, lmngr_nc **nc)
+{
+    static atomic_uint serial;
+    if (!ops || !nc)
+        return LMI_FAIL(LMNGR_ERR_ARG, "lmngr_nc_create: ops or the output is NULL");
+    lmngr_nc_ops ours;
+    lmngr_status status = lmi_read_struct(&ours, sizeof ours, ops, "lmngr_nc_ops");
+    if (status != LMNGR_OK)
+        return status;
+    if (!ours.reg || !ours.dereg)
+        return LMI_FAIL(LMNGR_ERR_ARG, "lmngr_nc_ops needs both reg and dereg");
+    if (ours.flags & ~(size_t)(LMNGR_NC_THREAD_SAFE | LMNGR_NC_NO_PIN))
+        return LMI_FAIL(LMNGR_ERR_ARG, "lmngr_nc_ops.flags is %#zx, which has bits that this release lacks",
+                        ours.flags);
+    const char *name = ours.name ? ours.name : "unnamed";
+    lmngr_nc *made = calloc(1, sizeof *made + strlen(name) + 1);
+    if (!made)
+        return LMI_FAIL(LMNGR_ERR_NOMEM, "no memory for context \"%s\"", name);
+    made->ops = ours;
+    made->ops.name = memcpy(made->name, name, strlen(name) + 1);
+    made->ops.max_reg_bytes = ours.max_reg_bytes ? ours.max_reg_bytes : SIZE_MAX;
+    made->arg = arg;
+    made->serial = serial++;
+    pthread_mutex_init(&made->turn, NULL);
+    *nc = made;
+    return LMNGR_OK;
+}
+
+lmngr_status lmngr_nc_destroy(lmngr_nc *nc)
+{
+    if (!nc)
+        return LMI_FAIL(LMNGR_ERR_ARG, "lmngr_nc_destroy: the context is NULL");
+    void (*settle)(void) = nc->settle;
+    if (nc->users > 0 && settle)
+        settle();
+    if (nc->users > 0)
+        return LMI_FAIL(LMNGR_ERR_STATE,
+                        "context \"%s\" is in use; remove it from every pool and cache, and give back what they lent "
+                        "before that",
+                        nc->name);
+    if (nc->ops.destroy)
+        nc->ops.destroy(nc->arg);
+    pthread_mutex_destroy(&nc->turn);
+    free(nc);
+    return LMNGR_OK;
+}
+
+const char *lmngr_nc_name(const lmngr_nc *nc)
+{
+    return nc ? nc->name : "";
+}
+
+void lmi_nc_hold(lmngr_nc *nc)
+{
+    nc->users++;
+}
+
+void lmi_nc_drop(lmngr_nc *nc)
+{
+    nc->users--;
+}
+
+size_t lmi_nc_pinned_cost(const lmngr_nc *nc, size_t len)
+{
+    return nc->ops.flags & LMNGR_NC_NO_PIN ? 0 : lmi_max(len, lmi_align_up(len, lmi_page_size()));
+}
+
+static void take_turn(lmngr_nc *nc)
+{
+    if (!(nc->ops.flags & LMNGR_NC_THREAD_SAFE))
+        pthread_mutex_lock(&nc->turn);
+}
+
+static void end_turn(lmngr_nc *nc)
+{
+    if (!(nc->ops.flags & LMNGR_NC_THREAD_SAFE))
+        pthread_mutex_unlock(&nc->turn);
+}
+
+/* The kernel also counts pins that the budget never saw, such as the host MPI's. */
+static lmngr_status explain_refusal(const lmngr_nc *nc, const lmngr_region *region, int error)
+{
+    char advice[192] = "";
+    size_t limit = (error == ENOMEM || error == EPERM) && lmi_nc_pinned_cost(nc, 1) ? lmi_lock_limit() : SIZE_MAX;
+    if (limit != SIZE_MAX)
+        snprintf(advice, sizeof advice,
+                 "; the lock limit (RLIMIT_MEMLOCK) is %zu bytes and lmngr has pinned %zu, so try raising it with "
+                 "`ulimit -l`",
+                 limit, lmi_budget_used());
+    else if (error == EBADF && region->fd < 0)
+        snprintf(advice, sizeof advice, "; it needs memory that a descriptor backs, such as a default pool's");
+    errno = error;
+    return LMI_FAIL(LMNGR_ERR_REGISTER, "context \"%s\" refused to register %zu bytes at %p: %m%s", nc->name,
+                    region->len, region->addr, advice);
+}
+
+lmngr_status lmi_nc_register(lmngr_nc *nc, const lmngr_region *region, void **handle)
+{
+    size_t cost = lmi_nc_pinned_cost(nc, region->len);
+    lmngr_status status = lmi_budget_charge(cost);
+    if (status != LMNGR_OK)
+        return status;
+    void *made = NULL;
+    take_turn(nc);
+    int error = abs(nc->ops.reg(nc->arg, region, &made));
+    end_turn(nc);
+    if (error == 0 && made) {
+        lmi_nc_hold(nc);
+        *handle = made;
+        return LMNGR_OK;
+    }
+    lmi_budget_refund(cost);
+    if (error != 0)
+        return explain_refusal(nc, region, error);
+    errno = EINVAL;
+    return LMI_FAIL(LMNGR_ERR_REGISTER, "context \"%s\" reported success but gave a NULL handle", nc->name);
+}
+
+lmngr_status lmi_nc_deregister(lmngr_nc *nc, void *handle, size_t len)
+{
+    take_turn(nc);
+    int error = abs(nc->ops.dereg(nc->arg, handle));
+    end_turn(nc);
+    if (error == 0) {
+        lmi_budget_refund(lmi_nc_pinned_cost(nc, len));
+    } else {
+        errno = error;
+        lmi_set_error("context \"%s\" refused to deregister %zu bytes: %m; they will not be used again", nc->name, len);
+    }
+    lmi_nc_drop(nc);
+    return error == 0 ? LMNGR_OK : LMNGR_ERR_REGISTER;
+}
