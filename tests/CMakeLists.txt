@@ -7,16 +7,32 @@ function(lmngr_criterion_program name)
   target_link_libraries(${name} PRIVATE PkgConfig::CRITERION Threads::Threads)
 endfunction()
 
-# lmngr_test(<name> [LABELS <label>...] [TIMEOUT <seconds>] [ENVIRONMENT <name=value>...] COMMAND <word>...)
+# lmngr_test(<name> [LABELS <label>...] [TIMEOUT <seconds>] [ENVIRONMENT <name=value>...] [DEPENDS <target>...]
+#            COMMAND <word>...)
 # The labels "asan" and "tsan" also run a test in that sanitizer's build; "guest" marks one that needs RDMA devices.
+# A sanitizer's build makes only the targets that its tests name in COMMAND, ENVIRONMENT or DEPENDS.
 function(lmngr_test name)
-  cmake_parse_arguments(PARSE_ARGV 1 test "" TIMEOUT "LABELS;ENVIRONMENT;COMMAND")
+  cmake_parse_arguments(PARSE_ARGV 1 test "" TIMEOUT "LABELS;ENVIRONMENT;DEPENDS;COMMAND")
   if(NOT test_TIMEOUT)
     set(test_TIMEOUT 300)
   endif()
   add_test(NAME ${name} COMMAND ${test_COMMAND})
   set_tests_properties(${name} PROPERTIES LABELS "${test_LABELS}" TIMEOUT ${test_TIMEOUT}
                                           ENVIRONMENT "${test_ENVIRONMENT}" SKIP_RETURN_CODE 77)
+  string(REGEX MATCHALL "[A-Za-z0-9_-]+" words "${test_COMMAND};${test_ENVIRONMENT};${test_DEPENDS}")
+  foreach(label ${test_LABELS})
+    set_property(GLOBAL APPEND PROPERTY lmngr_words_${label} ${words})
+  endforeach()
 endfunction()
 
 lmngr_add_subdirectories()
+
+foreach(label asan tsan)
+  add_custom_target(tests-${label})
+  get_property(words GLOBAL PROPERTY lmngr_words_${label})
+  foreach(word ${words})
+    if(TARGET ${word})
+      add_dependencies(tests-${label} ${word})
+    endif()
+  endforeach()
+endforeach()
