@@ -8,14 +8,29 @@ function(lmngr_add_objects name)
   endif()
 endfunction()
 
-# Links <name>_objects into the shared library <name>, with the symbol versions in <name>.map.
+# Makes of <name>_objects the shared library <name>, with the symbol versions in <name>.map, and <name>_static.
 function(lmngr_add_library name)
   add_library(${name} SHARED)
-  add_library(lmngr::${name} ALIAS ${name})
   target_link_libraries(${name} PRIVATE ${name}_objects)
-  target_include_directories(${name} INTERFACE $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/include>)
-  target_link_options(${name} PRIVATE LINKER:--version-script=${PROJECT_SOURCE_DIR}/cmake/${name}.map)
-  set_target_properties(${name} PROPERTIES VERSION ${PROJECT_VERSION} SOVERSION 0)
+  set(map ${PROJECT_BINARY_DIR}/${name}.map)
+  configure_file(${PROJECT_SOURCE_DIR}/cmake/${name}.map ${map} @ONLY)
+  target_link_options(${name} PRIVATE LINKER:--version-script=${map})
+  set_target_properties(${name} PROPERTIES VERSION ${PROJECT_VERSION} SOVERSION 0 LINK_DEPENDS ${map})
+
+  add_library(${name}_static STATIC $<TARGET_OBJECTS:${name}_objects>
+                                    $<TARGET_PROPERTY:${name}_objects,INTERFACE_SOURCES>)
+  set_target_properties(${name}_static PROPERTIES OUTPUT_NAME ${name})
+  if(name STREQUAL lmngr)
+    target_link_libraries(lmngr_static INTERFACE ${LMNGR_STATIC_LIBS})
+  else()
+    target_link_libraries(${name} PUBLIC lmngr)
+    target_link_libraries(${name}_static INTERFACE lmngr_static)
+  endif()
+
+  foreach(target ${name} ${name}_static)
+    add_library(lmngr::${target} ALIAS ${target})
+    target_include_directories(${target} INTERFACE $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/include>)
+  endforeach()
 endfunction()
 
 # Adds every folder below the current one that has a CMakeLists.txt.
