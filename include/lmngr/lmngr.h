@@ -201,4 +201,7 @@ LMNGR_API lmngr_status lmngr_list_devices(int numa_node, lmngr_device *devices, 
 #ifdef __cplusplus
 }
 #endif
+
+#include <lmngr/rcache.h>
+
 #endif

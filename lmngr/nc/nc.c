@@ -30,9 +30,15 @@ lmngr_status lmngr_nc_create(const lmngr_nc_ops *ops, void *arg, lmngr_nc **nc)
     made->ops.max_reg_bytes = ours.max_reg_bytes ? ours.max_reg_bytes : SIZE_MAX;
     made->arg = arg;
     made->serial = serial++;
+    made->turn_forks = made->forks = lmi_fork_count();
     pthread_mutex_init(&made->turn, NULL);
     *nc = made;
     return LMNGR_OK;
+}
+
+static bool belongs_to_parent(const lmngr_nc *nc)
+{
+    return nc->kernel_owned && nc->forks != lmi_fork_count();
 }
 
 lmngr_status lmngr_nc_destroy(lmngr_nc *nc)
@@ -47,7 +53,7 @@ lmngr_status lmngr_nc_destroy(lmngr_nc *nc)
                         "context \"%s\" is in use; remove it from every pool and cache, and give back what they lent "
                         "before that",
                         nc->name);
-    if (nc->ops.destroy)
+    if (nc->ops.destroy && !belongs_to_parent(nc))
         nc->ops.destroy(nc->arg);
     pthread_mutex_destroy(&nc->turn);
     free(nc);
@@ -74,10 +80,24 @@ size_t lmi_nc_pinned_cost(const lmngr_nc *nc, size_t len)
     return nc->ops.flags & LMNGR_NC_NO_PIN ? 0 : lmi_max(len, lmi_align_up(len, lmi_page_size()));
 }
 
+/* The thread that had the turn at a fork does not exist in the child. */
+static void renew_turn(lmngr_nc *nc)
+{
+    unsigned now = lmi_fork_count(), renewing = ~now, seen;
+    while ((seen = nc->turn_forks) != now) {
+        if (seen != renewing && atomic_compare_exchange_strong(&nc->turn_forks, &seen, renewing)) {
+            pthread_mutex_init(&nc->turn, NULL);
+            nc->turn_forks = now;
+        }
+    }
+}
+
 static void take_turn(lmngr_nc *nc)
 {
-    if (!(nc->ops.flags & LMNGR_NC_THREAD_SAFE))
-        pthread_mutex_lock(&nc->turn);
+    if (nc->ops.flags & LMNGR_NC_THREAD_SAFE)
+        return;
+    renew_turn(nc);
+    pthread_mutex_lock(&nc->turn);
 }
 
 static void end_turn(lmngr_nc *nc)
@@ -105,6 +125,11 @@ static lmngr_status explain_refusal(const lmngr_nc *nc, const lmngr_region *regi
 
 lmngr_status lmi_nc_register(lmngr_nc *nc, const lmngr_region *region, void **handle)
 {
+    if (belongs_to_parent(nc)) {
+        errno = EPERM;
+        return LMI_FAIL(LMNGR_ERR_REGISTER, "context \"%s\" belongs to the parent process; make one after the fork",
+                        nc->name);
+    }
     size_t cost = lmi_nc_pinned_cost(nc, region->len);
     lmngr_status status = lmi_budget_charge(cost);
     if (status != LMNGR_OK)
@@ -128,7 +153,7 @@ lmngr_status lmi_nc_register(lmngr_nc *nc, const lmngr_region *region, void **ha
 lmngr_status lmi_nc_deregister(lmngr_nc *nc, void *handle, size_t len)
 {
     take_turn(nc);
-    int error = abs(nc->ops.dereg(nc->arg, handle));
+    int error = belongs_to_parent(nc) ? 0 : abs(nc->ops.dereg(nc->arg, handle));
     end_turn(nc);
     if (error == 0) {
         lmi_budget_refund(lmi_nc_pinned_cost(nc, len));

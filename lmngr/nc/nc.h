@@ -10,9 +10,12 @@
 struct lmngr_nc {
     lmngr_nc_ops ops; /* max_reg_bytes is SIZE_MAX where there is no limit */
     void *arg;
-    unsigned serial;      /* counts up as contexts are made */
-    atomic_size_t users;  /* holds plus registrations */
-    pthread_mutex_t turn; /* held across the callbacks of a context that is not thread-safe */
+    unsigned serial;        /* counts up as contexts are made */
+    atomic_size_t users;    /* holds plus registrations */
+    pthread_mutex_t turn;   /* held across the callbacks of a context that is not thread-safe */
+    atomic_uint turn_forks; /* lmi_fork_count() when `turn` was initialised */
+    unsigned forks;         /* lmi_fork_count() when the context was made */
+    bool kernel_owned;      /* its registrations live in a kernel object that a forked child shares with its parent */
     /* Set by a holder that lets go lazily, for lmngr_nc_destroy() to call before it refuses. */
     void (*_Atomic settle)(void);
     char name[];

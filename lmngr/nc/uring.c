@@ -94,7 +94,9 @@ lmngr_status lmngr_nc_from_ring(struct io_uring *ring, unsigned slots, lmngr_nc 
                         .destroy = uring_destroy,
                         .max_reg_bytes = LARGEST_BUFFER};
     status = lmngr_nc_create(&ops, table, nc);
-    if (status != LMNGR_OK)
+    if (status == LMNGR_OK)
+        (*nc)->kernel_owned = true;
+    else
         uring_destroy(table);
     return status;
 }

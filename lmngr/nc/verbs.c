@@ -74,7 +74,9 @@ static lmngr_status wrap_domain(struct ibv_pd *pd, const lmngr_verbs_params *par
                             lmi_min(limits.max_mr_size, params->max_reg_bytes ? params->max_reg_bytes : SIZE_MAX),
                         .flags = LMNGR_NC_THREAD_SAFE};
     lmngr_status status = lmngr_nc_create(&ops, domain, nc);
-    if (status != LMNGR_OK)
+    if (status == LMNGR_OK)
+        (*nc)->kernel_owned = true;
+    else
         free(domain);
     return status;
 }

@@ -1,0 +1,119 @@
+/* Mapping other processes' regions. */
+#include "lmngr/core/process.h"
+#include "lmngr/nc/shm_link.h"
+#include <linux/magic.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/mman.h>
+#include <sys/stat.h>
+#include <sys/vfs.h>
+#include <unistd.h>
+
+/* A region need not start on a page, and its pages may be huge, so the address alone does not say what to unmap. */
+struct attachment {
+    lmngr_shm_key key;
+    char *addr, *mapping;
+    size_t mapping_len;
+    unsigned forks;
+    struct attachment *next;
+};
+
+enum { BUCKETS = 251 };
+
+static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
+static struct attachment *buckets[BUCKETS];
+
+static void take_lock(void)
+{
+    pthread_mutex_lock(&lock);
+}
+
+static void drop_lock(void)
+{
+    pthread_mutex_unlock(&lock);
+}
+
+__attribute__((constructor(101))) static void watch_forks(void)
+{
+    pthread_atfork(take_lock, drop_lock, drop_lock);
+}
+
+static struct attachment **bucket_of(const void *addr)
+{
+    return &buckets[(uintptr_t)addr % BUCKETS];
+}
+
+static lmngr_status map_grant(int fd, struct lmi_shm_grant grant, struct attachment *attachment)
+{
+    struct stat file;
+    struct statfs system;
+    if (fstat(fd, &file) != 0 || fstatfs(fd, &system) != 0)
+        return LMI_FAIL(LMNGR_ERR_SYSTEM, "cannot examine a peer's shared memory: %m");
+    uint64_t size = (uint64_t)file.st_size;
+    if (grant.len != attachment->key.len || grant.len == 0 || grant.offset > size || grant.len > size - grant.offset)
+        return LMI_FAIL(LMNGR_ERR_PEER,
+                        "the key says %ju bytes, but its owner offers %ju at offset %ju of a file of %ju",
+                        (uintmax_t)attachment->key.len, (uintmax_t)grant.len, (uintmax_t)grant.offset, (uintmax_t)size);
+    size_t page = system.f_type == HUGETLBFS_MAGIC ? (size_t)system.f_bsize : lmi_page_size();
+    size_t start = lmi_align_down(grant.offset, page), len = lmi_align_up(grant.offset + grant.len, page) - start;
+    char *mapping = mmap(NULL, len, PROT_READ | PROT_WRITE, MAP_SHARED | MAP_NORESERVE, fd, (off_t)start);
+    if (mapping == MAP_FAILED)
+        return LMI_FAIL(LMNGR_ERR_NOMEM, "cannot map %zu bytes of a peer's shared memory: %m", len);
+    if (madvise(mapping, len, MADV_DONTFORK) != 0) {
+        lmi_set_error("cannot keep a peer's shared memory from forked children: %m");
+        munmap(mapping, len);
+        return LMNGR_ERR_SYSTEM;
+    }
+    attachment->mapping = mapping;
+    attachment->mapping_len = len;
+    attachment->addr = mapping + (grant.offset - start);
+    return LMNGR_OK;
+}
+
+lmngr_status lmngr_shm_attach(const lmngr_shm_key *key, void **addr)
+{
+    if (!key || !addr)
+        return LMI_FAIL(LMNGR_ERR_ARG, "lmngr_shm_attach: the key or the output is NULL");
+    struct attachment *attachment = malloc(sizeof *attachment);
+    if (!attachment)
+        return LMI_FAIL(LMNGR_ERR_NOMEM, "no memory to attach shared memory");
+    *attachment = (struct attachment){.key = *key, .forks = lmi_fork_count()};
+    struct lmi_shm_grant grant;
+    int fd;
+    lmngr_status status = lmi_shm_ask(key, &grant, &fd);
+    if (status == LMNGR_OK) {
+        status = map_grant(fd, grant, attachment);
+        close(fd);
+    }
+    if (status != LMNGR_OK) {
+        free(attachment);
+        return status;
+    }
+    *addr = attachment->addr;
+    take_lock();
+    attachment->next = *bucket_of(*addr);
+    *bucket_of(*addr) = attachment;
+    drop_lock();
+    return LMNGR_OK;
+}
+
+lmngr_status lmngr_shm_detach(const lmngr_shm_key *key, void *addr)
+{
+    if (!key)
+        return LMI_FAIL(LMNGR_ERR_ARG, "lmngr_shm_detach: the key is NULL");
+    take_lock();
+    struct attachment **link = bucket_of(addr);
+    while (*link && ((*link)->addr != addr || memcmp(&(*link)->key, key, sizeof *key) != 0))
+        link = &(*link)->next;
+    struct attachment *attachment = *link;
+    if (attachment)
+        *link = attachment->next;
+    drop_lock();
+    if (!attachment)
+        return LMI_FAIL(LMNGR_ERR_ARG, "%p is not an address that lmngr_shm_attach() gave for this key", addr);
+    /* A forked child never had the mapping, and may have put something else there. */
+    if (attachment->forks == lmi_fork_count())
+        munmap(attachment->mapping, attachment->mapping_len);
+    free(attachment);
+    return LMNGR_OK;
+}

@@ -1,0 +1,192 @@
+/* A pool's parts.
+ *
+ * A block's `state` alone says who has it. A thread's stash holds only hints, of blocks that were STASHED when it put
+ * them there, and whoever first swaps that state away has the block. So a starved thread can take from any stash,
+ * and a thread that exits leaves nothing to clean up.
+ *
+ * A lent block's state is the epoch in which it was lent. Removing a context starts a new epoch, and the context is
+ * deregistered once no block of an earlier one is left.
+ *
+ * Locks nest as: `admin` or the registry's, then `lock`. */
+#ifndef LMI_POOL_H
+#define LMI_POOL_H
+
+#include "lmngr/nc/nc.h"
+#include "lmngr/pool/memory.h"
+
+enum { LMI_IDLE, LMI_STASHED, LMI_RETURNING, LMI_FIRST_EPOCH };
+#define LMI_NO_EPOCH UINT64_MAX
+
+enum { LMI_STASH_BLOCKS = 32, LMI_SEATS = 512, LMI_DESCRIPTOR_GROUP = 128, LMI_MOST_BLOCKS = INT32_MAX };
+
+/* All zero until it is first taken. */
+struct lmngr_block {
+    _Atomic uint64_t state;
+    lmngr_pool *pool;
+    char *addr;
+    uint32_t index;
+    uint32_t next; /* in the free list, the next block's index plus one */
+};
+
+/* Written by one thread, and read by any that holds the pool's lock. */
+struct lmi_stash {
+    _Alignas(2 * LMI_CACHE_LINE) atomic_uint count;
+    lmngr_block *_Atomic hints[LMI_STASH_BLOCKS];
+    struct lmi_stash *next;
+};
+
+struct lmi_seat {
+    _Atomic uintptr_t thread;
+    struct lmi_stash *stash;
+};
+
+/* One context's registrations. A chunk is cut into regions of `region_blocks`, and its last may be shorter. */
+struct lmi_binding {
+    lmngr_nc *nc;
+    void **handles; /* for each region; NULL where it is not registered */
+    uint32_t region_blocks, first_regions, chunk_regions;
+    /* Once removed, it waits for the blocks in [cursor, end) that were lent before `epoch`. */
+    uint64_t epoch;
+    size_t cursor, end;
+    struct lmi_binding *next;
+};
+
+/* Chunk 0 has `first` blocks, and each later one `grow_by`, up to `most` in all. */
+struct lmi_shape {
+    size_t block_size, alignment, stride;
+    size_t first, grow_by, most;
+};
+
+enum lmi_chunk_state { LMI_ABSENT, LMI_PRESENT, LMI_LEAVING, LMI_ABANDONED };
+
+struct lmngr_pool {
+    /* Read by every alloc and free. */
+    _Atomic uint64_t epoch;
+    _Atomic uint64_t quick_epoch; /* a block of this epoch may be stashed; LMI_NO_EPOCH sends all to the list */
+    bool careful;                 /* blocks are poisoned, or the memory is watched */
+    bool poison;
+    bool inherited; /* this is a forked child, which has none of the memory */
+    atomic_bool ready;
+
+    /* Fixed once ready. */
+    lmngr_params params;
+    struct lmi_memory_plan plan;
+    struct lmi_shape shape;
+    struct lmi_memory memory;
+    lmngr_block *descriptors;
+    uint8_t *spoiled; /* a bit for each block that a context failed to deregister; written under both locks */
+
+    struct lmi_binding *_Atomic bindings[LMNGR_MAX_CONTEXTS]; /* written under `admin` */
+    _Atomic uint64_t generation;
+    struct lmi_seat seats[LMI_SEATS]; /* written under `lock` */
+
+    /* Held across registration, by whatever changes the contexts or the chunks. */
+    _Alignas(2 * LMI_CACHE_LINE) pthread_mutex_t admin;
+    uint8_t *chunks;
+    size_t poisoned_bytes; /* how far chunks were poisoned when they came */
+    atomic_size_t pinned_bytes;
+    _Atomic uint64_t alloc_failures, register_failures;
+
+    /* Guards what follows; never held across a context's callbacks. */
+    pthread_mutex_t lock;
+    pthread_cond_t changed;
+    uint32_t head;           /* the free list's first index plus one */
+    size_t fresh, fresh_end; /* idle blocks that have not been put on the list */
+    size_t blocks, out;      /* blocks == listed + fresh + out, where out is lent or stashed */
+    size_t peak;
+    size_t reach;         /* no block from here on was ever taken */
+    size_t absent_chunks; /* those that growth may use, now or once a trim has ended */
+    size_t growths;
+    size_t waiters, visitors;
+    bool any_spoiled;
+    struct lmi_stash *stashes;
+    struct lmi_binding *removed;
+
+    lmngr_pool *next, **link; /* in the registry */
+};
+
+/* Neighbours often go to different threads, so their descriptors are put in different cache lines. */
+static inline lmngr_block *lmi_descriptor(const lmngr_pool *pool, size_t index)
+{
+    size_t half = LMI_DESCRIPTOR_GROUP / 2, place = index % LMI_DESCRIPTOR_GROUP;
+    return &pool->descriptors[index - place + place % half * 2 + place / half];
+}
+
+static inline size_t lmi_chunk_of(const struct lmi_shape *shape, size_t index)
+{
+    return index < shape->first ? 0 : 1 + (index - shape->first) / shape->grow_by;
+}
+
+static inline size_t lmi_chunk_count(const struct lmi_shape *shape)
+{
+    return lmi_chunk_of(shape, shape->most - 1) + 1;
+}
+
+/* A chunk's first block, and so the end of the chunk before it. */
+static inline size_t lmi_chunk_start(const struct lmi_shape *shape, size_t chunk)
+{
+    return chunk == 0 ? 0 : lmi_min(shape->first + (chunk - 1) * shape->grow_by, shape->most);
+}
+
+static inline bool lmi_is_spoiled(const lmngr_pool *pool, size_t index)
+{
+    return pool->any_spoiled && (pool->spoiled[index / 8] >> index % 8 & 1);
+}
+
+/* pool.c. Fails for NULL, and in a forked child. */
+lmngr_status lmi_pool_check(const lmngr_pool *pool, const char *call);
+
+/* settings.c */
+lmngr_status lmi_pool_configure(lmngr_pool *pool, const lmngr_params *theirs);
+lmngr_status lmi_pool_shape(const lmngr_params *params, size_t block_size, size_t list_size, size_t alignment,
+                            struct lmi_shape *shape);
+
+/* registry.c: the process's pools. */
+void lmi_registry_add(lmngr_pool *pool);
+void lmi_registry_remove(lmngr_pool *pool);
+void lmi_registry_settle(void);
+
+/* list.c: the free list. All need `lock`. */
+void lmi_list_put(lmngr_pool *pool, lmngr_block *block);
+/* Lends `count` blocks or none, looking in every stash before it gives up. */
+bool lmi_list_lend(lmngr_pool *pool, lmngr_block **blocks, size_t count);
+void lmi_list_refill(lmngr_pool *pool, struct lmi_stash *stash);
+/* Only for the stash's own thread: lists all but its `keep` newest blocks. */
+void lmi_list_flush(lmngr_pool *pool, struct lmi_stash *stash, unsigned keep);
+void lmi_list_drain_stashes(lmngr_pool *pool);
+void lmi_list_add_chunk(lmngr_pool *pool, size_t chunk);
+/* Takes out the idle blocks that are spoiled or in a leaving chunk. Needs `admin` too. */
+void lmi_list_purge(lmngr_pool *pool);
+void lmi_list_update_quick_epoch(lmngr_pool *pool);
+
+/* chunks.c */
+/* Commits and registers a chunk, and offers its blocks. Needs `admin`. */
+lmngr_status lmi_chunk_add(lmngr_pool *pool, size_t chunk);
+/* Adds a chunk, unless one has been added since `growths` was read. */
+lmngr_status lmi_pool_grow(lmngr_pool *pool, size_t growths);
+
+/* regions.c. All need `admin`, and work on the chunks in [from, to) that are present or leaving. */
+lmngr_status lmi_binding_lay_out(const lmngr_pool *pool, struct lmi_binding *binding);
+lmngr_status lmi_regions_register(lmngr_pool *pool, struct lmi_binding *const *bindings, size_t count, size_t from,
+                                  size_t to);
+/* Goes on after a failure, whose blocks it marks as spoiled. */
+lmngr_status lmi_regions_deregister(lmngr_pool *pool, struct lmi_binding *binding, size_t from, size_t to);
+
+static inline void **lmi_handle_slot(const lmngr_pool *pool, const struct lmi_binding *binding, size_t index)
+{
+    size_t chunk = lmi_chunk_of(&pool->shape, index);
+    size_t before = chunk == 0 ? 0 : binding->first_regions + (chunk - 1) * binding->chunk_regions;
+    uint32_t place = (uint32_t)(index - lmi_chunk_start(&pool->shape, chunk));
+    return &binding->handles[before + (place < binding->region_blocks ? 0 : place / binding->region_blocks)];
+}
+
+/* contexts.c */
+size_t lmi_pool_bindings(const lmngr_pool *pool, struct lmi_binding *bindings[LMNGR_MAX_CONTEXTS]);
+/* Deregisters and frees it. Needs `admin`. */
+lmngr_status lmi_binding_end(lmngr_pool *pool, struct lmi_binding *binding);
+/* The link to a removed context that waits for no block any more, or NULL. Needs `lock`. */
+struct lmi_binding **lmi_pool_find_due(lmngr_pool *pool);
+/* Ends every such context, and warns if one refuses. Needs neither lock. */
+void lmi_pool_settle(lmngr_pool *pool);
+
+#endif
