@@ -1,0 +1,16 @@
+# A project of its own that uses lmngr: installed, or fetched if LMNGR_URL names a git repository.
+cmake_minimum_required(VERSION 3.20)
+project(consumer LANGUAGES C)
+
+if(LMNGR_URL)
+  include(FetchContent)
+  FetchContent_Declare(lmngr GIT_REPOSITORY ${LMNGR_URL} GIT_TAG main)
+  FetchContent_MakeAvailable(lmngr)
+else()
+  find_package(lmngr 0.1 REQUIRED)
+endif()
+
+add_executable(shared main.c)
+target_link_libraries(shared PRIVATE lmngr::lmcoll)
+add_executable(static main.c)
+target_link_libraries(static PRIVATE lmngr::lmcoll_static)
