@@ -51,20 +51,44 @@ INTEGER_KERNELS(16)
 INTEGER_KERNELS(32)
 INTEGER_KERNELS(64)
 
-/* Read as signed integers, floating values are in order with -0 below +0, but reversed when both are negative. */
-#define EXTREME_KERNELS(name, bits, infinity, nan)                                                                     \
-    static inline int##bits##_t unless_nan_##name(int##bits##_t a, int##bits##_t b, int##bits##_t chosen)              \
+#define EITHER_IS_NAN(type, bits)                                                                                      \
+    static inline bool either_is_nan_##type(int##bits##_t a, int##bits##_t b)                                          \
     {                                                                                                                  \
-        int##bits##_t size_a = a & INT##bits##_MAX, size_b = b & INT##bits##_MAX;                                      \
-        return (int##bits##_t)(GREATER(size_a, size_b) > (infinity) ? (nan) : chosen);                                 \
-    }                                                                                                                  \
-    ELEMENTWISE(min_##name, int##bits##_t, unless_nan_##name(a, b, (a & b) < 0 ? GREATER(a, b) : LESSER(a, b)))        \
-    ELEMENTWISE(max_##name, int##bits##_t, unless_nan_##name(a, b, (a & b) < 0 ? LESSER(a, b) : GREATER(a, b)))
+        union {                                                                                                        \
+            int##bits##_t integer;                                                                                     \
+            type real;                                                                                                 \
+        } x = {a}, y = {b};                                                                                            \
+        return __builtin_isunordered(x.real, y.real);                                                                  \
+    }
 
-EXTREME_KERNELS(float16, 16, FLOAT16_INFINITY, FLOAT16_NAN)
-EXTREME_KERNELS(bfloat16, 16, BFLOAT16_INFINITY, BFLOAT16_NAN)
-EXTREME_KERNELS(float, 32, 0x7f800000, 0x7fc00000)
-EXTREME_KERNELS(double, 64, 0x7ff0000000000000, 0x7ff8000000000000)
+EITHER_IS_NAN(float, 32)
+EITHER_IS_NAN(double, 64)
+
+static inline bool either_is_nan_float16(int16_t a, int16_t b)
+{
+    return ((a & INT16_MAX) > FLOAT16_INFINITY) | ((b & INT16_MAX) > FLOAT16_INFINITY);
+}
+
+static inline bool either_is_nan_bfloat16(int16_t a, int16_t b)
+{
+    return ((a & INT16_MAX) > BFLOAT16_INFINITY) | ((b & INT16_MAX) > BFLOAT16_INFINITY);
+}
+
+/* Read as signed integers, floating values are in order with -0 below +0, but reversed when both are negative. Unlike
+ * the processor's own order, this one holds when a program has subnormals treated as zero. */
+#define EXTREME_KERNELS(name, type, nan)                                                                               \
+    static inline type extreme_##name(type a, type b, type if_a_is_greater, type otherwise)                            \
+    {                                                                                                                  \
+        type chosen = (type)((type)(-(type)(a > b) ^ (a & b)) < 0 ? if_a_is_greater : otherwise);                      \
+        return (type)(either_is_nan_##name(a, b) ? (nan) : chosen);                                                    \
+    }                                                                                                                  \
+    ELEMENTWISE(min_##name, type, extreme_##name(a, b, b, a))                                                          \
+    ELEMENTWISE(max_##name, type, extreme_##name(a, b, a, b))
+
+EXTREME_KERNELS(float16, int16_t, FLOAT16_NAN)
+EXTREME_KERNELS(bfloat16, int16_t, BFLOAT16_NAN)
+EXTREME_KERNELS(float, int32_t, 0x7fc00000)
+EXTREME_KERNELS(double, int64_t, 0x7ff8000000000000)
 
 /* gcc 12 fuses a vectorised complex product even under -ffp-contract=off, unless a step stands between the
  * multiplication and the addition. Settling the products is such a step, and changes no result. */

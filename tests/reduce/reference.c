@@ -229,7 +229,7 @@ static void draw_scalar(lmcoll_type type, uint8_t *to, uint64_t *seed)
     if (types[type].form != REAL) {
         if (choice < 2) { /* 0, -1, the signed limits, and values with one byte set */
             memset(to, draw(seed) % 2 ? 0 : 0xff, last + 1);
-            to[choice ? last : draw(seed) % (last + 1)] ^= draw(seed) % 2 ? 0 : 0x80;
+            to[choice ? last : draw(seed) & last] ^= draw(seed) % 2 ? 0 : 0x80;
         }
     } else if (choice == 0) {
         store_real(type, to, reals[draw(seed) % (sizeof reals / sizeof *reals)]);
