@@ -117,10 +117,12 @@ lmngr_status lmi_numa_of_device(const char *name, int *node)
                     name);
 }
 
-static int distance_between(hwloc_topology_t topology, hwloc_obj_t from, int node)
+int lmi_numa_distance(int from_node, int to_node)
 {
-    hwloc_obj_t to = node < 0 ? NULL : hwloc_get_numanode_obj_by_os_index(topology, (unsigned)node);
-    if (!to)
+    hwloc_topology_t topology;
+    hwloc_obj_t from, to;
+    if (to_node < 0 || find_node(from_node, &topology, &from) != LMNGR_OK ||
+        find_node(to_node, &topology, &to) != LMNGR_OK)
         return -1;
     hwloc_uint64_t there = from == to ? LOCAL_DISTANCE : REMOTE_DISTANCE, back;
     struct hwloc_distances_s *matrix;
@@ -147,7 +149,7 @@ static int is_device(const struct dirent *entry)
     return entry->d_name[0] != '.';
 }
 
-static lmngr_status sorted_devices(hwloc_topology_t topology, hwloc_obj_t from, lmngr_device **devices, size_t *count)
+static lmngr_status sorted_devices(int from_node, lmngr_device **devices, size_t *count)
 {
     struct dirent **entries = NULL;
     int found = scandir(RDMA_DEVICES, &entries, is_device, NULL);
@@ -160,7 +162,7 @@ static lmngr_status sorted_devices(hwloc_topology_t topology, hwloc_obj_t from, 
             snprintf(list[i].name, sizeof list[i].name, "%.63s", entries[i]->d_name);
             if (lmi_numa_of_device(list[i].name, &list[i].numa_node) != LMNGR_OK)
                 list[i].numa_node = LMI_NO_NODE;
-            list[i].distance = distance_between(topology, from, list[i].numa_node);
+            list[i].distance = lmi_numa_distance(from_node, list[i].numa_node);
         }
         free(entries[i]);
     }
@@ -182,7 +184,7 @@ lmngr_status lmngr_list_devices(int numa_node, lmngr_device *devices, size_t cap
     size_t found;
     lmngr_status status = numa_node == LMNGR_CALLERS_NODE ? lmi_numa_caller(&numa_node) : LMNGR_OK;
     if (status != LMNGR_OK || (status = find_node(numa_node, &topology, &from)) != LMNGR_OK ||
-        (status = sorted_devices(topology, from, &all, &found)) != LMNGR_OK)
+        (status = sorted_devices(numa_node, &all, &found)) != LMNGR_OK)
         return status;
     for (size_t i = 0; i < lmi_min(found, capacity) && status == LMNGR_OK; i++) {
         char *theirs = (char *)devices + i * devices->struct_size;

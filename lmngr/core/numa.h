@@ -12,6 +12,9 @@ LMI_SHARED lmngr_status lmi_numa_caller(int *node);
 /* Gives LMI_NO_NODE for a device that exists but is tied to no node. */
 LMI_SHARED lmngr_status lmi_numa_of_device(const char *name, int *node);
 
+/* As firmware gives it, where 10 is local; -1 if either node is unknown. */
+LMI_SHARED int lmi_numa_distance(int from_node, int to_node);
+
 /* Fails unless the node exists and this process may use its memory. */
 lmngr_status lmi_numa_check(int node);
 

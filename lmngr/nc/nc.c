@@ -7,6 +7,8 @@
 #include <stdlib.h>
 #include <string.h>
 
+#define ABANDONED (SIZE_MAX / 2 + 1)
+
 lmngr_status lmngr_nc_create(const lmngr_nc_ops *ops, void *arg, lmngr_nc **nc)
 {
     static atomic_uint serial;
@@ -41,23 +43,40 @@ static bool belongs_to_parent(const lmngr_nc *nc)
     return nc->kernel_owned && nc->forks != lmi_fork_count();
 }
 
+static void free_context(lmngr_nc *nc)
+{
+    if (nc->ops.destroy && !belongs_to_parent(nc))
+        nc->ops.destroy(nc->arg);
+    pthread_mutex_destroy(&nc->turn);
+    free(nc);
+}
+
+static void settle_holders(const lmngr_nc *nc)
+{
+    void (*settle)(void) = nc->settle;
+    if (nc->users > 0 && settle)
+        settle();
+}
+
 lmngr_status lmngr_nc_destroy(lmngr_nc *nc)
 {
     if (!nc)
         return LMI_FAIL(LMNGR_ERR_ARG, "lmngr_nc_destroy: the context is NULL");
-    void (*settle)(void) = nc->settle;
-    if (nc->users > 0 && settle)
-        settle();
+    settle_holders(nc);
     if (nc->users > 0)
         return LMI_FAIL(LMNGR_ERR_STATE,
                         "context \"%s\" is in use; remove it from every pool and cache, and give back what they lent "
                         "before that",
                         nc->name);
-    if (nc->ops.destroy && !belongs_to_parent(nc))
-        nc->ops.destroy(nc->arg);
-    pthread_mutex_destroy(&nc->turn);
-    free(nc);
+    free_context(nc);
     return LMNGR_OK;
+}
+
+void lmi_nc_abandon(lmngr_nc *nc)
+{
+    settle_holders(nc);
+    if (atomic_fetch_or(&nc->users, ABANDONED) == 0)
+        free_context(nc);
 }
 
 const char *lmngr_nc_name(const lmngr_nc *nc)
@@ -72,7 +91,8 @@ void lmi_nc_hold(lmngr_nc *nc)
 
 void lmi_nc_drop(lmngr_nc *nc)
 {
-    nc->users--;
+    if (--nc->users == ABANDONED)
+        free_context(nc);
 }
 
 size_t lmi_nc_pinned_cost(const lmngr_nc *nc, size_t len)

@@ -11,7 +11,7 @@ struct lmngr_nc {
     lmngr_nc_ops ops; /* max_reg_bytes is SIZE_MAX where there is no limit */
     void *arg;
     unsigned serial;        /* counts up as contexts are made */
-    atomic_size_t users;    /* holds plus registrations */
+    atomic_size_t users;    /* holds plus registrations, and a top bit once it is abandoned */
     pthread_mutex_t turn;   /* held across the callbacks of a context that is not thread-safe */
     atomic_uint turn_forks; /* lmi_fork_count() when `turn` was initialised */
     unsigned forks;         /* lmi_fork_count() when the context was made */
@@ -24,6 +24,9 @@ struct lmngr_nc {
 /* While a context is held or has registrations, lmngr_nc_destroy() gives LMNGR_ERR_STATE. */
 void lmi_nc_hold(lmngr_nc *nc);
 void lmi_nc_drop(lmngr_nc *nc);
+
+/* Destroys the context now, or else when its last user lets go, on that user's thread. */
+LMI_SHARED void lmi_nc_abandon(lmngr_nc *nc);
 
 /* What registering `len` bytes takes from the pinned budget: 0 for a context that pins nothing. */
 size_t lmi_nc_pinned_cost(const lmngr_nc *nc, size_t len);

@@ -158,7 +158,9 @@ static lmngr_status open_in_order(const lmngr_device *order, size_t known, const
         ibv_free_device_list(list);
     if (status == LMNGR_OK && active == 0)
         return LMI_FAIL(LMNGR_ERR_NOT_FOUND,
-                        "no RDMA device is active and open to this user (the machine has %zu); see lmngr-info", known);
+                        "no RDMA device is active and open to this user (the machine has %zu); check its driver, "
+                        "provider and ports",
+                        known);
     for (size_t i = 0; i < active; i++) {
         if (status == LMNGR_OK)
             ncs[i] = opened[i];
