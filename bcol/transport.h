@@ -31,6 +31,10 @@ struct bcol_message {
     size_t len;
     size_t done;     /* of a receive: the bytes released so far. Of a send: the transport's to keep, from 0 */
     uintptr_t state; /* the transport's to keep, from 0 */
+
+    /* Hints, which a transport may ignore. */
+    struct bcol_message *twin; /* the next send of the same bytes; a transport may do both and set that one's `done` */
+    unsigned sender_share;     /* of a receive: the sender has time to copy 1/sender_share of it; 0 if it has none */
 };
 
 /* Why a team cannot go on. It travels between ranks, so that all name the same cause. */

@@ -1,0 +1,93 @@
+#include "bcol/algorithms.h"
+
+#include "bcol/patterns/patterns.h"
+
+static size_t nothing(const struct bcol_task *task)
+{
+    (void)task;
+    return 0;
+}
+
+static size_t vectors(const struct bcol_task *task)
+{
+    return BCOL_SCRATCH_VECTORS * bcol_vector_room(task);
+}
+
+static size_t all_blocks(const struct bcol_task *task)
+{
+    size_t len = 0;
+    for (int member = 0; member < task->size; member++)
+        len += bcol_block(task, &task->out, member).len;
+    return len;
+}
+
+static size_t all_blocks_twice(const struct bcol_task *task)
+{
+    return 2 * all_blocks(task);
+}
+
+static size_t windows_if_in_place(const struct bcol_task *task)
+{
+    return task->in_place ? (size_t)task->size * task->window_len : 0;
+}
+
+static bool knomial_allreduce(const struct bcol_task *task, int number, struct bcol_round *round)
+{
+    return number < 2 ? bcol_knomial_reduce(task, number, round) : bcol_knomial_bcast(task, number - 2, round);
+}
+
+#define ALLGATHERS                                                                                                     \
+    [BCOL_DIRECT] = {bcol_direct_allgather, nothing}, [BCOL_RING] = {bcol_ring_allgather, nothing},                    \
+    [BCOL_BRUCK] = {bcol_bruck_allgather, all_blocks}
+#define ALLTOALLS                                                                                                      \
+    [BCOL_DIRECT] = {bcol_direct_alltoall, windows_if_in_place}, [BCOL_PAIRWISE] = {bcol_pairwise_alltoall,            \
+                                                                                    windows_if_in_place}
+#define REDUCE_SCATTERS                                                                                                \
+    [BCOL_DIRECT] = {bcol_direct_reduce_scatter, vectors, true}, [BCOL_PAIRWISE] = {bcol_pairwise_reduce_scatter,      \
+                                                                                    vectors, false}
+
+/* A barrier is an allreduce of one byte. */
+const struct bcol_algorithm bcol_algorithms[BCOL_COLLECTIVE_COUNT][BCOL_METHOD_COUNT] = {
+    [LMCOLL_BARRIER] = {[BCOL_DIRECT] = {bcol_direct_allreduce, vectors},
+                        [BCOL_KNOMIAL] = {knomial_allreduce, vectors},
+                        [BCOL_DISSEMINATION] = {bcol_dissemination, vectors}},
+    [LMCOLL_BCAST] = {[BCOL_DIRECT] = {bcol_direct_bcast, nothing},
+                      [BCOL_KNOMIAL] = {bcol_knomial_bcast, nothing},
+                      [BCOL_SCATTER_ALLGATHER] = {bcol_scatter_allgather, nothing}},
+    [LMCOLL_REDUCE] = {[BCOL_DIRECT] = {bcol_direct_reduce, vectors, true},
+                       [BCOL_SPLIT] = {bcol_split_reduce, vectors, true},
+                       [BCOL_KNOMIAL] = {bcol_knomial_reduce, vectors, false},
+                       [BCOL_BINOMIAL] = {bcol_ordered_reduce, vectors, true},
+                       [BCOL_HALVING] = {bcol_halving_reduce, vectors, false}},
+    [LMCOLL_ALLREDUCE] = {[BCOL_DIRECT] = {bcol_direct_allreduce, vectors, true},
+                          [BCOL_SPLIT] = {bcol_split_allreduce, vectors, true},
+                          [BCOL_KNOMIAL] = {knomial_allreduce, vectors, true},
+                          [BCOL_DOUBLING] = {bcol_doubling_allreduce, vectors, true},
+                          [BCOL_HALVING] = {bcol_halving_allreduce, vectors, false},
+                          [BCOL_RING] = {bcol_ring_allreduce, vectors, false}},
+    [LMCOLL_GATHER] = {[BCOL_DIRECT] = {bcol_direct_gather, nothing}},
+    [LMCOLL_GATHERV] = {[BCOL_DIRECT] = {bcol_direct_gather, nothing}},
+    [LMCOLL_SCATTER] = {[BCOL_DIRECT] = {bcol_direct_scatter, nothing}},
+    [LMCOLL_SCATTERV] = {[BCOL_DIRECT] = {bcol_direct_scatter, nothing}},
+    [LMCOLL_ALLGATHER] = {ALLGATHERS},
+    [LMCOLL_ALLGATHERV] = {ALLGATHERS},
+    [LMCOLL_ALLTOALL] = {ALLTOALLS, [BCOL_BRUCK] = {bcol_bruck_alltoall, all_blocks_twice}},
+    [LMCOLL_ALLTOALLV] = {ALLTOALLS},
+    [LMCOLL_REDUCE_SCATTER] = {REDUCE_SCATTERS},
+    [LMCOLL_REDUCE_SCATTER_BLOCK] = {REDUCE_SCATTERS},
+    [LMCOLL_SCAN] = {[BCOL_DIRECT] = {bcol_direct_scan, vectors, true},
+                     [BCOL_DOUBLING] = {bcol_doubling_scan, vectors, true},
+                     [BCOL_CHAIN] = {bcol_chain_scan, vectors, true}},
+    [LMCOLL_EXSCAN] = {[BCOL_DIRECT] = {bcol_direct_exscan, vectors, true},
+                       [BCOL_DOUBLING] = {bcol_doubling_exscan, vectors, true},
+                       [BCOL_CHAIN] = {bcol_chain_exscan, vectors, true}},
+};
+
+const char *const bcol_collective_names[BCOL_COLLECTIVE_COUNT] = {
+    "barrier",  "bcast",     "reduce",     "allreduce", "gather",    "gatherv",        "scatter",
+    "scatterv", "allgather", "allgatherv", "alltoall",  "alltoallv", "reduce_scatter", "reduce_scatter_block",
+    "scan",     "exscan"};
+
+const char *const bcol_method_names[BCOL_METHOD_COUNT] = {"direct",        "split",    "knomial",  "binomial",
+                                                          "dissemination", "doubling", "halving",  "scatter_allgather",
+                                                          "ring",          "chain",    "pairwise", "bruck"};

@@ -1,0 +1,22 @@
+#include "bcol/copy.h"
+
+#if defined(__x86_64__)
+#include <emmintrin.h>
+
+void bcol_copy_streaming(char *out, const char *in, size_t len)
+{
+    size_t done = lmi_min(len, lmi_align_up((uintptr_t)out, LMI_CACHE_LINE) - (uintptr_t)out);
+    memcpy(out, in, done);
+    for (; len - done >= LMI_CACHE_LINE; done += LMI_CACHE_LINE)
+        for (size_t i = done; i < done + LMI_CACHE_LINE; i += sizeof(__m128i))
+            _mm_stream_si128((__m128i *)(void *)(out + i), _mm_loadu_si128((const __m128i_u *)(in + i)));
+    memcpy(out + done, in + done, len - done);
+    /* A release store alone does not order these. */
+    _mm_sfence();
+}
+#else
+void bcol_copy_streaming(char *out, const char *in, size_t len)
+{
+    memcpy(out, in, len);
+}
+#endif

@@ -1,0 +1,35 @@
+/* Copies of payload, from a few bytes to more than the caches hold. */
+#ifndef BCOL_COPY_H
+#define BCOL_COPY_H
+
+#include "lmngr/core/base.h"
+#include <string.h>
+
+/* With stores that bypass the caches, where the processor has them. They are ordered before later stores. */
+void bcol_copy_streaming(char *out, const char *in, size_t len);
+
+/* Spares the shortest copies a call. */
+static inline void bcol_copy_short(char *out, const char *in, size_t len)
+{
+    if (len >= 8 && len <= 16) {
+        memcpy(out, in, 8);
+        memcpy(out + len - 8, in + len - 8, 8);
+    } else if (len >= 4 && len < 8) {
+        memcpy(out, in, 4);
+        memcpy(out + len - 4, in + len - 4, 4);
+    } else if (len == 1) {
+        *out = *in;
+    } else {
+        memcpy(out, in, len);
+    }
+}
+
+static inline void bcol_copy_bytes(char *out, const char *in, size_t len, bool streaming)
+{
+    if (LMI_UNLIKELY(streaming))
+        bcol_copy_streaming(out, in, len);
+    else
+        bcol_copy_short(out, in, len);
+}
+
+#endif

@@ -1,0 +1,197 @@
+#include "bcol/patterns/patterns.h"
+
+/* out = x[0] op x[1] op ... op x[count - 1], where this member's operand is `mine`, which may be `out`. */
+static void fold_in_order(const struct bcol_task *task, struct bcol_round *round, char *out, const char *mine,
+                          size_t len, int count)
+{
+    char *sum = out == mine && task->me >= 2 ? bcol_spare(task, 0) : out;
+    const char *left = sum;
+    int next = 1;
+    if (task->me == 0 && count == 1) {
+        bcol_copy(round, out, mine, len);
+    } else if (task->me == 0) {
+        left = mine;
+    } else if (task->me == 1 && count > 1) {
+        bcol_fold(round, 0, sum, NULL, mine, len);
+        next = 2;
+    } else {
+        bcol_receive(round, 0, sum, len);
+    }
+    for (; next < count; next++, left = sum)
+        bcol_fold(round, next, next == count - 1 ? out : sum, left, next == task->me ? mine : NULL, len);
+}
+
+static void send_to_all(const struct bcol_task *task, struct bcol_round *round, const char *data, size_t len)
+{
+    for (int distance = 1; distance < task->size; distance++)
+        bcol_send(round, bcol_shift(task, task->me, distance), data, len);
+}
+
+bool bcol_direct_bcast(const struct bcol_task *task, int number, struct bcol_round *round)
+{
+    if (number > 0)
+        return false;
+    if (task->me == task->root)
+        send_to_all(task, round, task->recv, task->len);
+    else
+        bcol_receive_helped(round, task->root, task->recv, task->len, task->size);
+    return true;
+}
+
+bool bcol_direct_reduce(const struct bcol_task *task, int number, struct bcol_round *round)
+{
+    if (number > 0)
+        return false;
+    if (task->me == task->root)
+        fold_in_order(task, round, task->recv, task->send, task->len, task->size);
+    else
+        bcol_send(round, task->root, task->send, task->len);
+    return true;
+}
+
+/* Sends this member's vector to those from `first_reader` on, and folds the first `operands` members' vectors. */
+static bool share_and_fold(const struct bcol_task *task, int number, struct bcol_round *round, int first_reader,
+                           int operands)
+{
+    const char *mine = task->send;
+    if (mine == task->recv) {
+        mine = bcol_spare(task, 1);
+        if (number-- == 0) {
+            bcol_copy(round, bcol_spare(task, 1), task->send, task->len);
+            return true;
+        }
+    }
+    if (number > 0)
+        return false;
+    for (int reader = first_reader; reader < task->size; reader++)
+        if (reader != task->me)
+            bcol_send(round, reader, mine, task->len);
+    if (operands > 0)
+        fold_in_order(task, round, task->recv, mine, task->len, operands);
+    return true;
+}
+
+bool bcol_direct_allreduce(const struct bcol_task *task, int number, struct bcol_round *round)
+{
+    return share_and_fold(task, number, round, 0, task->size);
+}
+
+bool bcol_direct_scan(const struct bcol_task *task, int number, struct bcol_round *round)
+{
+    return share_and_fold(task, number, round, task->me + 1, task->me + 1);
+}
+
+bool bcol_direct_exscan(const struct bcol_task *task, int number, struct bcol_round *round)
+{
+    return share_and_fold(task, number, round, task->me + 1, task->me);
+}
+
+bool bcol_direct_reduce_scatter(const struct bcol_task *task, int number, struct bcol_round *round)
+{
+    struct bcol_span mine = bcol_block(task, &task->in, task->me);
+    /* In place, the result goes where blocks that are being sent lie. */
+    char *sum = task->in_place ? bcol_spare(task, 1) : task->recv;
+    if (number == 0) {
+        for (int distance = 1; distance < task->size; distance++) {
+            int peer = bcol_shift(task, task->me, distance);
+            struct bcol_span theirs = bcol_block(task, &task->in, peer);
+            bcol_send(round, peer, theirs.at, theirs.len);
+        }
+        fold_in_order(task, round, sum, mine.at, mine.len, task->size);
+    } else if (number == 1) {
+        bcol_copy(round, task->recv, sum, mine.len);
+    }
+    return number <= 1;
+}
+
+/* Each member reduces its own part of the vector, so that all work at once. */
+static void reduce_own_part(const struct bcol_task *task, struct bcol_round *round, char *out)
+{
+    for (int distance = 1; distance < task->size; distance++) {
+        int peer = bcol_shift(task, task->me, distance);
+        bcol_send(round, peer, task->send + bcol_part_start(task, peer), bcol_part_len(task, peer));
+    }
+    fold_in_order(task, round, out, task->send + bcol_part_start(task, task->me), bcol_part_len(task, task->me),
+                  task->size);
+}
+
+static void receive_other_parts(const struct bcol_task *task, struct bcol_round *round, int sender_share)
+{
+    for (int distance = 1; distance < task->size; distance++) {
+        int peer = bcol_shift(task, task->me, -distance);
+        bcol_receive_helped(round, peer, task->recv + bcol_part_start(task, peer), bcol_part_len(task, peer),
+                            sender_share);
+    }
+}
+
+bool bcol_split_allreduce(const struct bcol_task *task, int number, struct bcol_round *round)
+{
+    char *part = task->recv + bcol_part_start(task, task->me);
+    if (number == 0) {
+        reduce_own_part(task, round, part);
+    } else if (number == 1) {
+        send_to_all(task, round, part, bcol_part_len(task, task->me));
+        receive_other_parts(task, round, 0);
+    }
+    return number <= 1;
+}
+
+bool bcol_split_reduce(const struct bcol_task *task, int number, struct bcol_round *round)
+{
+    bool is_root = task->me == task->root;
+    char *part = is_root ? task->recv + bcol_part_start(task, task->me) : bcol_spare(task, 1);
+    if (number == 0)
+        reduce_own_part(task, round, part);
+    else if (number == 1 && is_root)
+        receive_other_parts(task, round, 1);
+    else if (number == 1)
+        bcol_send(round, task->root, part, bcol_part_len(task, task->me));
+    return number <= 1;
+}
+
+static void collect_blocks(const struct bcol_task *task, struct bcol_round *round, int sender_share)
+{
+    for (int distance = 1; distance < task->size; distance++) {
+        int peer = bcol_shift(task, task->me, -distance);
+        struct bcol_span block = bcol_block(task, &task->out, peer);
+        bcol_receive_helped(round, peer, block.at, block.len, sender_share);
+    }
+    bcol_copy(round, bcol_block(task, &task->out, task->me).at, task->send, task->len);
+}
+
+bool bcol_direct_gather(const struct bcol_task *task, int number, struct bcol_round *round)
+{
+    if (number > 0)
+        return false;
+    if (task->me == task->root)
+        collect_blocks(task, round, 1);
+    else
+        bcol_send(round, task->root, task->send, task->len);
+    return true;
+}
+
+bool bcol_direct_allgather(const struct bcol_task *task, int number, struct bcol_round *round)
+{
+    if (number > 0)
+        return false;
+    send_to_all(task, round, task->send, task->len);
+    collect_blocks(task, round, 0);
+    return true;
+}
+
+bool bcol_direct_scatter(const struct bcol_task *task, int number, struct bcol_round *round)
+{
+    if (number > 0)
+        return false;
+    if (task->me != task->root) {
+        bcol_receive(round, task->root, task->recv, task->len);
+        return true;
+    }
+    for (int distance = 1; distance < task->size; distance++) {
+        int peer = bcol_shift(task, task->me, distance);
+        struct bcol_span block = bcol_block(task, &task->in, peer);
+        bcol_send(round, peer, block.at, block.len);
+    }
+    bcol_copy(round, task->recv, bcol_block(task, &task->in, task->me).at, task->len);
+    return true;
+}

@@ -1,0 +1,123 @@
+#include "bcol/shm/staging.h"
+
+#include "bcol/shm/mailbox.h"
+
+/* Eight such pieces stay in a core's second-level cache, and let the sender run well ahead. */
+enum { BLOCK_PIECE_BYTES = 32 * 1024 };
+
+bool bcol_shm_next_piece(struct shm_port *port, struct shm_staging *staging)
+{
+    unsigned next = staging->current + 1 == staging->first + staging->count ? staging->first : staging->current + 1;
+    for (int i = 0; i < port->peer_count; i++) {
+        if (!shm_is_taken(&port->links[i], port->links[i].last_in_piece[next])) {
+            port->blocker = &port->links[i];
+            return false;
+        }
+    }
+    port->blocker = NULL;
+    staging->current = next;
+    staging->used = 0;
+    return true;
+}
+
+void bcol_shm_return_blocks(struct shm_port *port)
+{
+    if (port->block_count == 0)
+        return;
+    struct shm_port **entry = &port->endpoint->borrowers;
+    while (*entry != port)
+        entry = &(*entry)->next_borrower;
+    *entry = port->next_borrower;
+    lmngr_free_bulk(port->blocks, port->block_count);
+    port->endpoint->blocks_borrowed -= port->block_count;
+    port->block_count = port->borrowed.count = 0;
+}
+
+/* For a thread that does not own the port, so it reads the receipts and none of the links' own counts. */
+static bool blocks_are_idle(const struct shm_port *port)
+{
+    for (int i = 0; i < port->peer_count; i++) {
+        const struct shm_link *link = &port->links[i];
+        /* Pairs with shm_take(). */
+        uint32_t taken = atomic_load_explicit(&link->peer_receipt->taken, memory_order_acquire);
+        for (unsigned piece = SHM_SPARE_PIECES; piece < SHM_PIECES; piece++)
+            if (link->last_in_piece[piece] != 0 && (uint32_t)link->last_in_piece[piece] - taken - 1 <= link->ring_mask)
+                return false;
+    }
+    return true;
+}
+
+/* Teams keep their blocks between collectives, until a team that has none finds them idle. */
+static bool take_back_idle_blocks(struct shm_endpoint *endpoint)
+{
+    for (struct shm_port *port = endpoint->borrowers; port; port = port->next_borrower) {
+        if (atomic_flag_test_and_set_explicit(&port->borrowed_in_use, memory_order_acquire))
+            continue;
+        bool idle = blocks_are_idle(port);
+        if (idle)
+            bcol_shm_return_blocks(port);
+        atomic_flag_clear_explicit(&port->borrowed_in_use, memory_order_release);
+        if (idle)
+            return true;
+    }
+    return false;
+}
+
+static lmngr_block *borrow_block(struct shm_endpoint *endpoint)
+{
+    lmngr_block *block;
+    while (endpoint->blocks_borrowed >= endpoint->block_allowance || lmngr_alloc(endpoint->pool, &block) != LMNGR_OK)
+        if (!take_back_idle_blocks(endpoint))
+            return NULL;
+    /* Peers have not mapped what a pool has grown by. */
+    if ((size_t)((char *)lmngr_block_addr(block) - endpoint->pool_base) >= endpoint->address.blocks.len) {
+        lmngr_free(block);
+        return NULL;
+    }
+    endpoint->blocks_borrowed++;
+    return block;
+}
+
+static void borrow_blocks(struct shm_port *port)
+{
+    struct shm_endpoint *endpoint = port->endpoint;
+    size_t piece_bytes = lmi_min(lmi_align_down(endpoint->block_size, LMI_CACHE_LINE), BLOCK_PIECE_BYTES);
+    struct shm_staging *staging = &port->borrowed;
+    *staging = (struct shm_staging){.first = SHM_SPARE_PIECES,
+                                    .current = SHM_SPARE_PIECES,
+                                    .piece_bytes = piece_bytes,
+                                    .used = piece_bytes,
+                                    .region = endpoint->pool_base,
+                                    .kind = SHM_IN_BLOCK};
+    pthread_mutex_lock(&endpoint->lock);
+    lmngr_block *block;
+    while (staging->count < SHM_BLOCK_PIECES && (block = borrow_block(endpoint))) {
+        port->blocks[port->block_count++] = block;
+        for (size_t end = piece_bytes; end <= endpoint->block_size && staging->count < SHM_BLOCK_PIECES;
+             end += piece_bytes)
+            port->pieces[staging->first + staging->count++] = (char *)lmngr_block_addr(block) + end - piece_bytes;
+    }
+    if (port->block_count > 0) {
+        port->next_borrower = endpoint->borrowers;
+        endpoint->borrowers = port;
+    }
+    pthread_mutex_unlock(&endpoint->lock);
+}
+
+struct shm_staging *bcol_shm_claim_staging(struct shm_port *port, bool may_borrow)
+{
+    if (atomic_flag_test_and_set_explicit(&port->borrowed_in_use, memory_order_acquire))
+        return &port->spare;
+    if (port->block_count == 0 && may_borrow && port->endpoint->block_allowance > 0)
+        borrow_blocks(port);
+    if (port->block_count > 0)
+        return &port->borrowed;
+    bcol_shm_unclaim_staging(port, &port->borrowed);
+    return &port->spare;
+}
+
+void bcol_shm_unclaim_staging(struct shm_port *port, const struct shm_staging *staging)
+{
+    if (staging == &port->borrowed)
+        atomic_flag_clear_explicit(&port->borrowed_in_use, memory_order_release);
+}
