@@ -61,6 +61,7 @@ typedef struct lmcoll_team_params {
     void (*progress)(void *arg);
     void *progress_arg;
     const char *node_id; /**< Overrides LMNGR_NODE_ID. */
+    const char *cpus;    /**< Overrides LMNGR_CPUS. */
     size_t timeout_ms;   /**< Overrides LMNGR_TIMEOUT: a collective that makes no progress for so long fails. */
 } lmcoll_team_params;
 
@@ -126,7 +127,8 @@ typedef enum lmcoll_type {
 } lmcoll_type;
 
 /** Integers wrap. Logical operations give 0 or 1. MIN and MAX give NaN if either value is NaN, and take -0 to be
- *  less than +0; MINLOC and MAXLOC choose values likewise, and of equal ones (or two NaNs) take the lower index. */
+ *  less than +0; MINLOC and MAXLOC choose values likewise, and of equal ones (or two NaNs) take the lower index.
+ *  A NaN in a result is the positive quiet one, and a complex product is (ac - bd) + (ad + bc)i, unfused. */
 typedef enum lmcoll_op {
     LMCOLL_SUM = 0,
     LMCOLL_PROD,

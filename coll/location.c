@@ -1,0 +1,163 @@
+#include "coll/location.h"
+
+#include "coll/hash.h"
+#include "lmngr/core/options.h"
+#include "lmngr/core/topology.h"
+#include <ctype.h>
+#include <fcntl.h>
+#include <limits.h>
+#include <sched.h>
+#include <stdio.h>
+#include <sys/stat.h>
+#include <sys/utsname.h>
+#include <unistd.h>
+
+/* Leaves `text` empty if the file cannot be read. */
+static void read_file(const char *path, char *text, size_t room)
+{
+    int fd = open(path, O_RDONLY | O_CLOEXEC);
+    ssize_t len = fd < 0 ? 0 : read(fd, text, room - 1);
+    text[len < 0 ? 0 : len] = '\0';
+    if (fd >= 0)
+        close(fd);
+}
+
+static uint64_t machine_hash(void)
+{
+    struct utsname system = {0};
+    read_file("/proc/sys/kernel/random/boot_id", system.nodename, sizeof system.nodename);
+    if (!system.nodename[0])
+        uname(&system);
+    return coll_hash(COLL_HASH_START, system.nodename, strlen(system.nodename));
+}
+
+/* Memory is handed over by a socket, within one network namespace and one user. */
+static uint64_t node_hash(uint64_t machine, const char *node_id)
+{
+    struct stat network = {0};
+    stat("/proc/self/ns/net", &network);
+    const uint64_t parts[] = {network.st_ino, geteuid()};
+    return coll_hash(coll_hash(machine, parts, sizeof parts), node_id, strlen(node_id));
+}
+
+static void read_affinity(hwloc_bitmap_t set)
+{
+    cpu_set_t mask[8];
+    bool known = sched_getaffinity(0, sizeof mask, mask) == 0;
+    size_t count = known ? CHAR_BIT * sizeof mask : (size_t)sysconf(_SC_NPROCESSORS_ONLN);
+    for (size_t cpu = 0, left = known ? (size_t)CPU_COUNT_S(sizeof mask, mask) : count; left > 0; cpu++) {
+        if (!known || CPU_ISSET_S(cpu, sizeof mask, mask)) {
+            hwloc_bitmap_set(set, (unsigned)cpu);
+            left--;
+        }
+    }
+}
+
+static uint16_t domain_of(hwloc_topology_t topology, hwloc_obj_type_t type, hwloc_const_bitmap_t cpus)
+{
+    for (hwloc_obj_t object = NULL; (object = hwloc_get_next_obj_by_type(topology, type, object));)
+        if (hwloc_bitmap_isincluded(cpus, object->cpuset))
+            return (uint16_t)object->logical_index;
+    return COLL_NO_DOMAIN;
+}
+
+static void find_domains(hwloc_const_bitmap_t cpus, uint16_t *domains)
+{
+    for (int i = 0; i < COLL_DOMAINS; i++)
+        domains[i] = COLL_NO_DOMAIN;
+    hwloc_topology_t topology;
+    if (lmi_topology(&topology) != LMNGR_OK)
+        return;
+    /* The more of them a machine has, the smaller they are. */
+    hwloc_obj_type_t types[COLL_DOMAINS] = {HWLOC_OBJ_L3CACHE, HWLOC_OBJ_NUMANODE, HWLOC_OBJ_PACKAGE};
+    for (int i = 1; i < COLL_DOMAINS; i++) {
+        for (int j = i;
+             j > 0 && hwloc_get_nbobjs_by_type(topology, types[j]) > hwloc_get_nbobjs_by_type(topology, types[j - 1]);
+             j--) {
+            hwloc_obj_type_t smaller = types[j];
+            types[j] = types[j - 1];
+            types[j - 1] = smaller;
+        }
+    }
+    for (int i = 0; i < COLL_DOMAINS; i++)
+        domains[i] = domain_of(topology, types[i], cpus);
+}
+
+static lmngr_status parse_cpus(const char *text, hwloc_bitmap_t set)
+{
+    if (text[strspn(text, "0123456789,- ")] || !isdigit((unsigned char)text[0]) ||
+        hwloc_bitmap_list_sscanf(set, text) != 0 || hwloc_bitmap_weight(set) <= 0)
+        return LMI_FAIL(LMNGR_ERR_ARG, "LMNGR_CPUS is \"%s\"; give a list such as 0-3,8", text);
+    return LMNGR_OK;
+}
+
+lmngr_status coll_locate(const char *node_id, const char *cpus, struct coll_location *location, struct coll_cpus *real)
+{
+    hwloc_bitmap_t set = hwloc_bitmap_alloc();
+    if (!set)
+        return LMI_FAIL(LMNGR_ERR_NOMEM, "no memory for a set of CPUs; free some");
+    uint64_t machine = machine_hash();
+    read_affinity(set);
+    *real = (struct coll_cpus){(uint32_t)machine, (uint16_t)hwloc_bitmap_first(set), (uint16_t)hwloc_bitmap_last(set),
+                               (uint16_t)hwloc_bitmap_weight(set)};
+    location->node = node_hash(machine, node_id ? node_id : lmi_option_text(LMI_OPT_NODE_ID));
+    if (!cpus)
+        cpus = lmi_option_text(LMI_OPT_CPUS);
+    lmngr_status status = *cpus ? parse_cpus(cpus, set) : LMNGR_OK;
+    if (status == LMNGR_OK)
+        find_domains(set, location->domains);
+    hwloc_bitmap_free(set);
+    return status;
+}
+
+/* Version 2 has "quota period" in cpu.max; version 1 has a file for each. */
+static size_t quota_in(const char *root, const char *group, bool unified)
+{
+    char path[PATH_MAX + 64], quota[64], period[64];
+    snprintf(path, sizeof path, "%s%s/%s", root, group, unified ? "cpu.max" : "cpu.cfs_quota_us");
+    read_file(path, quota, sizeof quota);
+    char *rest;
+    long allowed = strtol(quota, &rest, 10);
+    if (allowed <= 0)
+        return SIZE_MAX;
+    if (!unified) {
+        snprintf(path, sizeof path, "%s%s/cpu.cfs_period_us", root, group);
+        read_file(path, rest = period, sizeof period);
+    }
+    long each = strtol(rest, NULL, 10);
+    return each > 0 ? (size_t)((allowed + each - 1) / each) : SIZE_MAX;
+}
+
+/* A quota on any ancestor binds too. In a container the root is the container's own group. */
+static size_t least_quota(char *group, bool unified)
+{
+    size_t least = SIZE_MAX;
+    for (char *end = group + strlen(group); end; end = strrchr(group, '/')) {
+        *end = '\0';
+        least = lmi_min(least, quota_in(unified ? "/sys/fs/cgroup" : "/sys/fs/cgroup/cpu", group, unified));
+    }
+    return least;
+}
+
+size_t coll_cpu_quota(void)
+{
+    char groups[PATH_MAX], *rest = groups;
+    read_file("/proc/self/cgroup", groups, sizeof groups);
+    size_t least = SIZE_MAX;
+    for (char *line; (line = strsep(&rest, "\n"));) {
+        strsep(&line, ":");
+        const char *controllers = strsep(&line, ":");
+        if (line && (!*controllers || strcmp(controllers, "cpu") == 0 || strncmp(controllers, "cpu,", 4) == 0))
+            least = lmi_min(least, least_quota(line, !*controllers));
+    }
+    return least;
+}
+
+size_t coll_cache_share(void)
+{
+    hwloc_topology_t topology;
+    hwloc_obj_t cache =
+        lmi_topology(&topology) == LMNGR_OK ? hwloc_get_obj_by_type(topology, HWLOC_OBJ_L3CACHE, 0) : NULL;
+    int cores = cache ? hwloc_get_nbobjs_inside_cpuset_by_type(topology, cache->cpuset, HWLOC_OBJ_CORE) : 0;
+    return cores > 0 ? cache->attr->cache.size / (size_t)cores : 0;
+}
