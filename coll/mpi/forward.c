@@ -1,0 +1,34 @@
+/* The collectives that always go to the host. They are here only to be counted. */
+#include "coll/mpi/host.h"
+#include "coll/mpi/report.h"
+#include "coll/mpi/words.h"
+
+#define FORWARD(prefix, name, arity, reason)                                                                           \
+    LMI_SHARED int coll_pmpi_##prefix##name(COLL_WORDS(arity, uintptr_t)) __asm__("P" #prefix #name);                  \
+    int coll_pmpi_##prefix##name(COLL_WORDS(arity, uintptr_t))                                                         \
+    {                                                                                                                  \
+        coll_report_forwarded(#name, COLL_##reason);                                                                   \
+        return ((__typeof__(&coll_pmpi_##prefix##name))COLL_HOST_SYMBOL("P" #prefix #name))(COLL_WORDS(arity, ));      \
+    }                                                                                                                  \
+    LMI_SHARED __typeof__(coll_pmpi_##prefix##name) coll_mpi_##prefix##name __asm__(#prefix #name)                     \
+        __attribute__((alias("P" #prefix #name)));
+
+#define OURS(name, arity)
+#define HOSTS(name, arity, reason) FORWARD(MPI_, name, arity, reason)
+
+#if MPI_VERSION >= 4
+#define MPI4(symbols) symbols
+#else
+#define MPI4(symbols)
+#endif
+
+#ifdef OPEN_MPI
+#include <mpi-ext.h>
+#endif
+#ifdef OMPI_HAVE_MPI_EXT_PCOLLREQ
+#define HOSTS_X(name, arity, reason) FORWARD(MPIX_, name, arity, reason)
+#else
+#define HOSTS_X(name, arity, reason)
+#endif
+
+#include "coll/mpi/symbols.def"

@@ -1,0 +1,19 @@
+/* The host's messages, in the shape of the callbacks that a team needs. */
+#ifndef COLL_MPI_NETWORK_H
+#define COLL_MPI_NETWORK_H
+
+#include "coll/mpi/host.h"
+#include <lmngr/coll.h>
+
+/* Makes the private communicator, on which errors return. Collective over the world. Gives an MPI error code. */
+int coll_network_open(void);
+void coll_network_close(void);
+
+MPI_Comm coll_network_comm(void);
+lmcoll_p2p coll_network_p2p(void);
+void coll_network_progress(void *unused);
+
+/* A bootstrap over *comm, which must outlast it. */
+lmcoll_bootstrap coll_network_bootstrap(MPI_Comm *comm);
+
+#endif

@@ -1,0 +1,24 @@
+set(builds "")
+foreach(mpi ${LMNGR_MPIS})
+  if(TARGET lmngr-mpi-${mpi})
+    get_target_property(host lmngr-mpi-${mpi} HOST_SONAME)
+    string(APPEND builds "{\"${mpi}\", \"${host}\", \"$<TARGET_SONAME_FILE_NAME:lmngr-mpi-${mpi}>\"},")
+    list(APPEND drop_ins lmngr-mpi-${mpi})
+  endif()
+endforeach()
+if(NOT builds)
+  return()
+endif()
+
+add_library(lmngr-select MODULE select.c)
+target_compile_definitions(lmngr-select PRIVATE "RUN_BUILDS=${builds}")
+target_link_libraries(lmngr-select PRIVATE Threads::Threads ${CMAKE_DL_LIBS})
+set_target_properties(lmngr-select PROPERTIES C_VISIBILITY_PRESET hidden)
+
+add_executable(lmngr-run main.c needs.c)
+target_compile_definitions(lmngr-run PRIVATE "RUN_BUILDS=${builds}" RUN_SELECTOR="$<TARGET_FILE_NAME:lmngr-select>"
+                                             RUN_BIN_TO_LIB="${LMNGR_BIN_TO_LIB}" LMNGR_RELEASE="${PROJECT_VERSION}")
+add_dependencies(lmngr-run lmngr-select ${drop_ins})
+
+# The selector is part of lmngr-run, and belongs beside the drop-ins.
+install(TARGETS lmngr-select LIBRARY DESTINATION ${CMAKE_INSTALL_LIBDIR})
