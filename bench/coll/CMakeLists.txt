@@ -8,5 +8,5 @@ foreach(mpi ${LMNGR_MPIS})
   target_compile_definitions(${program} PRIVATE LMNGR_RELEASE="${PROJECT_VERSION}")
   # The program names nothing that only the drop-in has, so the linker would drop it.
   target_link_options(${program} PRIVATE LINKER:--no-as-needed)
-  target_link_libraries(${program} PRIVATE $<TARGET_NAME_IF_EXISTS:lmngr-mpi-${mpi}> lmngr_host_${mpi} ${CMAKE_DL_LIBS} m)
+  target_link_libraries(${program} PRIVATE lmngr-mpi-${mpi} lmngr_host_${mpi} ${CMAKE_DL_LIBS} m)
 endforeach()

@@ -31,9 +31,10 @@ struct options parse_options(int argc, char **argv);
 /* ---- sides.c ---- */
 
 /* clang-format off */
-#define SIDE_FUNCTIONS(X)                                                                                              \
+#define SIDE_COLLECTIVES(X)                                                                                            \
     X(Barrier) X(Bcast) X(Reduce) X(Allreduce) X(Gather) X(Gatherv) X(Scatter) X(Scatterv) X(Allgather) X(Allgatherv)  \
-    X(Alltoall) X(Alltoallv) X(Reduce_scatter) X(Reduce_scatter_block) X(Scan) X(Exscan) X(Alloc_mem) X(Free_mem)
+    X(Alltoall) X(Alltoallv) X(Reduce_scatter) X(Reduce_scatter_block) X(Scan) X(Exscan)
+#define SIDE_FUNCTIONS(X) SIDE_COLLECTIVES(X) X(Alloc_mem) X(Free_mem)
 /* clang-format on */
 #define SIDE_FIELD(name) __typeof__(MPI_##name) *(name);
 

@@ -29,20 +29,26 @@ static void *find_in_host(void *library, const char *name)
     void *function = dlsym(library, name);
     if (!function)
         quit(EXIT_FAILURE, "the host MPI has no %s", name);
-    if (function == dlsym(RTLD_DEFAULT, name))
+    return function;
+}
+
+static void refuse_if_bypassed(void *library, const char *name)
+{
+    if (dlsym(library, name) == dlsym(RTLD_DEFAULT, name))
         quit(EXIT_FAILURE,
              "%s leads straight to the host MPI, which would be compared with itself; "
              "take the host's library out of LD_PRELOAD",
              name);
-    return function;
 }
 
 #define FIND_IN_HOST(name) host.name = (__typeof__(host.name))find_in_host(library, "MPI_" #name);
+#define REFUSE_IF_BYPASSED(name) refuse_if_bypassed(library, "MPI_" #name);
 
 void sides_find(void)
 {
     void *library = open_host();
     SIDE_FUNCTIONS(FIND_IN_HOST)
+    SIDE_COLLECTIVES(REFUSE_IF_BYPASSED)
     count_forwarded = (uint64_t(*)(void))dlsym(RTLD_DEFAULT, "lmi_mpi_forwarded");
     if (!count_forwarded)
         quit(EXIT_FAILURE, "lmngr's drop-in is not loaded, or is of another release; reinstall lmngr");
