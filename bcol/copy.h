@@ -2,14 +2,14 @@
 #ifndef BCOL_COPY_H
 #define BCOL_COPY_H
 
-#include "lmngr/core/base.h"
+#include "bcol/task.h"
 #include <string.h>
 
 /* With stores that bypass the caches, where the processor has them. They are ordered before later stores. */
 void bcol_copy_streaming(char *out, const char *in, size_t len);
 
 /* Spares the shortest copies a call. */
-static inline void bcol_copy_short(char *out, const char *in, size_t len)
+BCOL_INLINE void bcol_copy_short(char *out, const char *in, size_t len)
 {
     if (len >= 8 && len <= 16) {
         memcpy(out, in, 8);

@@ -5,6 +5,9 @@
 #include "lmngr/core/base.h"
 #include <lmngr/coll.h>
 
+/* For the short path, which takes tens of nanoseconds. */
+#define BCOL_INLINE static inline __attribute__((always_inline))
+
 struct bcol_span {
     char *at;
     size_t len;
@@ -37,7 +40,7 @@ struct bcol_task {
     char *scratch; /* as much as the algorithm asks for */
 };
 
-static inline struct bcol_span bcol_block(const struct bcol_task *task, const struct bcol_blocks *blocks, int member)
+BCOL_INLINE struct bcol_span bcol_block(const struct bcol_task *task, const struct bcol_blocks *blocks, int member)
 {
     size_t len = blocks->counts ? blocks->counts[member] * task->unit : blocks->len;
     if (len <= task->window_start)

@@ -35,6 +35,8 @@ struct bcol_message {
     /* Hints, which a transport may ignore. */
     struct bcol_message *twin; /* the next send of the same bytes; a transport may do both and set that one's `done` */
     unsigned sender_share;     /* of a receive: the sender has time to copy 1/sender_share of it; 0 if it has none */
+    bool is_operand;           /* of a receive: its bytes are folded, not kept */
+    bool streaming;            /* the result is too large to stay in cache */
 };
 
 /* Why a team cannot go on. It travels between ranks, so that all name the same cause. */

@@ -3,9 +3,6 @@
 #include "bcol/copy.h"
 #include <stdlib.h>
 
-/* A local copy pauses after so many bytes, so that peers are not kept waiting behind it. */
-enum { COPY_SLICE = 32 * 1024 };
-
 bool bcol_round_grow(struct bcol_round *round)
 {
     size_t capacity = lmi_max(8, 2 * round->capacity);
@@ -47,7 +44,9 @@ static lmngr_status prepare_round(struct bcol_walk *walk)
         if (LMI_UNLIKELY(status != LMNGR_OK))
             return status;
         struct bcol_message *message = &step->message;
+        message->streaming = walk->streaming;
         if (step->kind == BCOL_FOLD) {
+            message->is_operand = true;
             /* The operand may land where the result goes, unless the other operand is there. */
             message->data = step->out == step->left || step->out == step->right ? walk->task.scratch : step->out;
         } else if (step->kind == BCOL_SEND) {
@@ -97,7 +96,7 @@ static lmngr_status take_piece(const struct bcol_walk *walk, struct bcol_step *s
 static lmngr_status copy_slice(const struct bcol_walk *walk, struct bcol_step *step)
 {
     struct bcol_message *message = &step->message;
-    size_t len = lmi_min(message->len - message->done, COPY_SLICE);
+    size_t len = lmi_min(message->len - message->done, walk->copy_slice);
     bcol_copy_bytes(step->out + message->done, step->left + message->done, len, walk->streaming);
     message->done += len;
     return message->done < message->len ? LMNGR_PENDING : LMNGR_OK;

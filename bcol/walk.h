@@ -21,7 +21,8 @@ struct bcol_walk {
     bcol_pattern *pattern; /* NULL while there is no task */
     const struct bcol_group *group;
     struct bcol_routes *routes;
-    bool streaming; /* results are too large to stay in cache */
+    size_t copy_slice; /* a local copy pauses after so many bytes, to keep pace with messages from the same source */
+    bool streaming;    /* results are too large to stay in cache */
 
     int next_round;
     struct bcol_round round; /* a step's `peer` has become a rank of the team */

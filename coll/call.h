@@ -4,8 +4,6 @@
 
 #include "coll/team.h"
 
-#define COLL_INLINE static inline __attribute__((always_inline))
-
 enum { COLL_USER_OP = BCOL_OP_COUNT };
 
 struct coll_call {
@@ -19,7 +17,7 @@ struct coll_call {
 
 #define COLL_BIT(name) (1U << LMCOLL_##name)
 
-static inline bool coll_is_one_of(lmcoll_collective collective, unsigned set)
+BCOL_INLINE bool coll_is_one_of(lmcoll_collective collective, unsigned set)
 {
     return (set >> collective & 1) != 0;
 }
@@ -48,7 +46,7 @@ void coll_combine_tokens(void *out, const void *left, const void *right, size_t 
 
 #define COLL_BAD_ARGUMENT(call, ...) (coll_bad_argument((call)->collective, __VA_ARGS__), LMNGR_ERR_ARG)
 
-COLL_INLINE lmngr_status coll_read_type(struct coll_call *call, const lmcoll_team *team, const lmcoll_args *args)
+BCOL_INLINE lmngr_status coll_read_type(struct coll_call *call, const lmcoll_team *team, const lmcoll_args *args)
 {
     bool reduces = coll_is_one_of(args->collective, COLL_REDUCTIONS);
     if (reduces && args->user_op)
@@ -69,7 +67,7 @@ COLL_INLINE lmngr_status coll_read_type(struct coll_call *call, const lmcoll_tea
     return LMNGR_OK;
 }
 
-COLL_INLINE lmngr_status coll_check_buffer(const struct coll_call *call, const void *buffer, size_t len,
+BCOL_INLINE lmngr_status coll_check_buffer(const struct coll_call *call, const void *buffer, size_t len,
                                            const char *name)
 {
     if (LMI_UNLIKELY((uintptr_t)buffer <= (uintptr_t)LMCOLL_IN_PLACE && len > 0))
@@ -79,7 +77,7 @@ COLL_INLINE lmngr_status coll_check_buffer(const struct coll_call *call, const v
 }
 
 /* The buffers of a collective whose vectors or blocks all have one length. */
-COLL_INLINE lmngr_status coll_read_uniform(struct coll_call *call, const lmcoll_args *args)
+BCOL_INLINE lmngr_status coll_read_uniform(struct coll_call *call, const lmcoll_args *args)
 {
     struct bcol_task *task = &call->task;
     lmcoll_collective collective = args->collective;
@@ -113,7 +111,7 @@ COLL_INLINE lmngr_status coll_read_uniform(struct coll_call *call, const lmcoll_
     return status == LMNGR_OK && sends ? coll_check_buffer(call, task->send, len, "send") : status;
 }
 
-COLL_INLINE lmngr_status coll_read_call(struct coll_call *call, const lmcoll_team *team, const lmcoll_args *args)
+BCOL_INLINE lmngr_status coll_read_call(struct coll_call *call, const lmcoll_team *team, const lmcoll_args *args)
 {
     if (LMI_UNLIKELY((unsigned)args->collective >= BCOL_COLLECTIVE_COUNT))
         return LMI_FAIL(LMNGR_ERR_ARG, "collective %d is no lmcoll_collective", (int)args->collective);

@@ -77,7 +77,6 @@ static lmngr_status prepare(struct coll_context *context, const lmcoll_team_para
     if (params->timeout_ms)
         context->settings.timeout_ms = params->timeout_ms;
     context->kernels = bcol_kernels((enum bcol_simd)context->settings.simd);
-    context->cache_share = coll_cache_share();
     introduce(context, hello);
     return LMNGR_OK;
 }

@@ -19,7 +19,6 @@ struct coll_context {
     const struct bcol_kernels *kernels;
     struct coll_location *locations; /* by rank */
     bool crowded;                    /* ranks outnumber the cores that this one may use */
-    size_t cache_share;
     lmngr_pool *pool;
     bool owns_pool;
     size_t block_size;

@@ -19,7 +19,7 @@ static lmngr_status start_own(lmcoll_team *team, const lmcoll_args *args)
     struct coll_pipeline *pipeline = &team->engine->pipeline;
     lmngr_status status = coll_read_call(&pipeline->call, team, args);
     if (status == LMNGR_OK)
-        status = coll_pipeline_start(pipeline, team, false);
+        status = coll_pipeline_start(pipeline, team, coll_usual_way(team, &pipeline->call));
     return status == LMNGR_OK ? LMNGR_PENDING : status;
 }
 
@@ -29,10 +29,8 @@ static lmngr_status start_call(lmcoll_team *team, const struct coll_call *call)
     engine->phase = COLL_RUNNING;
     if (engine->contest)
         engine->trial_start_ns = lmi_now_ns();
-    if (team->shm)
-        bcol_shm_set_single_copy(team->shm, engine->way.single_copy_from);
     engine->pipeline.call = *call;
-    lmngr_status status = coll_pipeline_start(&engine->pipeline, team, engine->way.shares_out_reduce);
+    lmngr_status status = coll_pipeline_start(&engine->pipeline, team, engine->way);
     return status == LMNGR_OK ? LMNGR_PENDING : status;
 }
 

@@ -152,12 +152,3 @@ size_t coll_cpu_quota(void)
     }
     return least;
 }
-
-size_t coll_cache_share(void)
-{
-    hwloc_topology_t topology;
-    hwloc_obj_t cache =
-        lmi_topology(&topology) == LMNGR_OK ? hwloc_get_obj_by_type(topology, HWLOC_OBJ_L3CACHE, 0) : NULL;
-    int cores = cache ? hwloc_get_nbobjs_inside_cpuset_by_type(topology, cache->cpuset, HWLOC_OBJ_CORE) : 0;
-    return cores > 0 ? cache->attr->cache.size / (size_t)cores : 0;
-}

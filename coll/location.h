@@ -24,7 +24,4 @@ lmngr_status coll_locate(const char *node_id, const char *cpus, struct coll_loca
 /* The cores' worth of time that this process's cgroup may use; SIZE_MAX if it has no quota. */
 size_t coll_cpu_quota(void);
 
-/* Bytes of last-level cache for each core; 0 if unknown. */
-size_t coll_cache_share(void);
-
 #endif

@@ -59,13 +59,16 @@ static void return_scratch(struct coll_pipeline *pipeline, const lmcoll_team *te
     pipeline->block = NULL;
 }
 
-lmngr_status coll_pipeline_start(struct coll_pipeline *pipeline, lmcoll_team *team, bool shares_out_reduce)
+lmngr_status coll_pipeline_start(struct coll_pipeline *pipeline, lmcoll_team *team, struct coll_way way)
 {
+    pipeline->way = way;
+    if (team->shm)
+        bcol_shm_set_way(team->shm, way.shm);
     pipeline->failed_peer = -1;
     lmngr_status status = complete_call(pipeline);
     if (status != LMNGR_OK)
         return status;
-    coll_make_plan(&pipeline->plan, team, &pipeline->call, shares_out_reduce);
+    coll_make_plan(&pipeline->plan, team, &pipeline->call, way.method);
     return pipeline->plan.segments > 0 ? take_scratch(pipeline, team) : LMNGR_OK;
 }
 
@@ -82,14 +85,6 @@ static struct coll_stage *next_stage(struct coll_plan *plan, enum coll_lane lane
     return next && next[-1].segments_done > next->segments_done ? next : NULL;
 }
 
-/* A result too large for this core's share of the cache would only push the sources out of it. */
-static bool outgrows_cache(const struct coll_call *call, const struct coll_context *context)
-{
-    bool has_all_blocks = coll_is_one_of(call->collective, COLL_GATHERS | COLL_ALLGATHERS | COLL_ALLTOALLS);
-    return context->cache_share > 0 && !coll_is_one_of(call->collective, COLL_REDUCTIONS) &&
-           call->largest * (has_all_blocks ? (size_t)call->task.size : 1) > context->cache_share;
-}
-
 static lmngr_status advance_lane(struct coll_pipeline *pipeline, lmcoll_team *team, enum coll_lane lane, bool *moved)
 {
     struct bcol_walk *walk = &pipeline->lanes[lane].walk;
@@ -102,7 +97,8 @@ static lmngr_status advance_lane(struct coll_pipeline *pipeline, lmcoll_team *te
         walk->task.scratch = pipeline->lanes[lane].scratch;
         walk->group = stage->group;
         walk->routes = &team->routes;
-        walk->streaming = outgrows_cache(&pipeline->call, team->context);
+        walk->streaming = pipeline->way.streaming;
+        walk->copy_slice = pipeline->way.shm.single_copy_from == SIZE_MAX ? BCOL_SHM_CHUNK_BYTES : BCOL_SHM_SLICE_BYTES;
         bcol_walk_start(walk, stage->algorithm->pattern);
     }
     lmngr_status status = bcol_walk_advance(walk, moved);

@@ -4,9 +4,11 @@
 
 #include "coll/plan.h"
 #include "coll/scratch.h"
+#include "coll/tuner.h"
 
 struct coll_pipeline {
     struct coll_call call;
+    struct coll_way way;
     struct coll_plan plan;
     struct {
         struct bcol_walk walk;
@@ -24,7 +26,7 @@ struct coll_pipeline {
 };
 
 /* The caller has set pipeline->call. */
-lmngr_status coll_pipeline_start(struct coll_pipeline *pipeline, lmcoll_team *team, bool shares_out_reduce);
+lmngr_status coll_pipeline_start(struct coll_pipeline *pipeline, lmcoll_team *team, struct coll_way way);
 
 /* Sets *moved if anything did. After an error, call coll_pipeline_cancel(). */
 lmngr_status coll_pipeline_advance(struct coll_pipeline *pipeline, lmcoll_team *team, bool *moved);

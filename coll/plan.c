@@ -108,14 +108,14 @@ static size_t whole_elements(const struct coll_call *call, size_t len)
     return reduces && len < call->largest ? lmi_max(len / call->task.unit, 1) * call->task.unit : len;
 }
 
-static void plan_flat(const struct planner *planner, bool shares_out_reduce)
+static void plan_flat(const struct planner *planner, uint8_t tuned)
 {
     const lmcoll_team *team = planner->team;
     const struct coll_call *call = planner->call;
     const struct coll_shape shape = {team->size, planner->hierarchy->nodes == 1, is_ordered(team, call), call->largest};
     enum bcol_method method = coll_choose(&team->context->settings, call->collective, &shape);
-    if (shares_out_reduce && call->collective == LMCOLL_REDUCE && method == BCOL_DIRECT)
-        method = BCOL_SPLIT;
+    if (tuned != COLL_NOT_FORCED && (method == BCOL_DIRECT || method == BCOL_SPLIT))
+        method = (enum bcol_method)tuned;
     add_stage(planner, call->collective, &planner->hierarchy->all, method, COLL_NODE_LANE)->root = call->task.root;
     planner->plan->segment_len = whole_elements(call, coll_flat_segment(call, method, &shape));
 }
@@ -145,8 +145,7 @@ static void plan_levels(const struct planner *planner)
     }
 }
 
-void coll_make_plan(struct coll_plan *plan, const lmcoll_team *team, const struct coll_call *call,
-                    bool shares_out_reduce)
+void coll_make_plan(struct coll_plan *plan, const lmcoll_team *team, const struct coll_call *call, uint8_t tuned)
 {
     const struct planner planner = {plan, team, &team->hierarchy, call};
     plan->count = 0;
@@ -154,7 +153,7 @@ void coll_make_plan(struct coll_plan *plan, const lmcoll_team *team, const struc
     if (uses_levels(team, call))
         plan_levels(&planner);
     else
-        plan_flat(&planner, shares_out_reduce);
+        plan_flat(&planner, tuned);
     plan->segment_len = lmi_min(plan->segment_len, call->largest);
     plan->segments =
         plan->segment_len == call->largest ? call->largest > 0 : (call->largest - 1) / plan->segment_len + 1;

@@ -30,9 +30,8 @@ struct coll_plan {
     size_t sum_slots; /* segments that COLL_SUM holds at once; 0 if it is not used */
 };
 
-/* `shares_out_reduce` picks between the two ways of a long reduce within a node, which give the same bits. */
-void coll_make_plan(struct coll_plan *plan, const lmcoll_team *team, const struct coll_call *call,
-                    bool shares_out_reduce);
+/* `tuned` replaces BCOL_DIRECT or BCOL_SPLIT, which give the same bits, unless it is COLL_NOT_FORCED. */
+void coll_make_plan(struct coll_plan *plan, const lmcoll_team *team, const struct coll_call *call, uint8_t tuned);
 
 /* What a stage does with one segment; all of the task but its scratch. */
 void coll_make_task(struct bcol_task *task, const lmcoll_team *team, const struct coll_call *call,

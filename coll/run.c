@@ -2,56 +2,78 @@
 #include "coll/request.h"
 #include "coll/short.h"
 
-COLL_INLINE lmngr_status run(lmcoll_team *team, const lmcoll_args *args)
+static lmngr_status run_by_plan(lmcoll_team *team, const lmcoll_args *args)
 {
-    if (LMI_UNLIKELY(!team))
-        return LMI_FAIL(LMNGR_ERR_ARG, "a collective needs a team");
-    struct coll_call call;
-    COLL_TRY(coll_read_call(&call, team, args));
-    return coll_is_short(team, &call) ? coll_run_short(team, &call) : coll_run_blocking(team, &call);
-}
-
-lmngr_status lmcoll_run(lmcoll_team *team, const lmcoll_args *args)
-{
-    if (LMI_LIKELY(args && args->struct_size == sizeof *args))
-        return run(team, args);
     struct coll_call call;
     COLL_TRY(coll_read_args(&call, team, args));
     return coll_run_blocking(team, &call);
 }
 
+lmngr_status lmcoll_run(lmcoll_team *team, const lmcoll_args *args)
+{
+    if (LMI_UNLIKELY(!team || !args || args->struct_size != sizeof *args))
+        return run_by_plan(team, args);
+    struct coll_call call;
+    COLL_TRY(coll_read_call(&call, team, args));
+    return coll_may_be_short(team) && coll_fits_short(&call) ? coll_run_short(team, args->collective, &call.task)
+                                                             : coll_run_blocking(team, &call);
+}
+
+/* It reads the arguments again, so that the short path can keep its own reading of them in registers. */
+static __attribute__((noinline)) lmngr_status run_form_by_plan(lmcoll_team *team, lmcoll_collective collective,
+                                                               const void *send, void *recv, size_t count,
+                                                               lmcoll_type type, lmcoll_op op, int root)
+{
+    const lmcoll_args args = {sizeof args, collective, root, send, recv, count, type, op, NULL, NULL, NULL, NULL, NULL};
+    struct coll_call call;
+    if (!team)
+        return run_by_plan(team, &args);
+    COLL_TRY(coll_read_call(&call, team, &args));
+    return coll_run_blocking(team, &call);
+}
+
+BCOL_INLINE lmngr_status run_form(lmcoll_team *team, lmcoll_collective collective, const void *send, void *recv,
+                                  size_t count, lmcoll_type type, lmcoll_op op, int root)
+{
+    if (LMI_LIKELY(team && count <= BCOL_SHM_SHORT_BYTES && coll_may_be_short(team))) {
+        const lmcoll_args args = {
+            .collective = collective, .root = root, .send = send, .recv = recv, .count = count, .type = type, .op = op};
+        struct coll_call call;
+        COLL_TRY(coll_read_call(&call, team, &args));
+        if (LMI_LIKELY(coll_fits_short(&call)))
+            return coll_run_short(team, collective, &call.task);
+    }
+    return run_form_by_plan(team, collective, send, recv, count, type, op, root);
+}
+
 lmngr_status lmcoll_barrier(lmcoll_team *team)
 {
-    return run(team, &(lmcoll_args){.collective = LMCOLL_BARRIER});
+    return run_form(team, LMCOLL_BARRIER, NULL, NULL, 0, LMCOLL_BYTE, LMCOLL_SUM, 0);
 }
 
 lmngr_status lmcoll_bcast(lmcoll_team *team, void *data, size_t len, int root)
 {
-    return run(team, &(lmcoll_args){.collective = LMCOLL_BCAST, .recv = data, .count = len, .root = root});
+    return run_form(team, LMCOLL_BCAST, NULL, data, len, LMCOLL_BYTE, LMCOLL_SUM, root);
 }
 
 lmngr_status lmcoll_reduce(lmcoll_team *team, const void *send, void *recv, size_t count, lmcoll_type type,
                            lmcoll_op op, int root)
 {
-    const lmcoll_args args = {
-        .collective = LMCOLL_REDUCE, .send = send, .recv = recv, .count = count, .type = type, .op = op, .root = root};
-    return run(team, &args);
+    return run_form(team, LMCOLL_REDUCE, send, recv, count, type, op, root);
 }
 
 lmngr_status lmcoll_allreduce(lmcoll_team *team, const void *send, void *recv, size_t count, lmcoll_type type,
                               lmcoll_op op)
 {
-    const lmcoll_args args = {
-        .collective = LMCOLL_ALLREDUCE, .send = send, .recv = recv, .count = count, .type = type, .op = op};
-    return run(team, &args);
+    return run_form(team, LMCOLL_ALLREDUCE, send, recv, count, type, op, 0);
 }
 
 lmngr_status lmcoll_allgather(lmcoll_team *team, const void *send, void *recv, size_t len)
 {
-    return run(team, &(lmcoll_args){.collective = LMCOLL_ALLGATHER, .send = send, .recv = recv, .count = len});
+    return run_form(team, LMCOLL_ALLGATHER, send, recv, len, LMCOLL_BYTE, LMCOLL_SUM, 0);
 }
 
 lmngr_status lmcoll_alltoall(lmcoll_team *team, const void *send, void *recv, size_t len)
 {
-    return run(team, &(lmcoll_args){.collective = LMCOLL_ALLTOALL, .send = send, .recv = recv, .count = len});
+    return run_form(team, LMCOLL_ALLTOALL, send, recv, len, LMCOLL_BYTE, LMCOLL_SUM, 0);
 }

@@ -9,10 +9,10 @@ static void begin_wait(lmcoll_team *team, struct short_range peers, bool sends)
     team->wait.polls = sends ? 0 : team->wait.spin_polls;
 }
 
-lmngr_status coll_short_await_line(lmcoll_team *team, int peer, struct short_range later, unsigned *kind)
+lmngr_status coll_short_await_line(lmcoll_team *team, int peer, struct short_range later)
 {
     begin_wait(team, later, false);
-    while (!(*kind = shm_arrival(short_link(team, peer))))
+    while (!shm_arrival(short_link(team, peer)))
         COLL_TRY(coll_idle(team));
     return LMNGR_OK;
 }
@@ -25,10 +25,10 @@ lmngr_status coll_short_await_room(lmcoll_team *team, int peer)
     return LMNGR_OK;
 }
 
-lmngr_status coll_short_await_staging(lmcoll_team *team, size_t len, char **room)
+lmngr_status coll_short_await_staging(lmcoll_team *team, size_t len)
 {
     const struct shm_link *blocker = NULL;
-    while (!(*room = shm_staging_room(team->shm, &team->shm->spare, len))) {
+    while (!shm_staging_room(team->shm, &team->shm->spare, len)) {
         if (blocker != team->shm->blocker) {
             blocker = team->shm->blocker;
             int index = (int)(blocker - team->shm->links);
@@ -39,9 +39,8 @@ lmngr_status coll_short_await_staging(lmcoll_team *team, size_t len, char **room
     return LMNGR_OK;
 }
 
-lmngr_status coll_short_reduce_scatter(lmcoll_team *team, const struct coll_call *call)
+lmngr_status coll_short_reduce_scatter(lmcoll_team *team, struct bcol_task task)
 {
-    struct bcol_task task = call->task;
     ptrdiff_t displs[COLL_DIRECT_RANKS];
     if (task.in.counts) {
         coll_sum_counts(task.in.counts, task.size, displs);

@@ -16,39 +16,45 @@
             return tried;                                                                                              \
     } while (0)
 
+enum { SHORT_PREFETCH_ARRIVING_UP_TO = 512, SHORT_PREFETCH_SENT_FROM = 2048 };
+
 /* Ranks from `first` up to `end`, without this one. */
 struct short_range {
     int first, end;
 };
 
 /* Out of line, for when something is not there yet. `later` are the ranks that the call has still to hear from. */
-lmngr_status coll_short_await_line(lmcoll_team *team, int peer, struct short_range later, unsigned *kind);
+lmngr_status coll_short_await_line(lmcoll_team *team, int peer, struct short_range later);
 lmngr_status coll_short_await_room(lmcoll_team *team, int peer);
-lmngr_status coll_short_await_staging(lmcoll_team *team, size_t len, char **room);
+lmngr_status coll_short_await_staging(lmcoll_team *team, size_t len);
 
-COLL_INLINE struct shm_link *short_link(const lmcoll_team *team, int peer)
+BCOL_INLINE struct shm_link *short_link(const lmcoll_team *team, int peer)
 {
     return (struct shm_link *)team->routes.links[peer];
 }
 
-COLL_INLINE struct short_range short_only(int rank)
+BCOL_INLINE struct short_range short_only(int rank)
 {
     return (struct short_range){rank, rank + 1};
 }
 
-/* All sends come before any receive, so they must fit in staging that only earlier calls can be holding. */
-COLL_INLINE bool coll_is_short(const lmcoll_team *team, const struct coll_call *call)
+BCOL_INLINE bool coll_may_be_short(const lmcoll_team *team)
 {
     /* Pairs with finish_first(), after which the team is ours alone. */
-    if (atomic_load_explicit(&team->queued, memory_order_acquire) != 0 || !team->takes_short_path ||
-        call->largest > BCOL_SHM_SHORT_BYTES)
+    return atomic_load_explicit(&team->queued, memory_order_acquire) == 0 && team->takes_short_path;
+}
+
+/* All sends come before any receive, so they must fit in staging that only earlier calls can be holding. */
+BCOL_INLINE bool coll_fits_short(const struct coll_call *call)
+{
+    if (call->largest > BCOL_SHM_SHORT_BYTES)
         return false;
-    size_t copies = (size_t)team->size - 1;
+    size_t copies = (size_t)call->task.size - 1;
     return !coll_is_one_of(call->collective, COLL_SCATTERS | COLL_ALLTOALLS | COLL_REDUCE_SCATTERS) ||
            copies < SHM_SPARE_PIECES || copies * lmi_align_up(call->largest, LMI_CACHE_LINE) <= SHM_SPARE_PIECE_BYTES;
 }
 
-COLL_INLINE lmngr_status short_send(lmcoll_team *team, struct short_range to, const char *data, size_t len)
+BCOL_INLINE lmngr_status short_send(lmcoll_team *team, struct short_range to, const char *data, size_t len)
 {
     struct shm_staging *staging = &team->shm->spare;
     char *staged = NULL;
@@ -59,41 +65,48 @@ COLL_INLINE lmngr_status short_send(lmcoll_team *team, struct short_range to, co
         if (LMI_UNLIKELY(!shm_has_room(link)))
             COLL_TRY(coll_short_await_room(team, peer));
         if (len <= SHM_INLINE_BYTES) {
-            bcol_copy_short(shm_next_line(link)->payload, data, len);
-            shm_post(link, len);
+            shm_post_inline(link, data, len);
             continue;
         }
         if (!staged) {
-            if (LMI_UNLIKELY(!(staged = shm_staging_room(team->shm, staging, len))))
-                COLL_TRY(coll_short_await_staging(team, len, &staged));
+            while (LMI_UNLIKELY(!(staged = shm_staging_room(team->shm, staging, len))))
+                COLL_TRY(coll_short_await_staging(team, len));
             memcpy(staged, data, len);
             shm_use_staging(staging, len);
         }
         shm_post_staged(link, staging, staged, len);
     }
+    if (len >= SHORT_PREFETCH_SENT_FROM)
+        shm_prefetch_for_sending(team->shm, len);
     return LMNGR_OK;
 }
 
 /* Lends the peer's next message until shm_take(). */
-COLL_INLINE lmngr_status short_peek(lmcoll_team *team, int peer, int end, size_t len, const char **bytes)
+BCOL_INLINE lmngr_status short_peek(lmcoll_team *team, int peer, int end, size_t len, const char **bytes)
 {
     struct shm_link *link = short_link(team, peer);
     unsigned kind = shm_arrival(link);
     for (unsigned polls = team->wait.spin_polls; kind == 0 && polls > 0; polls--) {
+        if (len > SHM_INLINE_BYTES && len <= SHORT_PREFETCH_ARRIVING_UP_TO)
+            shm_prefetch_arrival(link, len);
         lmi_cpu_relax();
         kind = shm_arrival(link);
     }
-    if (LMI_UNLIKELY(kind == 0))
-        COLL_TRY(coll_short_await_line(team, peer, (struct short_range){peer, end}, &kind));
+    if (LMI_UNLIKELY(kind == 0)) {
+        COLL_TRY(coll_short_await_line(team, peer, (struct short_range){peer, end}));
+        kind = shm_arrival(link);
+    }
     size_t arrived;
     *bytes = shm_payload(link, kind, &arrived);
+    if (len > SHM_INLINE_BYTES)
+        link->peer_spare_used = (uintptr_t)*bytes - (uintptr_t)link->peer_spare + lmi_align_up(len, LMI_CACHE_LINE);
     if (LMI_LIKELY(*bytes && arrived == len))
         return LMNGR_OK;
     lmngr_status status = coll_fail(team, bcol_shm_bad_line(link), peer);
     return status < 0 ? status : LMNGR_ERR_PEER;
 }
 
-COLL_INLINE lmngr_status short_receive(lmcoll_team *team, int peer, int end, char *out, size_t len)
+BCOL_INLINE lmngr_status short_receive(lmcoll_team *team, int peer, int end, char *out, size_t len)
 {
     const char *bytes;
     if (len == 0)
@@ -105,7 +118,7 @@ COLL_INLINE lmngr_status short_receive(lmcoll_team *team, int peer, int end, cha
 }
 
 /* out = x[0] op ... op x[count - 1], where this rank's operand is `mine`, which may overlap `out`. */
-COLL_INLINE lmngr_status short_fold(lmcoll_team *team, const struct bcol_task *task, int count, char *out,
+BCOL_INLINE lmngr_status short_fold(lmcoll_team *team, const struct bcol_task *task, int count, char *out,
                                     const char *mine, size_t len)
 {
     _Alignas(LMI_CACHE_LINE) char aside[BCOL_SHM_SHORT_BYTES];
@@ -135,7 +148,7 @@ COLL_INLINE lmngr_status short_fold(lmcoll_team *team, const struct bcol_task *t
     return LMNGR_OK;
 }
 
-COLL_INLINE lmngr_status short_send_blocks(lmcoll_team *team, const struct bcol_task *task)
+BCOL_INLINE lmngr_status short_send_blocks(lmcoll_team *team, const struct bcol_task *task)
 {
     for (int peer = 0; peer < task->size; peer++) {
         struct bcol_span block = bcol_block(task, &task->in, peer);
@@ -144,13 +157,13 @@ COLL_INLINE lmngr_status short_send_blocks(lmcoll_team *team, const struct bcol_
     return LMNGR_OK;
 }
 
-COLL_INLINE void short_copy_own(char *out, const char *in, size_t len)
+BCOL_INLINE void short_copy_own(char *out, const char *in, size_t len)
 {
     if (out != in && len > 0)
         bcol_copy_short(out, in, len);
 }
 
-COLL_INLINE lmngr_status short_receive_blocks(lmcoll_team *team, const struct bcol_task *task, const char *own)
+BCOL_INLINE lmngr_status short_receive_blocks(lmcoll_team *team, const struct bcol_task *task, const char *own)
 {
     struct bcol_span block = bcol_block(task, &task->out, task->me);
     short_copy_own(block.at, own, block.len);
@@ -162,7 +175,7 @@ COLL_INLINE lmngr_status short_receive_blocks(lmcoll_team *team, const struct bc
     return LMNGR_OK;
 }
 
-COLL_INLINE lmngr_status short_barrier(lmcoll_team *team)
+BCOL_INLINE lmngr_status short_barrier(lmcoll_team *team)
 {
     char token = 0;
     COLL_TRY(short_send(team, (struct short_range){0, team->size}, &token, sizeof token));
@@ -172,16 +185,15 @@ COLL_INLINE lmngr_status short_barrier(lmcoll_team *team)
     return LMNGR_OK;
 }
 
-lmngr_status coll_short_reduce_scatter(lmcoll_team *team, const struct coll_call *call);
+lmngr_status coll_short_reduce_scatter(lmcoll_team *team, struct bcol_task task);
 
-COLL_INLINE lmngr_status coll_run_short(lmcoll_team *team, const struct coll_call *call)
+BCOL_INLINE lmngr_status coll_run_short(lmcoll_team *team, lmcoll_collective collective, const struct bcol_task *task)
 {
-    const struct bcol_task *task = &call->task;
     const struct short_range all = {0, task->size};
     bool is_root = task->me == task->root;
-    team->wait.collective = call->collective;
+    team->wait.collective = collective;
     team->wait.warned = false;
-    switch (call->collective) {
+    switch (collective) {
     case LMCOLL_BARRIER:
         return short_barrier(team);
     case LMCOLL_BCAST:
@@ -196,7 +208,7 @@ COLL_INLINE lmngr_status coll_run_short(lmcoll_team *team, const struct coll_cal
     case LMCOLL_SCAN:
     case LMCOLL_EXSCAN:
         COLL_TRY(short_send(team, (struct short_range){task->me + 1, task->size}, task->send, task->len));
-        return short_fold(team, task, task->me + (call->collective == LMCOLL_SCAN), task->recv, task->send, task->len);
+        return short_fold(team, task, task->me + (collective == LMCOLL_SCAN), task->recv, task->send, task->len);
     case LMCOLL_GATHER:
     case LMCOLL_GATHERV:
         return is_root ? short_receive_blocks(team, task, task->send)
@@ -217,7 +229,7 @@ COLL_INLINE lmngr_status coll_run_short(lmcoll_team *team, const struct coll_cal
         COLL_TRY(short_send_blocks(team, task));
         return short_receive_blocks(team, task, bcol_block(task, &task->in, task->me).at);
     default:
-        return coll_short_reduce_scatter(team, call);
+        return coll_short_reduce_scatter(team, *task);
     }
 }
 

@@ -5,22 +5,50 @@
 enum {
     SHORTEST_TUNED_LOG = 13,
     LENGTH_CLASSES = 12, /* a power of two each, and the last for all that is longer */
-    /* Without measurements, as between nodes or where lengths differ from pair to pair. */
-    DEFAULT_SINGLE_COPY_FROM = 64 * 1024,
+    USUAL_SINGLE_COPY_FROM = 64 * 1024,
+    /* Bypassing the cache slows the caller's next read, which no trial sees, so results must be large to try it. */
+    TRY_STREAMING_FROM = 4 << 20,
+    USUAL_STREAMING_FROM = 32 << 20,
 
-    SINGLE_COPY = 1,
-    SHARES_OUT = 2,
-    MOST_WAYS = 4,
-    /* A way's first trial warms the caches for the others, and does not count. */
-    TRIALS_PER_WAY = 3,
+    MOST_WAYS = 6,
+    TRIALS_PER_WAY = 2,
     /* Contests get rarer, but never stop: the machine's load and the buffers' pages change. */
-    FIRST_CONTEST_AFTER = 2,
+    FIRST_CONTEST_AFTER = 3,
     SHORTEST_TRUCE = 64,
     LONGEST_TRUCE = 1024
 };
 
+#define STAGED                                                                                                         \
+    {                                                                                                                  \
+        SIZE_MAX, false                                                                                                \
+    }
+#define PULLED                                                                                                         \
+    {                                                                                                                  \
+        0, false                                                                                                       \
+    }
+#define PUSHED                                                                                                         \
+    {                                                                                                                  \
+        0, true                                                                                                        \
+    }
+
+/* Those that stream come last. */
+static const struct coll_way moving_ways[MOST_WAYS] = {
+    {STAGED, false, COLL_NOT_FORCED}, {PULLED, false, COLL_NOT_FORCED}, {PUSHED, false, COLL_NOT_FORCED},
+    {STAGED, true, COLL_NOT_FORCED},  {PULLED, true, COLL_NOT_FORCED},  {PUSHED, true, COLL_NOT_FORCED}};
+
+/* Those in which one rank folds whole vectors come last. */
+static const struct coll_way reducing_ways[] = {{STAGED, false, BCOL_SPLIT},
+                                                {PULLED, false, BCOL_SPLIT},
+                                                {PUSHED, false, BCOL_SPLIT},
+                                                {STAGED, false, BCOL_DIRECT},
+                                                {PULLED, false, BCOL_DIRECT}};
+
+enum { COPY_WAYS = 3, FEW_RANKS = 4 };
+
 struct coll_contest {
-    unsigned ways, winner;
+    const struct coll_way *ways;
+    unsigned way_count;
+    struct coll_way winner;
     unsigned calls_left; /* before the next trials */
     unsigned truce, trials_run;
     uint32_t costs[MOST_WAYS * TRIALS_PER_WAY]; /* in nanoseconds for a MiB */
@@ -30,9 +58,22 @@ struct coll_tuner {
     struct coll_contest *contests[BCOL_COLLECTIVE_COUNT]; /* each for all classes of length */
 };
 
-static struct coll_way way_numbered(unsigned number)
+static size_t result_len(const lmcoll_team *team, const struct coll_call *call)
 {
-    return (struct coll_way){number & SINGLE_COPY ? 0 : SIZE_MAX, number & SHARES_OUT};
+    if (coll_is_one_of(call->collective, COLL_REDUCTIONS))
+        return 0;
+    bool has_all_blocks = coll_is_one_of(call->collective, COLL_GATHERS | COLL_ALLGATHERS | COLL_ALLTOALLS);
+    return call->largest * (has_all_blocks ? (size_t)team->size : 1);
+}
+
+struct coll_way coll_usual_way(const lmcoll_team *team, const struct coll_call *call)
+{
+    size_t asked = team->context->settings.shm_copy;
+    size_t single_copy_from = asked == COLL_COPY_AUTO     ? USUAL_SINGLE_COPY_FROM
+                              : asked == COLL_COPY_SINGLE ? 0
+                                                          : SIZE_MAX;
+    return (struct coll_way){
+        {single_copy_from, false}, result_len(team, call) >= USUAL_STREAMING_FROM, COLL_NOT_FORCED};
 }
 
 static bool is_tuned(const lmcoll_team *team, const struct coll_call *call)
@@ -55,9 +96,15 @@ static struct coll_contest *find_contest(struct coll_tuner **tuner, const struct
 
 static void enter(struct coll_contest *contest, const lmcoll_team *team, const struct coll_call *call)
 {
-    bool may_share_out = call->collective == LMCOLL_REDUCE && !team->context->settings.any_forced;
-    contest->ways = may_share_out ? MOST_WAYS : SHARES_OUT;
-    contest->winner = call->largest >= DEFAULT_SINGLE_COPY_FROM ? SINGLE_COPY : 0;
+    if (coll_is_one_of(call->collective, COLL_BIT(REDUCE) | COLL_BIT(ALLREDUCE)) &&
+        !team->context->settings.any_forced) {
+        contest->ways = reducing_ways;
+        contest->way_count = team->size <= FEW_RANKS ? LMI_COUNT(reducing_ways) : COPY_WAYS;
+    } else {
+        contest->ways = moving_ways;
+        contest->way_count = result_len(team, call) >= TRY_STREAMING_FROM ? MOST_WAYS : COPY_WAYS;
+    }
+    contest->winner = coll_usual_way(team, call);
     contest->calls_left = FIRST_CONTEST_AFTER;
     contest->truce = SHORTEST_TRUCE;
 }
@@ -67,21 +114,19 @@ lmngr_status coll_tuner_choose(struct coll_tuner **tuner, const lmcoll_team *tea
 {
     *trial = NULL;
     if (!is_tuned(team, call)) {
-        size_t asked = team->context->settings.shm_copy;
-        *way = asked == COLL_COPY_AUTO ? (struct coll_way){DEFAULT_SINGLE_COPY_FROM, false}
-                                       : way_numbered(asked == COLL_COPY_SINGLE ? SINGLE_COPY : 0);
+        *way = coll_usual_way(team, call);
         return LMNGR_OK;
     }
     struct coll_contest *contest = find_contest(tuner, call);
     if (!contest)
         return LMI_FAIL(LMNGR_ERR_NOMEM, "no memory for a table of timings; free some");
-    if (contest->ways == 0)
+    if (!contest->ways)
         enter(contest, team, call);
     if (contest->calls_left > 0) {
         contest->calls_left--;
-        *way = way_numbered(contest->winner);
+        *way = contest->winner;
     } else {
-        *way = way_numbered(contest->trials_run / TRIALS_PER_WAY);
+        *way = contest->ways[contest->trials_run / TRIALS_PER_WAY];
         *trial = contest;
     }
     return LMNGR_OK;
@@ -90,7 +135,7 @@ lmngr_status coll_tuner_choose(struct coll_tuner **tuner, const lmcoll_team *tea
 bool coll_tuner_record(struct coll_contest *contest, uint64_t ns, size_t len, lmcoll_args *vote)
 {
     contest->costs[contest->trials_run++] = (uint32_t)lmi_min(ns * 1024 / (len / 1024), UINT32_MAX);
-    if (contest->trials_run < contest->ways * TRIALS_PER_WAY)
+    if (contest->trials_run < contest->way_count * TRIALS_PER_WAY)
         return false;
     /* A call takes as long as its slowest rank. */
     *vote = (lmcoll_args){.collective = LMCOLL_ALLREDUCE,
@@ -107,9 +152,9 @@ void coll_tuner_decide(struct coll_contest *contest)
     /* Noise only ever adds time, so the fastest trial says most. */
     uint32_t least = UINT32_MAX;
     for (unsigned trial = 0; trial < contest->trials_run; trial++) {
-        if (trial % TRIALS_PER_WAY != 0 && contest->costs[trial] < least) {
+        if (contest->costs[trial] < least) {
             least = contest->costs[trial];
-            contest->winner = trial / TRIALS_PER_WAY;
+            contest->winner = contest->ways[trial / TRIALS_PER_WAY];
         }
     }
     contest->trials_run = 0;

@@ -6,9 +6,13 @@
 #include "coll/call.h"
 
 struct coll_way {
-    size_t single_copy_from; /* the length from which private buffers are read by system call instead of staged */
-    bool shares_out_reduce;
+    struct bcol_shm_way shm;
+    bool streaming;
+    uint8_t method; /* of a reduction: BCOL_DIRECT, BCOL_SPLIT or COLL_NOT_FORCED */
 };
+
+/* The way to take without measuring. */
+struct coll_way coll_usual_way(const lmcoll_team *team, const struct coll_call *call);
 
 struct coll_tuner;
 struct coll_contest;

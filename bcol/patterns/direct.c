@@ -149,13 +149,17 @@ bool bcol_split_reduce(const struct bcol_task *task, int number, struct bcol_rou
     return number <= 1;
 }
 
-static void collect_blocks(const struct bcol_task *task, struct bcol_round *round, int sender_share)
+static void receive_blocks(const struct bcol_task *task, struct bcol_round *round, int sender_share)
 {
     for (int distance = 1; distance < task->size; distance++) {
         int peer = bcol_shift(task, task->me, -distance);
         struct bcol_span block = bcol_block(task, &task->out, peer);
         bcol_receive_helped(round, peer, block.at, block.len, sender_share);
     }
+}
+
+static void copy_own_block(const struct bcol_task *task, struct bcol_round *round)
+{
     bcol_copy(round, bcol_block(task, &task->out, task->me).at, task->send, task->len);
 }
 
@@ -163,10 +167,12 @@ bool bcol_direct_gather(const struct bcol_task *task, int number, struct bcol_ro
 {
     if (number > 0)
         return false;
-    if (task->me == task->root)
-        collect_blocks(task, round, 1);
-    else
+    if (task->me != task->root) {
         bcol_send(round, task->root, task->send, task->len);
+        return true;
+    }
+    receive_blocks(task, round, 1);
+    copy_own_block(task, round);
     return true;
 }
 
@@ -175,7 +181,9 @@ bool bcol_direct_allgather(const struct bcol_task *task, int number, struct bcol
     if (number > 0)
         return false;
     send_to_all(task, round, task->send, task->len);
-    collect_blocks(task, round, 0);
+    /* First, while the block is still in this core's cache alone. */
+    copy_own_block(task, round);
+    receive_blocks(task, round, 0);
     return true;
 }
 

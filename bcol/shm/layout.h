@@ -52,7 +52,7 @@ struct shm_line {
     _Atomic uint64_t flag;
 };
 
-/* How an offer stands. The receiver asks the sender to push a share, and may withdraw that until the sender begins. */
+/* How an offer stands. The receiver asks the sender to push a share, and may withdraw that between slices. */
 enum shm_answer { SHM_UNANSWERED, SHM_ASKED, SHM_PUSHING, SHM_PUSHED, SHM_NOT_PUSHED, SHM_REFUSED };
 
 struct shm_receipt {

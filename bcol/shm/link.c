@@ -1,11 +1,10 @@
 /* Messages over a shared-memory link: in the line itself, through staging in chunks, or by an offer. */
-#include "bcol/copy.h"
 #include "bcol/shm/mailbox.h"
 #include "bcol/shm/offer.h"
 #include "bcol/shm/staging.h"
 
 /* The receiver starts on one chunk while the sender writes the next. */
-enum { SHORTEST_CHUNK = BCOL_SHM_SHORT_BYTES, LONGEST_CHUNK = 16 * 1024, CHUNKS_PER_MESSAGE = 8 };
+enum { SHORTEST_CHUNK = BCOL_SHM_SHORT_BYTES, CHUNKS_PER_MESSAGE = 8 };
 
 static struct shm_link *link_of(const struct bcol_message *message)
 {
@@ -32,7 +31,7 @@ static void stage_chunk(struct bcol_message *message, struct shm_staging *stagin
         if (!shm_has_room(link_of(reader)))
             return;
     size_t chunk = lmi_align_up(message->len / CHUNKS_PER_MESSAGE, SHORTEST_CHUNK);
-    chunk = lmi_min(lmi_min(chunk, LONGEST_CHUNK), staging->piece_bytes);
+    chunk = lmi_min(lmi_min(chunk, BCOL_SHM_CHUNK_BYTES), staging->piece_bytes);
     size_t len = lmi_min(message->len - message->done, chunk);
     char *room = shm_staging_room(link_of(message)->port, staging, len);
     if (!room)
@@ -63,8 +62,7 @@ static lmngr_status begin_send(struct shm_link *link, struct bcol_message *messa
     if (!shm_has_room(link))
         return LMNGR_PENDING;
     if (message->len <= SHM_INLINE_BYTES) {
-        bcol_copy_short(shm_next_line(link)->payload, message->data, message->len);
-        shm_post(link, message->len);
+        shm_post_inline(link, message->data, message->len);
         return LMNGR_OK;
     }
     if (message->len > BCOL_SHM_SHORT_BYTES && bcol_shm_offer(link, message))

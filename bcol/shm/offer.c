@@ -1,14 +1,12 @@
 #include "bcol/shm/offer.h"
 
+#include "bcol/copy.h"
 #include "bcol/shm/mailbox.h"
 #include "bcol/shm/reach.h"
-#include <string.h>
 
 enum {
     /* Below this, waiting for the receiver costs more than a second copy. */
     SHORTEST_MAPPED_OFFER = 16 * 1024,
-    /* An operand read by system call is folded while it is still in cache. */
-    READ_SLICE = 256 * 1024,
     PAGE_BYTES = 4096
 };
 
@@ -32,7 +30,7 @@ static bool change_answer(struct shm_receipt *receipt, uint64_t offer, enum shm_
 
 bool bcol_shm_offer(struct shm_link *link, struct bcol_message *message)
 {
-    bool by_single_copy = message->len >= link->port->single_copy_from &&
+    bool by_single_copy = message->len >= link->port->way.single_copy_from &&
                           !atomic_load_explicit(&link->peer->refuses_private, memory_order_relaxed);
     if (!by_single_copy && message->len < SHORTEST_MAPPED_OFFER)
         return false;
@@ -42,24 +40,34 @@ bool bcol_shm_offer(struct shm_link *link, struct bcol_message *message)
     struct shm_line *line = shm_next_line(link);
     line->offer.place = place;
     line->offer.len = message->len;
-    shm_post(link, SHM_OFFER);
+    shm_publish(link, line, shm_next_flag(link, SHM_OFFER));
     message->state = SHM_OFFERED;
     return true;
 }
 
-static bool push(struct shm_link *link, const struct bcol_message *message)
+static bool write_range(struct shm_link *link, const struct bcol_message *message, size_t from, size_t len)
 {
     struct shm_place target = link->peer_receipt->target;
-    size_t from = link->peer_receipt->from;
-    if (from >= message->len)
-        return false;
     struct shm_mapping *mapping;
     char *mapped = bcol_shm_map(link->port->endpoint, link->peer, &target, message->len, &mapping);
     if (!mapped)
-        return bcol_shm_write_peer(link->peer, target.address + from, message->data + from, message->len - from);
-    memcpy(mapped + from, message->data + from, message->len - from);
+        return bcol_shm_write_peer(link->peer, target.address + from, message->data + from, len);
+    bcol_copy_bytes(mapped + from, message->data + from, len, message->streaming);
     bcol_shm_unmap(link->port->endpoint, mapping);
     return true;
+}
+
+/* A slice at a time, so that pushes to several peers read their source while it is in cache. */
+static enum shm_answer push_slice(struct shm_link *link, struct bcol_message *message)
+{
+    size_t from = lmi_max(link->peer_receipt->from, message->done);
+    if (from >= message->len)
+        return SHM_NOT_PUSHED;
+    size_t len = lmi_min(message->len - from, BCOL_SHM_SLICE_BYTES);
+    if (!write_range(link, message, from, len))
+        return SHM_NOT_PUSHED;
+    message->done = from + len;
+    return message->done == message->len ? SHM_PUSHED : SHM_ASKED;
 }
 
 lmngr_status bcol_shm_serve_offer(struct shm_link *link, struct bcol_message *message)
@@ -80,7 +88,7 @@ lmngr_status bcol_shm_serve_offer(struct shm_link *link, struct bcol_message *me
     if (taken)
         return LMNGR_OK;
     if (answer == SHM_ASKED && change_answer(receipt, link->sent, SHM_ASKED, SHM_PUSHING)) {
-        change_answer(receipt, link->sent, SHM_PUSHING, push(link, message) ? SHM_PUSHED : SHM_NOT_PUSHED);
+        change_answer(receipt, link->sent, SHM_PUSHING, push_slice(link, message));
         shm_notify(link);
     }
     return LMNGR_PENDING;
@@ -98,7 +106,7 @@ static lmngr_status refuse(struct shm_link *link, struct bcol_message *message)
 static bool read_range(struct shm_link *link, const struct bcol_message *message, size_t from, size_t len)
 {
     if (link->mapped_source)
-        memcpy(message->data + from, link->mapped_source + from, len);
+        bcol_copy_bytes(message->data + from, link->mapped_source + from, len, message->streaming);
     return link->mapped_source || len == 0 ||
            bcol_shm_read_peer(link->peer, message->data + from, link->source.address + from, len);
 }
@@ -131,6 +139,8 @@ static lmngr_status accept(struct shm_link *link, struct bcol_message *message)
     link->source = line->offer.place;
     link->mapped_source = bcol_shm_map(link->port->endpoint, link->peer, &link->source, message->len, &link->mapping);
     message->state = SHM_READING;
+    if (link->port->way.pushed && !message->is_operand)
+        message->sender_share = 1;
     if (message->sender_share > 0)
         ask_for_help(link, message);
     return LMNGR_OK;
@@ -162,7 +172,8 @@ lmngr_status bcol_shm_peek_offer(struct shm_link *link, struct bcol_message *mes
         *bytes = link->mapped_source + message->done;
         return LMNGR_OK;
     }
-    *len = lmi_min(*len, READ_SLICE);
+    /* In slices, so that an operand is folded while it is still in cache. */
+    *len = lmi_min(*len, BCOL_SHM_SLICE_BYTES);
     return read_range(link, message, message->done, *len) ? LMNGR_OK : refuse(link, message);
 }
 

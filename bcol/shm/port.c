@@ -102,7 +102,7 @@ lmngr_status bcol_shm_port_open(struct shm_endpoint *endpoint, int count, int me
     port->endpoint = endpoint;
     port->me = me;
     port->peer_count = count - 1;
-    port->single_copy_from = SIZE_MAX;
+    port->way.single_copy_from = SIZE_MAX;
     atomic_flag_clear(&port->borrowed_in_use);
     clear_area(port);
     *area = (uint32_t)((size_t)((char *)port->header - endpoint->areas_base) / endpoint->area_bytes);
@@ -135,6 +135,7 @@ lmngr_status bcol_shm_port_link(struct shm_port *port, int index, int rank, uint
                               .receipt = shm_receipt_in(here, theirs_here),
                               .peer_receipt = shm_receipt_in(there, mine_there),
                               .peer_header = (struct shm_header *)(void *)there,
+                              .peer_spare = there + endpoint->area_bytes - SHM_SPARE_BYTES,
                               .port = port,
                               .peer = peer};
     *linked = &link->base;
@@ -155,7 +156,7 @@ void bcol_shm_port_close(struct shm_port *port, bool announced)
     pthread_mutex_unlock(&endpoint->lock);
 }
 
-void bcol_shm_set_single_copy(struct shm_port *port, size_t from_len)
+void bcol_shm_set_way(struct shm_port *port, struct bcol_shm_way way)
 {
-    port->single_copy_from = from_len;
+    port->way = way;
 }

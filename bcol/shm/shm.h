@@ -11,6 +11,9 @@ struct shm_port;
 /* Up to this length, a message is one line and at most one spare piece. */
 enum { BCOL_SHM_SHORT_BYTES = 4096 };
 
+/* The most that one call moves of a staged message, and by single copy. */
+enum { BCOL_SHM_CHUNK_BYTES = 16 * 1024, BCOL_SHM_SLICE_BYTES = 256 * 1024 };
+
 struct bcol_shm_address {
     lmngr_shm_key areas;
     lmngr_shm_key blocks;   /* its len is 0 if the pool cannot be shared */
@@ -47,8 +50,12 @@ void bcol_shm_port_close(struct shm_port *port, bool announced);
 
 void bcol_shm_fail(struct shm_port *port, struct bcol_failure failure);
 
-/* From what length on messages in private memory go by single copy rather than through staging. */
-void bcol_shm_set_single_copy(struct shm_port *port, size_t from_len);
+/* How a port moves long messages. Those in shared memory are never staged. */
+struct bcol_shm_way {
+    size_t single_copy_from; /* the length from which those in private memory go by system call instead of staging */
+    bool pushed;             /* senders copy all that need not be folded */
+};
+void bcol_shm_set_way(struct shm_port *port, struct bcol_shm_way way);
 
 /* Whether the link's next message has begun to arrive. */
 bool bcol_shm_has_arrival(struct bcol_link *link);

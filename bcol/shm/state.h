@@ -68,6 +68,8 @@ struct shm_link {
     struct shm_port *port;
     struct shm_peer *peer;
     uint64_t last_in_piece[SHM_PIECES]; /* the last line that refers to each piece */
+    const char *peer_spare;
+    size_t peer_spare_used; /* up to the end of the last short message from it */
 
     /* The offer being received. */
     struct shm_place source;
@@ -82,7 +84,7 @@ struct shm_port {
     char *pieces[SHM_PIECES];
     struct shm_staging spare, borrowed;
     struct shm_link *blocker; /* whose reading we last had to wait for, to reuse a piece */
-    size_t single_copy_from;
+    struct bcol_shm_way way;
     bool about_to_sleep;
 
     atomic_flag borrowed_in_use; /* guards `borrowed` and its blocks against another team that wants them */
