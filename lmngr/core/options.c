@@ -233,11 +233,34 @@ const struct lmi_option_row *lmi_option_row(enum lmi_option option)
     return &rows[option];
 }
 
+/* Callers may keep the text, so each distinct value that had blanks around it is copied once, for good. */
+static const char *lasting_copy(struct span value)
+{
+    static struct copy {
+        struct copy *next;
+        char text[];
+    } * _Atomic copies;
+    struct copy *copy = copies;
+    while (copy && (strlen(copy->text) != value.len || memcmp(copy->text, value.text, value.len) != 0))
+        copy = copy->next;
+    if (copy)
+        return copy->text;
+    if (!(copy = calloc(1, sizeof *copy + value.len + 1)))
+        return value.text;
+    memcpy(copy->text, value.text, value.len);
+    for (copy->next = copies; !atomic_compare_exchange_weak(&copies, &copy->next, copy);)
+        ;
+    return copy->text;
+}
+
 const char *lmi_option_text(enum lmi_option option)
 {
     check_names_once();
     const char *text = getenv(rows[option].name);
-    return text && whole(text).len > 0 ? text : rows[option].fallback;
+    struct span value = whole(text ? text : "");
+    if (value.len == 0)
+        return rows[option].fallback;
+    return value.text[value.len] == '\0' ? value.text : lasting_copy(value);
 }
 
 lmngr_status lmi_option(enum lmi_option option, size_t *value)

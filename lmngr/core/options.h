@@ -33,7 +33,7 @@ LMI_SHARED const struct lmi_option_row *lmi_option_row(enum lmi_option option);
  * in a process warns of misspelt names. */
 LMI_SHARED lmngr_status lmi_option(enum lmi_option option, size_t *value);
 
-/* The value as typed, or the default if it is unset or blank. Never NULL. */
+/* The value without the blanks around it, or the default if it is unset or blank. Never NULL. */
 LMI_SHARED const char *lmi_option_text(enum lmi_option option);
 
 /* Reads a size such as "64k", "2MiB" or "2 MB". `what` names it in the error. */

@@ -44,13 +44,18 @@ static int close_keeping_errno(int fd)
     return -1;
 }
 
+enum peer { SAME_USER, OTHER_USER, UNKNOWN_USER };
+
 /* In a user namespace, all users that it does not map look like one, so that one proves nothing. */
-static bool is_same_user(int connection)
+static enum peer identify(int connection)
 {
     struct ucred peer;
     socklen_t len = sizeof peer;
-    return getsockopt(connection, SOL_SOCKET, SO_PEERCRED, &peer, &len) == 0 && peer.uid == geteuid() &&
-           (peer.uid != UNMAPPED_USER || lmi_sees_all_users());
+    if (getsockopt(connection, SOL_SOCKET, SO_PEERCRED, &peer, &len) != 0)
+        return UNKNOWN_USER;
+    if (peer.uid != geteuid())
+        return OTHER_USER;
+    return peer.uid != UNMAPPED_USER || lmi_sees_all_users() ? SAME_USER : UNKNOWN_USER;
 }
 
 /* ---- The owner ---- */
@@ -71,7 +76,7 @@ int lmi_shm_accept(int listener, uint64_t *id)
     int connection = accept4(listener, (struct sockaddr *)&client.unix_address, &client.len, SOCK_CLOEXEC);
     const char *name = client.unix_address.sun_path + 1;
     bool asks = connection >= 0 && strncmp(name, CLIENT_PREFIX, strlen(CLIENT_PREFIX)) == 0;
-    *id = asks && is_same_user(connection) ? strtoull(name + strlen(CLIENT_PREFIX), NULL, 16) : 0;
+    *id = asks && identify(connection) == SAME_USER ? strtoull(name + strlen(CLIENT_PREFIX), NULL, 16) : 0;
     return connection;
 }
 
@@ -108,7 +113,7 @@ bool lmngr_shm_owner_alive(const lmngr_shm_key *key)
     int connection = socket(AF_UNIX, SOCK_STREAM | SOCK_CLOEXEC | SOCK_NONBLOCK, 0);
     if (connection < 0)
         return true; /* we cannot tell, and a wrong "dead" would fail a healthy job */
-    bool alive = connect_to_owner(connection, key) == 0 ? is_same_user(connection) : errno != ECONNREFUSED;
+    bool alive = connect_to_owner(connection, key) == 0 ? identify(connection) != OTHER_USER : errno != ECONNREFUSED;
     close(connection);
     return alive;
 }
@@ -164,8 +169,9 @@ lmngr_status lmi_shm_ask(const lmngr_shm_key *key, struct lmi_shm_grant *grant, 
         status = LMI_FAIL(errno == ECONNREFUSED ? LMNGR_ERR_PEER : LMNGR_ERR_SYSTEM,
                           "cannot reach the owner of the shared memory: %m; it has exited, has nothing registered, or "
                           "is on another node or in another network namespace");
-    else if (!is_same_user(connection))
-        status = LMI_FAIL(LMNGR_ERR_PEER, "the shared memory belongs to another user");
+    else if (identify(connection) != SAME_USER)
+        status =
+            LMI_FAIL(LMNGR_ERR_PEER, "the shared memory belongs to another user, or to one that cannot be identified");
     else
         status = receive_grant(connection, grant, fd);
     close(connection);
