@@ -1,0 +1,89 @@
+#include "layout.h"
+
+#include "wire.h"
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+
+enum { CORES = 16, ALL_NODES = 2 * CORES };
+
+static int read_node_sizes(const char *list, int size, int *sizes)
+{
+    int nodes = 0;
+    char *rest = (char *)list;
+    for (int left = size; left > 0; left -= sizes[nodes++]) {
+        long wanted = list ? strtol(rest, &rest, 10) : size;
+        REQUIRE(wanted > 0, "\"%s\" is no list of node sizes, such as 3,1,2", list);
+        sizes[nodes] = wanted < left ? (int)wanted : left;
+        if (list)
+            rest = *rest ? rest + 1 : (char *)list;
+    }
+    return nodes;
+}
+
+static void bind_rank(enum binding binding, int local_rank, uint64_t *seed, struct place *place)
+{
+    static const int widths[] = {1, 1, 1, 2, 4, 8, CORES};
+    place->cpus = binding == BIND_NONE ? CORES : binding == BIND_MIXED ? PICK(seed, widths) : 1;
+    int cpu = binding == BIND_PACKED ? local_rank % CORES : (int)draw(seed, CORES);
+    place->first_cpu = cpu - cpu % place->cpus;
+}
+
+void layout_place(const struct layout *layout, int size, uint64_t seed, struct place *places)
+{
+    int sizes[MOST_RANKS] = {0}, filled[MOST_RANKS] = {0}, order[MOST_RANKS];
+    int nodes = read_node_sizes(layout->nodes, size, sizes);
+    shuffle(order, size, &seed);
+    for (int i = 0, node = 0; i < size; i++) {
+        while (filled[node % nodes] == sizes[node % nodes])
+            node++;
+        struct place *place = &places[layout->order == ORDER_SHUFFLED ? order[i] : i];
+        place->node = node % nodes;
+        bind_rank(layout->binding, filled[place->node]++, &seed, place);
+        node += layout->order == ORDER_CYCLIC;
+    }
+}
+
+static bool is_allowed(const char *transport)
+{
+    const char *allowed = getenv("LMNGR_TRANSPORTS");
+    return !allowed || strstr(allowed, transport);
+}
+
+static bool share(const struct place *a, const struct place *b, int span)
+{
+    return span == ALL_NODES || (is_allowed("shm") && a->node == b->node && a->cpus <= span && b->cpus <= span &&
+                                 a->first_cpu / span == b->first_cpu / span);
+}
+
+static int count_groups(const struct place *places, const int *ranks, int size, int span)
+{
+    int groups = 0;
+    for (int i = 0; i < size; i++) {
+        int earlier = 0;
+        while (earlier < i && !share(&places[ranks[earlier]], &places[ranks[i]], span))
+            earlier++;
+        groups += earlier == i;
+    }
+    return groups;
+}
+
+void layout_check(lmcoll_team *team, const struct place *places, const int *ranks, int size)
+{
+    lmcoll_team_info info = {.struct_size = sizeof info};
+    MUST(lmcoll_team_query(team, &info));
+    int nodes = count_groups(places, ranks, size, CORES), levels = 0;
+    for (int span = 2, below = size; span <= ALL_NODES; span *= 2) {
+        int groups = count_groups(places, ranks, size, span);
+        levels += groups < below;
+        below = groups;
+    }
+    bool by_verbs = is_allowed("verbs") && (!is_allowed("p2p") || strstr(info.transports, "verbs"));
+    const char *network = by_verbs ? "verbs" : "p2p";
+    char transports[32];
+    snprintf(transports, sizeof transports, "%s%s%s", nodes < size ? "shm" : "", nodes < size && nodes > 1 ? "," : "",
+             nodes > 1 ? network : "");
+    REQUIRE(info.size == size && info.nodes == nodes && info.levels == levels && !strcmp(info.transports, transports),
+            "the team has %d ranks, %d nodes, %d levels and \"%s\", not %d, %d, %d and \"%s\"; its notes: %s",
+            info.size, info.nodes, info.levels, info.transports, size, nodes, levels, transports, info.notes);
+}

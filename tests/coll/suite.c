@@ -1,0 +1,196 @@
+/* All collectives against scalar code, on any layout and over whatever LMNGR_TRANSPORTS allows. */
+#include "harness/mix.h"
+
+#include <getopt.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#include <unistd.h>
+
+static const char usage[] =
+    "usage: coll-suite [OPTION]...\n"
+    "  --ranks N[-M]      one job of each size (default 4)\n"
+    "  --nodes LIST       ranks on each node, such as 3,1,2, repeated as needed (default one node)\n"
+    "  --order WORD       block, cyclic or shuffled\n"
+    "  --bind WORD        none, packed, scattered or mixed, on a synthetic machine\n"
+    "  --seed N, --rounds N (default 100), --bytes N (the largest buffer; default 2500000)\n"
+    "  --threads          ranks are threads\n"
+    "  --synchronous      every p2p send waits for its receive\n"
+    "  --delays           ranks and p2p requests are late at seeded points\n"
+    "  --heap             no buffer comes from a shared allocator\n"
+    "  --algorithms       jobs that between them force every algorithm\n"
+    "  --sweep N          N jobs, from the seed on, that draw their own size, layout and options\n"
+    "  --verbose          rank 0 prints the team's notes\n";
+
+static struct {
+    size_t rounds, bytes, sweep;
+    int fewest, most;
+    bool heap, algorithms, verbose;
+} plan = {.rounds = 100, .bytes = 2500000, .fewest = 4, .most = 4};
+
+static const char *const orders[] = {"block", "cyclic", "shuffled", NULL};
+static const char *const bindings[] = {"none", "packed", "scattered", "mixed", NULL};
+
+static void run_mix(struct rank *self)
+{
+    lmcoll_team *team = rank_join(self);
+    lmcoll_team_info info = {.struct_size = sizeof info};
+    MUST(lmcoll_team_query(team, &info));
+    if (plan.verbose && self->rank == 0)
+        printf("%d nodes, %d levels, transports %s\n%s", info.nodes, info.levels, info.transports, info.notes);
+    struct mix mix;
+    mix_open(&mix, self, team, plan.bytes, !plan.heap);
+    for (size_t round = 0; round < plan.rounds; round++)
+        mix_round(&mix);
+    mix_close(&mix);
+}
+
+/* Prints the command that repeats the job. */
+static void run(const struct job *job)
+{
+    for (char **variable = environ; *variable; variable++)
+        if (strncmp(*variable, "LMNGR_", strlen("LMNGR_")) == 0)
+            printf("%s ", *variable);
+    printf("coll-suite --ranks %d%s%s --order %s --bind %s --seed %llu --rounds %zu --bytes %zu%s%s%s%s\n", job->ranks,
+           job->layout.nodes ? " --nodes " : "", job->layout.nodes ? job->layout.nodes : "", orders[job->layout.order],
+           bindings[job->layout.binding], (unsigned long long)job->seed, plan.rounds, plan.bytes,
+           job->threads ? " --threads" : "", job->synchronous ? " --synchronous" : "", job->delays ? " --delays" : "",
+           plan.heap ? " --heap" : "");
+    job_run(job, run_mix);
+}
+
+enum { MOST_METHODS = 16 };
+
+static struct {
+    size_t count;
+    char names[MOST_METHODS][32];
+} methods[COLLECTIVES];
+
+/* The library names a collective's algorithms when asked for one that it lacks. Returns the longest list's length. */
+static size_t learn_methods(void)
+{
+    size_t most = 0;
+    for (size_t i = 0; i < COLLECTIVES; i++) {
+        char text[512];
+        snprintf(text, sizeof text, "%s:none", collective_names[i]);
+        setenv("LMNGR_ALGORITHM", text, 1);
+        lmcoll_team *team;
+        const lmcoll_team_params params = {.struct_size = sizeof params, .size = 1};
+        MUST_FAIL(lmcoll_team_create(&params, &team), LMNGR_ERR_ARG, "one of ");
+        snprintf(text, sizeof text, "%s", strstr(lmngr_last_error(), "one of ") + strlen("one of "));
+        for (char *name = strtok(text, ", "); name && methods[i].count < MOST_METHODS; name = strtok(NULL, ", "))
+            snprintf(methods[i].names[methods[i].count++], sizeof *methods[i].names, "%s", name);
+        most = methods[i].count > most ? methods[i].count : most;
+    }
+    return most;
+}
+
+/* Forces each collective's algorithm number `turn`, or with a seed, any. */
+static void force_methods(size_t turn, uint64_t *seed)
+{
+    char text[1024];
+    for (size_t i = 0, used = 0; i < COLLECTIVES; i++)
+        used += (size_t)snprintf(text + used, sizeof text - used, "%s%s:%s", i ? "," : "", collective_names[i],
+                                 methods[i].names[(seed ? draw(seed, SIZE_MAX) : turn) % methods[i].count]);
+    setenv("LMNGR_ALGORITHM", text, 1);
+}
+
+static void draw_options(uint64_t *seed)
+{
+    static const struct {
+        const char *name, *values[6];
+    } options[] = {{"LMNGR_SHM_COPY", {"staged", "single", "single"}},
+                   {"LMNGR_RADIX", {"2", "3", "5", "64"}},
+                   {"LMNGR_REPRODUCIBLE", {"1"}},
+                   {"LMNGR_CHECK", {"1"}},
+                   {"LMNGR_SIMD", {"none"}},
+                   {"LMNGR_WAIT", {"sleep", "yield"}},
+                   {"LMNGR_BLOCK_SIZE", {"1000", "12345", "1m"}},
+                   {"LMNGR_LIST_SIZE", {"1", "3"}}};
+    for (size_t i = 0; i < COUNT(options); i++) {
+        const char *value = PICK(seed, options[i].values);
+        if (value)
+            setenv(options[i].name, value, 1);
+        else
+            unsetenv(options[i].name);
+    }
+    if (one_in(seed, 3))
+        force_methods(0, seed);
+    else
+        unsetenv("LMNGR_ALGORITHM");
+}
+
+static void sweep(struct job job)
+{
+    static const char *const nodes[] = {NULL, NULL, NULL, "1", "2", "3", "3,1,2", "1,4", "17,2"};
+    learn_methods();
+    for (size_t left = plan.sweep; left > 0; left--, job.seed++) {
+        uint64_t seed = ~job.seed;
+        job.ranks = plan.fewest + (int)draw(&seed, (size_t)plan.most - (size_t)plan.fewest + 1);
+        job.layout.nodes = PICK(&seed, nodes);
+        job.layout.order = (enum order)draw(&seed, ORDER_SHUFFLED + 1);
+        job.layout.binding = one_in(&seed, 2) ? BIND_NONE : (enum binding)draw(&seed, BIND_MIXED + 1);
+        job.synchronous = one_in(&seed, 2);
+        job.delays = one_in(&seed, 3);
+        draw_options(&seed);
+        run(&job);
+    }
+}
+
+static int find_word(const char *const *words, const char *word)
+{
+    for (int i = 0; words[i]; i++)
+        if (strcmp(words[i], word) == 0)
+            return i;
+    fail_at(__FILE__, __LINE__, "\"%s\" is unknown\n%s", word, usage);
+}
+
+static void read_option(int letter, struct job *job)
+{
+    char *rest = NULL;
+    size_t number = optarg ? strtoull(optarg, &rest, 10) : 0;
+    if (letter == 'n' && rest) {
+        plan.fewest = (int)number;
+        plan.most = *rest == '-' ? (int)strtol(rest + 1, NULL, 10) : plan.fewest;
+    }
+    job->layout.nodes = letter == 'N' ? optarg : job->layout.nodes;
+    job->layout.order = letter == 'o' && optarg ? (enum order)find_word(orders, optarg) : job->layout.order;
+    job->layout.binding = letter == 'b' && optarg ? (enum binding)find_word(bindings, optarg) : job->layout.binding;
+    job->seed = letter == 's' ? number : job->seed;
+    plan.rounds = letter == 'r' ? number : plan.rounds;
+    plan.bytes = letter == 'B' ? number : plan.bytes;
+    plan.sweep = letter == 'w' ? number : plan.sweep;
+    job->threads |= letter == 't';
+    job->synchronous |= letter == 'y';
+    job->delays |= letter == 'd';
+    plan.heap |= letter == 'h';
+    plan.algorithms |= letter == 'a';
+    plan.verbose |= letter == 'v';
+    REQUIRE(letter != '?', "%s", usage);
+}
+
+int main(int argc, char **argv)
+{
+    static const struct option options[] = {
+        {"ranks", 1, 0, 'n'},       {"nodes", 1, 0, 'N'},   {"order", 1, 0, 'o'}, {"bind", 1, 0, 'b'},
+        {"seed", 1, 0, 's'},        {"rounds", 1, 0, 'r'},  {"bytes", 1, 0, 'B'}, {"sweep", 1, 0, 'w'},
+        {"threads", 0, 0, 't'},     {"delays", 0, 0, 'd'},  {"heap", 0, 0, 'h'},  {"algorithms", 0, 0, 'a'},
+        {"synchronous", 0, 0, 'y'}, {"verbose", 0, 0, 'v'}, {0, 0, 0, 0}};
+    struct job job = {.seed = 1};
+    for (int letter; (letter = getopt_long(argc, argv, "", options, NULL)) != -1;)
+        read_option(letter, &job);
+    REQUIRE(optind == argc && plan.fewest <= plan.most, "%s", usage);
+    if (plan.sweep) {
+        sweep(job);
+        return 0;
+    }
+    size_t turns = plan.algorithms ? learn_methods() : 1;
+    for (job.ranks = plan.fewest; job.ranks <= plan.most; job.ranks++) {
+        for (size_t turn = 0; turn < turns; turn++, job.seed++) {
+            if (plan.algorithms)
+                force_methods(turn, NULL);
+            run(&job);
+        }
+    }
+    return 0;
+}
