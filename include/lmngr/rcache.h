@@ -41,7 +41,8 @@ LMNGR_API lmngr_status lmngr_rcache_destroy(lmngr_rcache *cache);
  *  @retval LMNGR_ERR_LIMIT The cache has 32 contexts. */
 LMNGR_API lmngr_status lmngr_rcache_append_nc(lmngr_rcache *cache, lmngr_nc *nc);
 
-/** Later gets leave the context out. Idle entries are deregistered from it now, and held ones at their last put. */
+/** Stops lookups of the context at once. Handles already looked up stay valid: idle entries are deregistered from it
+ *  now, and held ones at their last put. */
 LMNGR_API lmngr_status lmngr_rcache_remove_nc(lmngr_rcache *cache, lmngr_nc *nc);
 
 /** Holds an entry that covers the range with at least that access in every context, until lmngr_rcache_put().

@@ -1,0 +1,232 @@
+/* The path that takes no lock: hints, hits and puts. */
+#include "lmngr/rcache/cache.h"
+#include "lmngr/rcache/monitor.h"
+#include "lmngr/rcache/releases.h"
+#include <stdlib.h>
+#include <string.h>
+
+/* A request is hinted by the 4 KiB that it starts in. A large entry is hinted by the 2 MiB as well, so that a request
+ * at a new offset finds it. */
+enum { FINE = 12, COARSE = 21, LARGE_ENTRY = 32 * 1024, WAYS = 4, FIRST_TICKETS = 64 };
+
+struct bucket {
+    _Alignas(LMI_CACHE_LINE) _Atomic uint64_t keys[WAYS];
+    lmngr_reg *_Atomic tickets[WAYS];
+};
+
+/* Each shelf doubles the cache's tickets, and brings a bucket of hints for every ticket so far. Older shelves stay
+ * until the cache is destroyed, since a hit may still be reading them. */
+struct shelf {
+    struct shelf *older;
+    size_t buckets; /* a power of two */
+    unsigned shift; /* 64 - log2(buckets) */
+    unsigned turn;  /* which way to overwrite next */
+    struct bucket table[];
+};
+
+static _Thread_local unsigned own_lane; /* plus one */
+
+static __attribute__((noinline)) unsigned deal_lane(void)
+{
+    static atomic_uint dealt;
+    return own_lane = atomic_fetch_add(&dealt, 1) % CACHE_LANES + 1;
+}
+
+static inline unsigned current_lane(void)
+{
+    unsigned lane = own_lane;
+    return (LMI_LIKELY(lane) ? lane : deal_lane()) - 1;
+}
+
+unsigned lmi_cache_lane(void)
+{
+    return current_lane();
+}
+
+static inline uint64_t hint_key(const struct request *request, unsigned grain)
+{
+    uint64_t place = request->start >> grain;
+    if (request->flags & LMNGR_GET_EXACT)
+        place = request->start + request->end * 0xa0761d6478bd642fU;
+    uint64_t kind = (uint64_t)request->contexts << 32 | request->lane << 16 | request->access << 8 | grain;
+    return place * 0x9e3779b97f4a7c15U + kind * 0xd6e8feb86659fd93U;
+}
+
+static inline lmngr_reg *hinted(struct shelf *shelf, uint64_t key)
+{
+    struct bucket *bucket = &shelf->table[key >> shelf->shift];
+    for (unsigned way = 0; way < WAYS; way++)
+        if (atomic_load_explicit(&bucket->keys[way], memory_order_relaxed) == key)
+            return atomic_load_explicit(&bucket->tickets[way], memory_order_acquire);
+    return NULL;
+}
+
+static unsigned way_for(struct shelf *shelf, struct bucket *bucket, uint64_t key)
+{
+    for (unsigned way = 0; way < WAYS; way++)
+        if (bucket->keys[way] == key)
+            return way;
+    for (unsigned way = 0; way < WAYS; way++) {
+        lmngr_reg *ticket = bucket->tickets[way];
+        if (!ticket || !(ticket->state & TICKET_USABLE))
+            return way;
+    }
+    return shelf->turn++ % WAYS;
+}
+
+static void add_hint(struct shelf *shelf, uint64_t key, lmngr_reg *ticket)
+{
+    struct bucket *bucket = &shelf->table[key >> shelf->shift];
+    unsigned way = way_for(shelf, bucket, key);
+    /* Publishes the ticket's shelf; pairs with hinted(). */
+    atomic_store_explicit(&bucket->tickets[way], ticket, memory_order_release);
+    atomic_store_explicit(&bucket->keys[way], key, memory_order_relaxed);
+}
+
+void lmi_hint_add(lmngr_rcache *cache, const struct request *request, lmngr_reg *ticket)
+{
+    add_hint(cache->shelf, hint_key(request, FINE), ticket);
+    if (!(request->flags & LMNGR_GET_EXACT) && entry_len(ticket->entry) >= LARGE_ENTRY)
+        add_hint(cache->shelf, hint_key(request, COARSE), ticket);
+}
+
+static struct shelf *new_shelf(size_t buckets, size_t count, lmngr_reg **tickets)
+{
+    size_t bytes = sizeof(struct shelf) + buckets * sizeof(struct bucket) + count * sizeof(lmngr_reg);
+    struct shelf *shelf = aligned_alloc(LMI_CACHE_LINE, bytes);
+    if (!shelf)
+        return NULL;
+    memset(shelf, 0, bytes);
+    shelf->buckets = buckets;
+    shelf->shift = 64 - (unsigned)__builtin_ctzll(buckets);
+    *tickets = (lmngr_reg *)(shelf->table + buckets);
+    for (size_t i = 0; i + 1 < count; i++)
+        (*tickets)[i].next = &(*tickets)[i + 1];
+    return shelf;
+}
+
+lmngr_status lmi_cache_lock_with_spare(lmngr_rcache *cache)
+{
+    for (lmi_cache_lock(cache); !cache->spares; lmi_cache_lock(cache)) {
+        struct shelf *older = cache->shelf;
+        size_t count = older ? older->buckets : FIRST_TICKETS;
+        lmi_cache_unlock(cache);
+        lmngr_reg *tickets;
+        struct shelf *shelf = new_shelf(older ? 2 * count : count, count, &tickets);
+        if (!shelf)
+            return LMI_FAIL(LMNGR_ERR_NOMEM, "no memory for %zu more cache entries", count);
+        lmi_cache_lock(cache);
+        if (cache->shelf == older) {
+            shelf->older = older;
+            tickets[count - 1].next = cache->spares;
+            cache->spares = tickets;
+            cache->shelf = shelf;
+            break;
+        }
+        lmi_cache_unlock(cache);
+        free(shelf);
+    }
+    return LMNGR_OK;
+}
+
+void lmi_cache_free_shelves(lmngr_rcache *cache)
+{
+    for (struct shelf *shelf = cache->shelf, *older; shelf; shelf = older) {
+        older = shelf->older;
+        free(shelf);
+    }
+}
+
+/* The ticket may be closed and recycled at any moment. If the final exchange succeeds, it was not. */
+static inline __attribute__((always_inline)) bool take(lmngr_rcache *cache, lmngr_reg *ticket,
+                                                       const struct request *request)
+{
+    if (!ticket)
+        return false;
+    /* Pairs with the release that made it usable, in index.c. */
+    uint64_t state = atomic_load_explicit(&ticket->state, memory_order_acquire);
+    uint32_t traits = atomic_load_explicit(&ticket->traits, memory_order_relaxed);
+    if (!(state & TICKET_USABLE) || (state & TICKET_HOLDS) == TICKET_HOLDS ||
+        (request->contexts & ~atomic_load_explicit(&ticket->contexts, memory_order_acquire)) ||
+        !serves(request, atomic_load_explicit(&ticket->start, memory_order_relaxed),
+                atomic_load_explicit(&ticket->end, memory_order_relaxed), traits))
+        return false;
+    /* In this order. A release is first on its way to the monitor, then being written to the journal, then in it, and
+     * at last applied to the ticket, so the checks cannot all miss it. */
+    if ((traits & TRAIT_GUARDED) && !lmi_monitor_quiet())
+        return false;
+    if (atomic_load(&lmi_release_clock) != atomic_load_explicit(&cache->seen, memory_order_acquire))
+        return false;
+    return atomic_compare_exchange_strong_explicit(&ticket->state, &state, state + 1, memory_order_acq_rel,
+                                                   memory_order_relaxed);
+}
+
+static inline __attribute__((always_inline)) lmngr_status
+get(lmngr_rcache *cache, const void *addr, size_t len, unsigned access, const lmngr_get_params *params, lmngr_reg **reg)
+{
+    struct request request = {.start = (uintptr_t)addr,
+                              .end = (uintptr_t)addr + len,
+                              .access = access,
+                              .flags = (unsigned)params->flags,
+                              .lane = current_lane()};
+    struct shelf *shelf = cache ? atomic_load_explicit(&cache->shelf, memory_order_acquire) : NULL;
+    if (LMI_LIKELY(shelf && reg && addr && request.start < request.end && access - 1 < LMNGR_ACCESS_ALL &&
+                   !(params->flags & ~(size_t)(LMNGR_GET_EXACT | LMNGR_GET_FIND)) &&
+                   select_contexts(cache, params->ncs, params->nc_count, &request.contexts))) {
+        lmngr_reg *ticket = hinted(shelf, hint_key(&request, FINE));
+        if (LMI_UNLIKELY(!ticket))
+            ticket = hinted(shelf, hint_key(&request, COARSE));
+        if (LMI_LIKELY(take(cache, ticket, &request))) {
+            count_one(&cache->lanes[request.lane].hits);
+            *reg = ticket;
+            return LMNGR_OK;
+        }
+    }
+    return lmi_cache_miss(cache, addr, len, access, params, reg);
+}
+
+lmngr_status lmngr_rcache_get(lmngr_rcache *cache, const void *addr, size_t len, unsigned access, lmngr_reg **reg)
+{
+    static const lmngr_get_params defaults = {.struct_size = sizeof defaults};
+    return get(cache, addr, len, access, &defaults, reg);
+}
+
+lmngr_status lmngr_rcache_get_with(lmngr_rcache *cache, const void *addr, size_t len, unsigned access,
+                                   const lmngr_get_params *params, lmngr_reg **reg)
+{
+    lmngr_get_params copy;
+    if (LMI_UNLIKELY(!params || params->struct_size != sizeof copy)) {
+        lmngr_status status = lmi_read_struct(&copy, sizeof copy, params, "lmngr_get_params");
+        if (status != LMNGR_OK)
+            return status;
+        params = &copy;
+    }
+    if (params->nc_count && !params->ncs)
+        return LMI_FAIL(LMNGR_ERR_ARG, "lmngr_get_params.nc_count is %zu, but ncs is NULL", params->nc_count);
+    return get(cache, addr, len, access, params, reg);
+}
+
+static __attribute__((noinline)) void finish_put(lmngr_rcache *cache, lmngr_reg *ticket, uint64_t state)
+{
+    lmi_cache_lock(cache);
+    lmi_ticket_idle(cache, ticket, state);
+    lmi_cache_unlock_and_reap(cache);
+}
+
+void lmngr_rcache_put(lmngr_reg *reg)
+{
+    if (!reg)
+        return;
+    if (LMI_UNLIKELY(!(atomic_load_explicit(&reg->state, memory_order_relaxed) & TICKET_HOLDS))) {
+        lmi_warn("lmngr_rcache_put: ignored a put of a registration that is not held");
+        return;
+    }
+    struct lane *lane = reg->lane;
+    uint64_t now = atomic_load_explicit(&lane->clock, memory_order_relaxed) + 1;
+    atomic_store_explicit(&lane->clock, now, memory_order_relaxed);
+    atomic_store_explicit(&reg->last_put, now, memory_order_relaxed);
+    /* Ends this thread's use of the entry; pairs with close_tickets() in index.c. */
+    uint64_t state = atomic_fetch_sub_explicit(&reg->state, 1, memory_order_acq_rel);
+    if (LMI_UNLIKELY((state & (TICKET_HOLDS | TICKET_LINGERS)) == 1))
+        finish_put(lane->cache, reg, state);
+}

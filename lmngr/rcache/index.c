@@ -1,0 +1,274 @@
+/* The life of entries and their tickets, under the cache's lock. Nothing here allocates, frees or deregisters. */
+#include "lmngr/rcache/cache.h"
+#include "lmngr/rcache/releases.h"
+
+#define EACH_TICKET(ticket, entry) for (lmngr_reg * (ticket) = (entry)->tickets; (ticket); (ticket) = (ticket)->next)
+
+/* A time later than every put so far, and earlier than every put to come. */
+static uint64_t tick(lmngr_rcache *cache)
+{
+    for (uint64_t left = cache->lanes_used; left; left &= left - 1)
+        cache->clock = lmi_max(cache->clock, cache->lanes[__builtin_ctzll(left)].clock);
+    cache->clock++;
+    for (uint64_t left = cache->lanes_used; left; left &= left - 1)
+        atomic_store_explicit(&cache->lanes[__builtin_ctzll(left)].clock, cache->clock, memory_order_relaxed);
+    return cache->clock;
+}
+
+/* Its release pairs with take() in hit.c. */
+static void open_ticket(const lmngr_rcache *cache, lmngr_reg *ticket)
+{
+    const struct entry *entry = ticket->entry;
+    atomic_store_explicit(&ticket->contexts, entry->contexts, memory_order_release);
+    atomic_fetch_or_explicit(&ticket->state,
+                             TICKET_OPEN | (entry->stage == READY ? TICKET_USABLE : 0) |
+                                 (cache->leave_pinned ? TICKET_LINGERS : 0),
+                             memory_order_release);
+}
+
+/* Stops hits, and returns how many tickets are held. The last put of each of those will come to lmi_ticket_idle(). */
+static size_t close_tickets(struct entry *entry)
+{
+    size_t busy = 0;
+    EACH_TICKET (ticket, entry) {
+        busy += (atomic_fetch_and(&ticket->state, ~(TICKET_OPEN | TICKET_USABLE | TICKET_LINGERS)) & TICKET_HOLDS) != 0;
+        atomic_fetch_add(&ticket->state, TICKET_GENERATION);
+    }
+    return busy;
+}
+
+static lmngr_reg *new_ticket(lmngr_rcache *cache, struct entry *entry, unsigned lane)
+{
+    lmngr_reg *ticket = cache->spares;
+    cache->spares = ticket->next;
+    ticket->next = entry->tickets;
+    entry->tickets = ticket;
+    ticket->entry = entry;
+    ticket->lane = &cache->lanes[lane];
+    atomic_store_explicit(&ticket->start, entry->place.start, memory_order_relaxed);
+    atomic_store_explicit(&ticket->end, entry->place.end, memory_order_relaxed);
+    atomic_store_explicit(&ticket->traits, entry_traits(entry), memory_order_relaxed);
+    atomic_store_explicit(&ticket->last_put, 0, memory_order_relaxed);
+    if (!(cache->lanes_used >> lane & 1)) {
+        cache->lanes_used |= UINT64_C(1) << lane;
+        ticket->lane->clock = cache->clock;
+    }
+    open_ticket(cache, ticket);
+    return ticket;
+}
+
+lmngr_reg *lmi_entry_hold(lmngr_rcache *cache, struct entry *entry, unsigned lane)
+{
+    lmngr_reg *ticket = entry->tickets;
+    while (ticket && (ticket->lane != &cache->lanes[lane] || (ticket->state & TICKET_HOLDS) > TICKET_HOLDS / 2))
+        ticket = ticket->next;
+    if (!ticket)
+        ticket = new_ticket(cache, entry, lane);
+    atomic_fetch_add(&ticket->state, 1);
+    return ticket;
+}
+
+lmngr_reg *lmi_entry_begin(lmngr_rcache *cache, struct entry *entry, unsigned lane)
+{
+    entry->epoch = cache->epoch;
+    entry->stage = BUILDING;
+    lmi_ranges_insert(&cache->index, &entry->place);
+    return lmi_entry_hold(cache, entry, lane);
+}
+
+bool lmi_entry_held(const struct entry *entry)
+{
+    EACH_TICKET (ticket, entry)
+        if (ticket->state & TICKET_HOLDS)
+            return true;
+    return false;
+}
+
+static void bury_pin(lmngr_rcache *cache, struct pin *pin)
+{
+    pin->next = cache->dead_pins;
+    cache->dead_pins = pin;
+}
+
+static void bury(lmngr_rcache *cache, struct entry *entry)
+{
+    for (lmngr_reg *ticket = entry->tickets, *next; ticket; ticket = next) {
+        next = ticket->next;
+        ticket->next = cache->spares;
+        cache->spares = ticket;
+    }
+    for (struct pin *pin = entry->pins, *next; pin; pin = next) {
+        next = pin->next;
+        bury_pin(cache, pin);
+    }
+    entry->next_dead = cache->dead_entries;
+    cache->dead_entries = entry;
+}
+
+static void retire_closed(lmngr_rcache *cache, struct entry *entry, size_t busy)
+{
+    lmi_ranges_remove(&cache->index, &entry->place);
+    if (entry->stage == READY)
+        lmi_ranges_remove(&cache->ages, &entry->age);
+    entry->stage = RETIRED;
+    entry->busy = busy;
+    cache->retirements++;
+    if (busy)
+        cache->retired_held++;
+    else
+        bury(cache, entry);
+}
+
+void lmi_entry_retire(lmngr_rcache *cache, struct entry *entry)
+{
+    if (entry->stage != RETIRED && entry->epoch == cache->epoch)
+        retire_closed(cache, entry, close_tickets(entry));
+}
+
+void lmi_ticket_idle(lmngr_rcache *cache, lmngr_reg *ticket, uint64_t state)
+{
+    struct entry *entry = ticket->entry;
+    if (state & TICKET_OPEN) {
+        /* Nothing kept the ticket from being recycled meanwhile, but in this cache no idle entry should stay. */
+        if ((ticket->state & TICKET_OPEN) && !lmi_entry_held(entry))
+            lmi_entry_retire(cache, entry);
+    } else if (entry->epoch == cache->epoch && --entry->busy == 0) {
+        cache->retired_held--;
+        bury(cache, entry);
+    }
+}
+
+static bool has_pin(const struct entry *entry, const lmngr_nc *nc)
+{
+    for (const struct pin *pin = entry->pins; pin; pin = pin->next)
+        if (pin->nc == nc)
+            return true;
+    return false;
+}
+
+void lmi_entry_attach(lmngr_rcache *cache, struct entry *entry, struct pin *pins)
+{
+    for (struct pin *pin = pins, *next; pin; pin = next) {
+        next = pin->next;
+        if (has_pin(entry, pin->nc)) { /* another thread was quicker */
+            bury_pin(cache, pin);
+            continue;
+        }
+        pin->next = entry->pins;
+        entry->pins = pin;
+        uint32_t slot;
+        if (select_contexts(cache, &pin->nc, 1, &slot))
+            entry->contexts |= slot;
+        else /* removed meanwhile */
+            lmi_entry_retire(cache, entry);
+    }
+    if (entry->stage == BUILDING) {
+        entry->stage = READY;
+        lmi_ranges_insert_key(&cache->ages, &entry->age, tick(cache));
+    }
+    if (entry->stage == READY)
+        EACH_TICKET (ticket, entry)
+            open_ticket(cache, ticket);
+}
+
+void lmi_entry_remove_context(lmngr_rcache *cache, struct entry *entry, unsigned slot)
+{
+    size_t busy = close_tickets(entry);
+    entry->contexts &= ~(UINT32_C(1) << slot);
+    if (busy || !entry->contexts) {
+        retire_closed(cache, entry, busy);
+        return;
+    }
+    struct pin *_Atomic *link = &entry->pins;
+    struct pin *pin = *link;
+    for (; pin->nc != cache->ncs[slot]; pin = *link)
+        link = &pin->next;
+    *link = pin->next;
+    bury_pin(cache, pin);
+    EACH_TICKET (ticket, entry)
+        open_ticket(cache, ticket);
+}
+
+void lmi_cache_invalidate(lmngr_rcache *cache, uintptr_t start, uintptr_t end, bool by_hand_too)
+{
+    LMI_EACH_OVERLAP (place, &cache->index, start, end) {
+        struct entry *entry = LMI_CONTAINER(place, struct entry, place);
+        if (entry->guard == BY_HAND && !by_hand_too)
+            continue;
+        bool ready = entry->stage == READY;
+        lmi_entry_retire(cache, entry);
+        cache->invalidations += ready;
+        cache->invalidated_held += ready && entry->busy;
+    }
+}
+
+static uint64_t last_put(const struct entry *entry)
+{
+    uint64_t latest = 0;
+    EACH_TICKET (ticket, entry)
+        latest = lmi_max(latest, ticket->last_put);
+    return latest;
+}
+
+/* A put leaves its entry's place among the ages as it was, so the oldest are first moved to where they belong. */
+bool lmi_cache_evict(lmngr_rcache *cache)
+{
+    uint64_t now = tick(cache);
+    for (struct lmi_range *age; (age = lmi_ranges_next(&cache->ages, 0, now, NULL));) {
+        struct entry *entry = LMI_CONTAINER(age, struct entry, age);
+        uint64_t used = lmi_entry_held(entry) ? now : lmi_min(last_put(entry), now - 1);
+        if (used <= age->start) {
+            lmi_entry_retire(cache, entry);
+            cache->evictions++;
+            return true;
+        }
+        lmi_ranges_remove(&cache->ages, age);
+        lmi_ranges_insert_key(&cache->ages, age, used);
+    }
+    return false;
+}
+
+/* The parent's registrations pin the parent's pages, and deregistering them here would take them from the parent. */
+static void forget_parents_entries(lmngr_rcache *cache)
+{
+    LMI_EACH_OVERLAP (place, &cache->index, 0, UINTPTR_MAX)
+        close_tickets(LMI_CONTAINER(place, struct entry, place));
+    cache->index.root = cache->ages.root = NULL;
+    cache->dead_entries = NULL;
+    cache->dead_pins = NULL;
+    cache->retired_held = 0;
+    cache->entries = 0;
+    cache->bytes = 0;
+    cache->epoch = lmi_fork_epoch();
+}
+
+static void apply_journal(lmngr_rcache *cache, uint64_t until)
+{
+    for (uint64_t at = cache->seen; at < until; at += 2) {
+        struct lmi_release release;
+        if (!lmi_releases_read(at, &release)) {
+            uint64_t before = cache->retirements;
+            lmi_cache_invalidate(cache, 0, UINTPTR_MAX, false);
+            cache->overflows += cache->retirements != before;
+            break;
+        }
+        lmi_cache_invalidate(cache, release.start, release.end, false);
+    }
+    /* Publishes the closing of tickets; pairs with take() in hit.c. */
+    atomic_store_explicit(&cache->seen, until, memory_order_release);
+}
+
+void lmi_cache_lock(lmngr_rcache *cache)
+{
+    pthread_mutex_lock(&cache->lock);
+    if (LMI_UNLIKELY(cache->epoch != lmi_fork_epoch()))
+        forget_parents_entries(cache);
+    uint64_t until = lmi_releases_settle();
+    if (until != cache->seen)
+        apply_journal(cache, until);
+}
+
+void lmi_cache_unlock(lmngr_rcache *cache)
+{
+    pthread_mutex_unlock(&cache->lock);
+}

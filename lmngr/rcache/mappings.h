@@ -1,0 +1,35 @@
+/* What the kernel says is mapped where. Nothing here allocates. */
+#ifndef LMI_MAPPINGS_H
+#define LMI_MAPPINGS_H
+
+#include "lmngr/core/error.h"
+#include "lmngr/core/process.h"
+
+static inline uintptr_t lmi_page_down(uintptr_t address)
+{
+    return lmi_align_down(address, lmi_page_size());
+}
+
+static inline uintptr_t lmi_page_up(uintptr_t address)
+{
+    return lmi_align_up(address, lmi_page_size());
+}
+
+/* LMNGR_ERR_ARG for a null, empty or wrapping range. After success it can be rounded out to pages. */
+lmngr_status lmi_check_range(const void *addr, size_t len);
+
+/* LMNGR_ERR_ARG if the range has a hole. */
+lmngr_status lmi_check_mapped(uintptr_t start, uintptr_t end);
+
+/* Whether all of the range is private anonymous memory. *known is false if /proc could not say. */
+bool lmi_is_private(uintptr_t start, uintptr_t end, bool *known);
+
+/* Where the mapping that holds `address` ends, or 0. */
+uintptr_t lmi_mapping_end(uintptr_t address);
+
+/* Visits each mapping that any userfaultfd watches in write-protect mode. Slow. */
+void lmi_each_watched_mapping(void (*visit)(int fd, uintptr_t start, uintptr_t end), int fd);
+
+size_t lmi_max_map_count(void);
+
+#endif
