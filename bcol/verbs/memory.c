@@ -99,8 +99,8 @@ static lmngr_status deal_slots(struct verbs_endpoint *ep, size_t slots_each)
         return LMI_FAIL(LMNGR_ERR_NOMEM, "no memory to describe %zu buffers", count);
     for (size_t i = 0; i < count; i++) {
         struct verbs_slot *slot = &ep->slots[i];
-        lmngr_block *block = ep->blocks[i / slots_each];
-        slot->addr = (char *)lmngr_block_addr(block) + i % slots_each * ep->slot_size;
+        lmngr_block *block = ep->blocks[i % ep->block_count];
+        slot->addr = (char *)lmngr_block_addr(block) + i / ep->block_count * ep->slot_size;
         for (unsigned rail = 0; rail < ep->rail_count; rail++)
             lmngr_block_keys(block, ep->rails[rail].nc, &slot->keys[rail], NULL);
         if (i < receives * ep->rail_count) {
@@ -119,7 +119,7 @@ static lmngr_status deal_slots(struct verbs_endpoint *ep, size_t slots_each)
 
 lmngr_status bcol_verbs_memory_open(struct verbs_endpoint *ep)
 {
-    size_t slots_each;
+    size_t slots_each = 0;
     lmngr_status status = reserve_blocks(ep, &slots_each);
     if (status == LMNGR_OK)
         status = register_pool(ep);

@@ -246,8 +246,8 @@ void bcol_verbs_drop_deferred(struct verbs_endpoint *ep);
 /* link.c: ports and links. */
 lmngr_status bcol_verbs_port_open(struct bcol_endpoint *endpoint, uint32_t id, int size, const int *ranks,
                                   const uint32_t *ids, struct bcol_port **port);
-void bcol_verbs_port_close(struct bcol_port *port);
-lmngr_status bcol_verbs_link_open(struct bcol_port *port, int member, struct bcol_link **link);
+void bcol_verbs_port_close(struct bcol_port *base);
+lmngr_status bcol_verbs_link_open(struct bcol_port *base, int member, struct bcol_link **opened);
 void bcol_verbs_link_close(struct bcol_link *link);
 /* Takes in a message of `len` bytes. True if a fragment keeps the slot. */
 bool bcol_verbs_arrived(struct verbs_peer *peer, unsigned rail, struct verbs_slot *slot, uint32_t len);
@@ -271,7 +271,7 @@ void bcol_verbs_notify(struct verbs_peer *peer, struct verbs_news news);
 /* Asks those who were connected to it from the start whether it has gone. */
 void bcol_verbs_inquire(struct verbs_peer *peer);
 void bcol_verbs_farewell(struct verbs_peer *peer, const uint32_t neighbours[2]);
-bool bcol_verbs_broken(struct bcol_link *link, struct bcol_failure *failure);
-void bcol_verbs_fail(struct bcol_port *port, struct bcol_failure failure);
+bool bcol_verbs_broken(struct bcol_link *base, struct bcol_failure *failure);
+void bcol_verbs_fail(struct bcol_port *base, struct bcol_failure failure);
 
 #endif

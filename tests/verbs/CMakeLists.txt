@@ -6,7 +6,7 @@ lmngr_criterion_program(test-verbs-choose choose.c)
 target_link_libraries(test-verbs-choose PRIVATE lmcoll_objects lmngr)
 lmngr_test(verbs-choose LABELS asan COMMAND test-verbs-choose)
 
-add_executable(test-verbs-seam job.c transfers.c failures.c setup.c)
+add_executable(test-verbs-seam job.c transfers.c failures.c setup.c teams.c)
 target_link_libraries(test-verbs-seam PRIVATE lmcoll_objects lmngr)
 set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS setup.c)
 file(STRINGS setup.c faulty REGEX "^FAULTY")

@@ -6,13 +6,6 @@ enum { LARGE = 200000 };
 
 static char data[LARGE];
 
-static void die(void)
-{
-    job->may_die[rank] = true;
-    job->moment = lmi_now_ns();
-    raise(SIGKILL);
-}
-
 static void expect_death(const struct team *team, lmngr_status status, int victim)
 {
     CHECK(status == LMNGR_ERR_PEER && team->failure.rank == victim && team->failure.status == LMNGR_ERR_PEER);

@@ -37,6 +37,13 @@ void barrier(void)
         nap(1);
 }
 
+void die(void)
+{
+    job->may_die[rank] = true;
+    job->moment = lmi_now_ns();
+    raise(SIGKILL);
+}
+
 void await_flag(int least)
 {
     while (job->flag < least)
@@ -283,7 +290,7 @@ static bool run_case(const struct job_case *it)
 /* Runs the cases whose names contain one of the arguments, or all, until three have failed. */
 int main(int argc, char **argv)
 {
-    const struct job_case *const lists[] = {transfer_cases, failure_cases, setup_cases};
+    const struct job_case *const lists[] = {transfer_cases, failure_cases, setup_cases, team_cases};
     unsigned ran = 0, failed = 0;
     setlinebuf(stdout);
     job = mmap(NULL, sizeof *job, PROT_READ | PROT_WRITE, MAP_SHARED | MAP_ANONYMOUS, -1, 0);

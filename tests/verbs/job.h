@@ -17,7 +17,7 @@ struct job_case {
 };
 
 /* Each ends with an empty entry. */
-extern const struct job_case transfer_cases[], failure_cases[], setup_cases[];
+extern const struct job_case transfer_cases[], failure_cases[], setup_cases[], team_cases[];
 
 /* What the ranks share. */
 struct job {
@@ -25,6 +25,7 @@ struct job {
     atomic_int pids[MAX_RANKS], may_die[MAX_RANKS], flag;
     _Atomic uint64_t moment;
     struct verbs_address addresses[MAX_RANKS];
+    char gathered[1 << 16];
 };
 
 extern struct job *job;
@@ -43,6 +44,7 @@ static inline struct verbs_endpoint *inside(void)
 
 void nap(unsigned milliseconds);
 void barrier(void);
+void die(void); /* and note the moment */
 void await_flag(int least);
 size_t status_kib(const char *field); /* of /proc/self/status */
 size_t heap_bytes(void);
