@@ -50,41 +50,58 @@ static size_t entries_in(const char *path)
     return count;
 }
 
-/* Rank 0 fails at each call in turn, while rank 1 is there only to be connected to. */
-static void every_step_fails_cleanly(void)
+/* Rank 1 is there only to be connected to. */
+static void stand_by(void)
 {
-    size_t descriptors = 0, heap = 0;
-    int failures = 0;
-    setenv("LMNGR_VERBS_DEVICES", "rxe0,rxe1", 1);
-    for (int step = -1; job->flag != 2; step++) {
-        barrier();
-        calls_before_fault = rank == 0 ? step : -1;
-        lmngr_status status = try_open();
-        if (rank == 0)
-            job->flag = status == LMNGR_OK;
-        barrier();
-        bool opened = status == LMNGR_OK;
-        if (job->flag && rank == 0)
-            status = bcol_verbs.join(endpoint, job->addresses);
-        else if (job->flag)
-            memcpy(inside()->addresses, job->addresses, 2 * sizeof *job->addresses), bcol_verbs_watch_start(inside());
-        barrier();
-        if (rank == 0 && step > 0 && calls_before_fault >= 0)
-            job->flag = 2;
-        calls_before_fault = -1;
+    barrier();
+    if (!job->flag)
+        return;
+    CHECK(try_open() == LMNGR_OK);
+    memcpy(inside()->addresses, job->addresses, 2 * sizeof *job->addresses);
+    CHECK(bcol_verbs_watch_start(inside()) == LMNGR_OK);
+    barrier();
+    barrier();
+    finish();
+}
+
+static lmngr_status set_up_and_close(void)
+{
+    lmngr_status status = try_open();
+    job->flag = status == LMNGR_OK;
+    barrier();
+    if (status != LMNGR_OK) {
         CHECK(status != LMNGR_ERR_ARG); /* which would forbid falling back */
-        failures += status != LMNGR_OK;
-        if (opened)
-            bcol_verbs.close(endpoint);
         CHECK(lmngr_destroy(pool) == LMNGR_OK && status_kib("VmPin") == 0);
         pool = NULL;
+        return status;
+    }
+    barrier();
+    status = bcol_verbs.join(endpoint, job->addresses);
+    finish();
+    barrier();
+    return status;
+}
+
+/* Rank 0 fails at each call in turn. A build with AddressSanitizer also shows that no memory leaks. */
+static void every_step_fails_cleanly(void)
+{
+    size_t descriptors = 0;
+    int failures = 0;
+    setenv("LMNGR_VERBS_DEVICES", "rxe0,rxe1", 1);
+    for (int step = -1; !job->moment; step++) {
+        calls_before_fault = rank == 0 ? step : -1;
+        if (rank == 0)
+            failures += set_up_and_close() != LMNGR_OK;
+        else
+            stand_by();
         descriptors = descriptors ? descriptors : entries_in("/proc/self/fd");
         CHECK(entries_in("/proc/self/fd") == descriptors);
-        heap = heap ? heap : heap_bytes();
+        barrier();
+        if (calls_before_fault >= 0)
+            job->moment = lmi_now_ns();
         barrier();
     }
     CHECK(rank == 1 || failures > 35);
-    CHECK(heap_bytes() < heap + 100000); /* the allocator's own caches fill up a little */
 }
 
 static void the_choice_is_reported_and_overridden(void)
