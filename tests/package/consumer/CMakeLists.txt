@@ -1,4 +1,5 @@
 # A project of its own that uses lmngr: installed, or fetched if LMNGR_URL names a git repository.
+# tests/package/check copies it out of the tree, together with examples/.
 cmake_minimum_required(VERSION 3.20)
 project(consumer LANGUAGES C)
 
@@ -14,3 +15,5 @@ add_executable(shared main.c)
 target_link_libraries(shared PRIVATE lmngr::lmcoll)
 add_executable(static main.c)
 target_link_libraries(static PRIVATE lmngr::lmcoll_static)
+add_executable(blocks examples/pool/blocks.c)
+target_link_libraries(blocks PRIVATE lmngr::lmngr)
