@@ -51,7 +51,7 @@ struct coll_contest {
     struct coll_way winner;
     unsigned calls_left; /* before the next trials */
     unsigned truce, trials_run;
-    uint32_t costs[MOST_WAYS * TRIALS_PER_WAY]; /* in nanoseconds for a MiB */
+    uint64_t costs[MOST_WAYS * TRIALS_PER_WAY]; /* in nanoseconds for a MiB */
 };
 
 struct coll_tuner {
@@ -134,23 +134,23 @@ lmngr_status coll_tuner_choose(struct coll_tuner **tuner, const lmcoll_team *tea
 
 bool coll_tuner_record(struct coll_contest *contest, uint64_t ns, size_t len, lmcoll_args *vote)
 {
-    contest->costs[contest->trials_run++] = (uint32_t)lmi_min(ns * 1024 / (len / 1024), UINT32_MAX);
+    contest->costs[contest->trials_run++] = ns * 1024 / (len / 1024);
     if (contest->trials_run < contest->way_count * TRIALS_PER_WAY)
         return false;
-    /* A call takes as long as its slowest rank. */
+    /* Summed, since a rank that can leave early gets on with its work. */
     *vote = (lmcoll_args){.collective = LMCOLL_ALLREDUCE,
                           .send = LMCOLL_IN_PLACE,
                           .recv = contest->costs,
                           .count = contest->trials_run,
-                          .type = LMCOLL_UINT32,
-                          .op = LMCOLL_MAX};
+                          .type = LMCOLL_UINT64,
+                          .op = LMCOLL_SUM};
     return true;
 }
 
 void coll_tuner_decide(struct coll_contest *contest)
 {
     /* Noise only ever adds time, so the fastest trial says most. */
-    uint32_t least = UINT32_MAX;
+    uint64_t least = UINT64_MAX;
     for (unsigned trial = 0; trial < contest->trials_run; trial++) {
         if (contest->costs[trial] < least) {
             least = contest->costs[trial];

@@ -5,16 +5,20 @@
 /* Eight such pieces stay in a core's second-level cache, and let the sender run well ahead. */
 enum { BLOCK_PIECE_BYTES = 32 * 1024 };
 
+static struct shm_link *reader_of(struct shm_port *port, unsigned piece)
+{
+    for (struct shm_link *link = port->links; link < port->links + port->peer_count; link++)
+        if (!shm_is_taken(link, link->last_in_piece[piece]))
+            return link;
+    return NULL;
+}
+
 bool bcol_shm_next_piece(struct shm_port *port, struct shm_staging *staging)
 {
     unsigned next = staging->current + 1 == staging->first + staging->count ? staging->first : staging->current + 1;
-    for (int i = 0; i < port->peer_count; i++) {
-        if (!shm_is_taken(&port->links[i], port->links[i].last_in_piece[next])) {
-            port->blocker = &port->links[i];
-            return false;
-        }
-    }
-    port->blocker = NULL;
+    port->blocker = reader_of(port, next);
+    if (port->blocker)
+        return false;
     staging->current = next;
     staging->used = 0;
     return true;
@@ -104,16 +108,23 @@ static void borrow_blocks(struct shm_port *port)
     pthread_mutex_unlock(&endpoint->lock);
 }
 
-struct shm_staging *bcol_shm_claim_staging(struct shm_port *port, bool may_borrow)
+struct shm_staging *bcol_shm_claim_staging(struct shm_port *port, bool is_new_message)
 {
     if (atomic_flag_test_and_set_explicit(&port->borrowed_in_use, memory_order_acquire))
         return &port->spare;
-    if (port->block_count == 0 && may_borrow && port->endpoint->block_allowance > 0)
+    if (port->block_count == 0 && is_new_message && port->endpoint->block_allowance > 0)
         borrow_blocks(port);
-    if (port->block_count > 0)
-        return &port->borrowed;
-    bcol_shm_unclaim_staging(port, &port->borrowed);
-    return &port->spare;
+    struct shm_staging *staging = &port->borrowed;
+    if (port->block_count == 0) {
+        bcol_shm_unclaim_staging(port, staging);
+        return &port->spare;
+    }
+    /* The first pieces are the likeliest to be in cache and in the TLB. */
+    if (is_new_message && !reader_of(port, staging->current) && !reader_of(port, staging->first)) {
+        staging->current = staging->first;
+        staging->used = 0;
+    }
+    return staging;
 }
 
 void bcol_shm_unclaim_staging(struct shm_port *port, const struct shm_staging *staging)

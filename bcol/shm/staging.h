@@ -4,8 +4,8 @@
 
 #include "bcol/shm/state.h"
 
-/* The port's borrowed staging if it has any or, with `may_borrow`, can get some at once; else its spare staging. */
-struct shm_staging *bcol_shm_claim_staging(struct shm_port *port, bool may_borrow);
+/* The port's borrowed staging if it has any or, for a new message, can get some at once; else its spare staging. */
+struct shm_staging *bcol_shm_claim_staging(struct shm_port *port, bool is_new_message);
 void bcol_shm_unclaim_staging(struct shm_port *port, const struct shm_staging *staging);
 
 /* With the endpoint's lock held, once no peer will read the port's blocks. */
