@@ -70,7 +70,8 @@ struct bcol_transport {
     void (*cancel)(struct bcol_message *message);
 
     /* Optional. Called about every 100 ms on a link whose message does not move. True if it never will, because the
-     * peer is dead (a stopped or late one is not) or some rank has called fail() on this team. */
+     * peer is dead (a stopped or late one is not) or some rank has called fail() on this team. A network then
+     * sets the last error to what it saw. */
     bool (*broken)(struct bcol_link *link, struct bcol_failure *failure);
     /* Optional. Tells the team's other ranks, linked or not, that it has failed here. */
     void (*fail)(struct bcol_port *port, struct bcol_failure failure);

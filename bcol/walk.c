@@ -146,7 +146,7 @@ lmngr_status bcol_walk_advance(struct bcol_walk *walk, bool *moved)
 {
     walk->failed_peer = -1;
     for (;;) {
-        lmngr_status status = advance_round(walk, moved);
+        lmngr_status status = walk->round.count > 0 ? advance_round(walk, moved) : LMNGR_OK;
         if (status != LMNGR_OK)
             return status;
         walk->round.count = walk->first_unfinished = 0;
@@ -167,7 +167,8 @@ void bcol_walk_cancel(struct bcol_walk *walk)
         if (step->begun && !step->finished && step->message.link)
             step->message.link->transport->cancel(&step->message);
     }
-    bcol_walk_start(walk, NULL);
+    walk->pattern = NULL;
+    walk->round.count = 0;
 }
 
 void bcol_walk_free(struct bcol_walk *walk)

@@ -30,10 +30,15 @@ struct bcol_walk {
     int failed_peer; /* after an error: whose link gave it, or -1 */
 };
 
-/* The caller has filled in the task, the group and the routes. */
-static inline void bcol_walk_start(struct bcol_walk *walk, bcol_pattern *pattern)
+/* The caller has filled in the task. */
+static inline void bcol_walk_start(struct bcol_walk *walk, bcol_pattern *pattern, const struct bcol_group *group,
+                                   struct bcol_routes *routes, bool streaming, size_t copy_slice)
 {
     walk->pattern = pattern;
+    walk->group = group;
+    walk->routes = routes;
+    walk->streaming = streaming;
+    walk->copy_slice = copy_slice;
     walk->next_round = 0;
     walk->round.count = walk->first_unfinished = 0;
 }

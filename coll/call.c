@@ -155,7 +155,7 @@ lmngr_status coll_read_counted(struct coll_call *call, const lmcoll_args *args)
     }
 }
 
-lmngr_status coll_read_args(struct coll_call *call, const lmcoll_team *team, const lmcoll_args *args)
+lmngr_status coll_read_args(struct coll_call *call, lmcoll_team *team, const lmcoll_args *args)
 {
     if (!team || !args)
         return LMI_FAIL(LMNGR_ERR_ARG, "a collective needs a team and its arguments");

@@ -86,6 +86,9 @@ BCOL_INLINE lmngr_status coll_read_uniform(struct coll_call *call, const lmcoll_
                      __builtin_mul_overflow(len, (size_t)task->size, &total) || total > PTRDIFF_MAX))
         return COLL_BAD_ARGUMENT(call, "a count of %zu is more than memory holds; is it negative?", args->count);
     call->largest = task->len = task->in.len = task->out.len = len;
+    /* Where data is only moved, ranks may count it in different types. */
+    if (!coll_is_one_of(collective, COLL_REDUCTIONS))
+        task->unit = 1;
     if (len == 0)
         return LMNGR_OK;
 
@@ -111,7 +114,7 @@ BCOL_INLINE lmngr_status coll_read_uniform(struct coll_call *call, const lmcoll_
     return status == LMNGR_OK && sends ? coll_check_buffer(call, task->send, len, "send") : status;
 }
 
-BCOL_INLINE lmngr_status coll_read_call(struct coll_call *call, const lmcoll_team *team, const lmcoll_args *args)
+BCOL_INLINE lmngr_status coll_read_call(struct coll_call *call, lmcoll_team *team, const lmcoll_args *args)
 {
     if (LMI_UNLIKELY((unsigned)args->collective >= BCOL_COLLECTIVE_COUNT))
         return LMI_FAIL(LMNGR_ERR_ARG, "collective %d is no lmcoll_collective", (int)args->collective);
@@ -124,6 +127,7 @@ BCOL_INLINE lmngr_status coll_read_call(struct coll_call *call, const lmcoll_tea
     task->size = team->size;
     task->me = team->rank;
     task->root = rooted ? args->root : 0;
+    task->radix = team->radix;
     task->combine = NULL;
     task->combine_arg = NULL;
     task->send = task->recv = NULL;
@@ -136,6 +140,8 @@ BCOL_INLINE lmngr_status coll_read_call(struct coll_call *call, const lmcoll_tea
                                  team->size - 1);
     if (args->collective == LMCOLL_BARRIER) {
         call->largest = task->len = task->unit = 1;
+        task->send = &team->tokens[0];
+        task->recv = &team->tokens[1];
         task->combine = coll_combine_tokens;
         return LMNGR_OK;
     }
@@ -147,6 +153,6 @@ BCOL_INLINE lmngr_status coll_read_call(struct coll_call *call, const lmcoll_tea
 }
 
 /* For arguments of any release's size. */
-lmngr_status coll_read_args(struct coll_call *call, const lmcoll_team *team, const lmcoll_args *args);
+lmngr_status coll_read_args(struct coll_call *call, lmcoll_team *team, const lmcoll_args *args);
 
 #endif

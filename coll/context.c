@@ -30,7 +30,9 @@ static lmngr_status read_p2p(struct coll_context *context, const lmcoll_p2p *p2p
 static lmngr_status open_pool(struct coll_context *context, lmngr_pool *callers)
 {
     context->pool = callers;
-    lmngr_status status = callers ? LMNGR_OK : lmngr_create(NULL, &context->pool);
+    /* No peer needs remote rights over it. */
+    const lmngr_params params = {.struct_size = sizeof params, .access = LMNGR_ACCESS_READ | LMNGR_ACCESS_WRITE};
+    lmngr_status status = callers ? LMNGR_OK : lmngr_create(&params, &context->pool);
     context->owns_pool = !callers && status == LMNGR_OK;
     if (status == LMNGR_OK)
         status = lmngr_init(context->pool);

@@ -1,6 +1,7 @@
 #include "coll/engine.h"
 
 #include "coll/failure.h"
+#include "coll/recurring.h"
 #include <stdlib.h>
 #include <string.h>
 
@@ -37,6 +38,8 @@ static lmngr_status start_call(lmcoll_team *team, const struct coll_call *call)
 static lmngr_status choose_way(lmcoll_team *team, const struct coll_call *call)
 {
     struct coll_engine *engine = team->engine;
+    if (team->shm)
+        coll_note_buffers(call);
     lmngr_status status = coll_tuner_choose(&engine->tuner, team, call, &engine->way, &engine->contest);
     if (status != LMNGR_OK)
         return status;
@@ -81,11 +84,32 @@ static lmngr_status next_phase(lmcoll_team *team, const struct coll_call *call)
     }
 }
 
-static lmngr_status begin(lmcoll_team *team, const struct coll_call *call)
+static void begin_wait(lmcoll_team *team, const struct coll_call *call)
 {
     team->wait.collective = call->collective;
     team->wait.short_peers = team->wait.polls = 0;
     team->wait.warned = false;
+}
+
+struct bcol_walk *coll_engine_start_walk(lmcoll_team *team, const struct coll_call *call)
+{
+    struct coll_engine *engine = team->engine;
+    if (!engine || engine->check || team->failure != LMNGR_OK || call->largest == 0)
+        return NULL;
+    const struct bcol_algorithm *algorithm = coll_plan_at_a_glance(team, call);
+    if (!algorithm || algorithm->scratch_len(&call->task) > sizeof engine->pipeline.small_scratch)
+        return NULL;
+    begin_wait(team, call);
+    struct bcol_walk *walk = &engine->pipeline.lanes[COLL_NODE_LANE].walk;
+    walk->task = call->task;
+    walk->task.scratch = engine->pipeline.small_scratch;
+    bcol_walk_start(walk, algorithm->pattern, &team->hierarchy.all, &team->routes, false, SIZE_MAX);
+    return walk;
+}
+
+static lmngr_status begin(lmcoll_team *team, const struct coll_call *call)
+{
+    begin_wait(team, call);
     lmngr_status status = team->engine ? LMNGR_OK : create_engine(team);
     return status == LMNGR_OK ? next_phase(team, call) : status;
 }

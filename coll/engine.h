@@ -21,6 +21,9 @@ struct coll_engine {
  * Any error but LMNGR_ERR_MISMATCH has failed the team. */
 lmngr_status coll_engine_advance(lmcoll_team *team, const struct coll_call *call, bool *moved);
 
+/* For a short call that is one task: starts the walk that does all of it, with no plan. NULL if it is not such. */
+struct bcol_walk *coll_engine_start_walk(lmcoll_team *team, const struct coll_call *call);
+
 /* Abandons the call in hand, if there is one. */
 void coll_engine_cancel(lmcoll_team *team);
 void coll_engine_free(lmcoll_team *team);

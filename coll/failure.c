@@ -2,6 +2,7 @@
 
 #include "coll/engine.h"
 #include <stdio.h>
+#include <stdlib.h>
 #include <string.h>
 
 static lmngr_status end_team(lmcoll_team *team, lmngr_status status, struct bcol_failure failure, const char *cause)
@@ -9,6 +10,7 @@ static lmngr_status end_team(lmcoll_team *team, lmngr_status status, struct bcol
     char text[LMI_ERROR_BYTES];
     snprintf(text, sizeof text, "%s: %.470s", bcol_collective_names[team->wait.collective], cause);
     team->failure = status;
+    free(team->failure_text);
     team->failure_text = strdup(text);
     team->takes_short_path = false;
     /* Peers must know before the buffers that they may be reading go back to the caller. */

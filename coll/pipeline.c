@@ -2,18 +2,13 @@
 
 #include <stdlib.h>
 
-static lmngr_status complete_call(struct coll_pipeline *pipeline)
+static lmngr_status place_blocks(struct coll_pipeline *pipeline)
 {
     struct bcol_task *task = &pipeline->call.task;
-    if (pipeline->call.collective == LMCOLL_BARRIER) {
-        task->send = &pipeline->tokens[0];
-        task->recv = &pipeline->tokens[1];
-    } else if (pipeline->call.collective == LMCOLL_REDUCE_SCATTER) {
-        if (!pipeline->displs && !(pipeline->displs = malloc((size_t)task->size * sizeof *pipeline->displs)))
-            return LMI_FAIL(LMNGR_ERR_NOMEM, "no memory for %d displacements; free some", task->size);
-        coll_sum_counts(task->in.counts, task->size, pipeline->displs);
-        task->in.displs = pipeline->displs;
-    }
+    if (!pipeline->displs && !(pipeline->displs = malloc((size_t)task->size * sizeof *pipeline->displs)))
+        return LMI_FAIL(LMNGR_ERR_NOMEM, "no memory for %d displacements; free some", task->size);
+    coll_sum_counts(task->in.counts, task->size, pipeline->displs);
+    task->in.displs = pipeline->displs;
     return LMNGR_OK;
 }
 
@@ -65,7 +60,7 @@ lmngr_status coll_pipeline_start(struct coll_pipeline *pipeline, lmcoll_team *te
     if (team->shm)
         bcol_shm_set_way(team->shm, way.shm);
     pipeline->failed_peer = -1;
-    lmngr_status status = complete_call(pipeline);
+    lmngr_status status = pipeline->call.collective == LMCOLL_REDUCE_SCATTER ? place_blocks(pipeline) : LMNGR_OK;
     if (status != LMNGR_OK)
         return status;
     coll_make_plan(&pipeline->plan, team, &pipeline->call, way.method);
@@ -95,11 +90,9 @@ static lmngr_status advance_lane(struct coll_pipeline *pipeline, lmcoll_team *te
         coll_make_task(&walk->task, team, &pipeline->call, &pipeline->plan, stage, stage->segments_done,
                        pipeline->sums);
         walk->task.scratch = pipeline->lanes[lane].scratch;
-        walk->group = stage->group;
-        walk->routes = &team->routes;
-        walk->streaming = pipeline->way.streaming;
-        walk->copy_slice = pipeline->way.shm.single_copy_from == SIZE_MAX ? BCOL_SHM_CHUNK_BYTES : BCOL_SHM_SLICE_BYTES;
-        bcol_walk_start(walk, stage->algorithm->pattern);
+        bool is_staged = pipeline->way.shm.single_copy_from == SIZE_MAX;
+        bcol_walk_start(walk, stage->algorithm->pattern, stage->group, &team->routes, pipeline->way.streaming,
+                        is_staged ? BCOL_SHM_CHUNK_BYTES : BCOL_SHM_SLICE_BYTES);
     }
     lmngr_status status = bcol_walk_advance(walk, moved);
     if (status == LMNGR_OK) {

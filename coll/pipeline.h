@@ -21,8 +21,7 @@ struct coll_pipeline {
     lmngr_block *block;
     char *sums;        /* in one of those two, or in small_scratch */
     ptrdiff_t *displs; /* for REDUCE_SCATTER */
-    char tokens[2];    /* a barrier's vectors */
-    _Alignas(LMI_CACHE_LINE) char small_scratch[1024];
+    _Alignas(LMI_CACHE_LINE) char small_scratch[2048];
 };
 
 /* The caller has set pipeline->call. */

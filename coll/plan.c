@@ -108,11 +108,16 @@ static size_t whole_elements(const struct coll_call *call, size_t len)
     return reduces && len < call->largest ? lmi_max(len / call->task.unit, 1) * call->task.unit : len;
 }
 
+static struct coll_shape flat_shape(const lmcoll_team *team, const struct coll_call *call)
+{
+    return (struct coll_shape){team->size, team->hierarchy.nodes == 1, is_ordered(team, call), call->largest};
+}
+
 static void plan_flat(const struct planner *planner, uint8_t tuned)
 {
     const lmcoll_team *team = planner->team;
     const struct coll_call *call = planner->call;
-    const struct coll_shape shape = {team->size, planner->hierarchy->nodes == 1, is_ordered(team, call), call->largest};
+    const struct coll_shape shape = flat_shape(team, call);
     enum bcol_method method = coll_choose(&team->context->settings, call->collective, &shape);
     if (tuned != COLL_NOT_FORCED && (method == BCOL_DIRECT || method == BCOL_SPLIT))
         method = (enum bcol_method)tuned;
@@ -160,6 +165,16 @@ void coll_make_plan(struct coll_plan *plan, const lmcoll_team *team, const struc
     plan->sum_slots = lmi_min(plan->sum_slots, plan->segments);
 }
 
+const struct bcol_algorithm *coll_plan_at_a_glance(const lmcoll_team *team, const struct coll_call *call)
+{
+    bool needs_windows = coll_is_one_of(call->collective, COLL_ALLTOALLS) && call->task.in_place;
+    if (call->largest > BCOL_SHM_SHORT_BYTES || needs_windows || call->collective == LMCOLL_REDUCE_SCATTER ||
+        uses_levels(team, call))
+        return NULL;
+    const struct coll_shape shape = flat_shape(team, call);
+    return &bcol_algorithms[call->collective][coll_choose(&team->context->settings, call->collective, &shape)];
+}
+
 static void cut_allgather(struct bcol_task *task, const lmcoll_team *team, const struct coll_stage *stage)
 {
     const struct coll_hierarchy *hierarchy = &team->hierarchy;
@@ -188,8 +203,7 @@ void coll_make_task(struct bcol_task *task, const lmcoll_team *team, const struc
     task->size = stage->group->size;
     task->me = stage->group->me;
     task->root = stage->root;
-    task->radix = (int)team->context->settings.radix;
-    /* Where data is only moved, ranks may count it in different types. */
+    /* A broadcast cuts anywhere, whichever collective it serves. */
     if (stage->collective == LMCOLL_BCAST)
         task->unit = 1;
     if (call->collective == LMCOLL_ALLGATHER && plan->count > 1) {

@@ -33,6 +33,9 @@ struct coll_plan {
 /* `tuned` replaces BCOL_DIRECT or BCOL_SPLIT, which give the same bits, unless it is COLL_NOT_FORCED. */
 void coll_make_plan(struct coll_plan *plan, const lmcoll_team *team, const struct coll_call *call, uint8_t tuned);
 
+/* The algorithm for a call whose plan would be its own task over the whole team, as it stands; otherwise NULL. */
+const struct bcol_algorithm *coll_plan_at_a_glance(const lmcoll_team *team, const struct coll_call *call);
+
 /* What a stage does with one segment; all of the task but its scratch. */
 void coll_make_task(struct bcol_task *task, const lmcoll_team *team, const struct coll_call *call,
                     const struct coll_plan *plan, const struct coll_stage *stage, size_t segment, char *sums);

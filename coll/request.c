@@ -1,6 +1,7 @@
 #include "coll/request.h"
 
 #include "coll/engine.h"
+#include "coll/failure.h"
 #include "coll/wait.h"
 #include <stdio.h>
 #include <stdlib.h>
@@ -138,9 +139,12 @@ lmngr_status coll_run_blocking(lmcoll_team *team, const struct coll_call *call)
 {
     if (atomic_load_explicit(&team->queued, memory_order_acquire) > 0)
         return run_behind_queue(team, call);
+    struct bcol_walk *walk = coll_engine_start_walk(team, call);
     for (;;) {
         bool moved = false;
-        lmngr_status status = coll_engine_advance(team, call, &moved);
+        lmngr_status status = walk ? bcol_walk_advance(walk, &moved) : coll_engine_advance(team, call, &moved);
+        if (LMI_UNLIKELY(walk && status < 0))
+            return coll_fail(team, status, walk->failed_peer);
         if (status != LMNGR_PENDING)
             return status;
         if (moved)

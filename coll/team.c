@@ -60,6 +60,7 @@ static lmcoll_team *allocate_team(struct coll_context *context, int size, int ra
     team->rank = rank;
     team->size = size;
     team->context = context;
+    team->radix = (int)context->settings.radix;
     team->kernels = context->kernels;
     team->wait.spin_polls = coll_spin_polls(context);
     pthread_mutex_init(&team->lock, NULL);

@@ -21,7 +21,7 @@ struct coll_wait {
 };
 
 struct lmcoll_team {
-    int rank, size;
+    int rank, size, radix;
     bool takes_short_path;
     /* Requests in flight. While there are any, all that changes below is guarded by `lock`. */
     atomic_size_t queued;
@@ -29,6 +29,7 @@ struct lmcoll_team {
     struct bcol_routes routes;
     struct shm_port *shm;
     struct coll_wait wait;
+    char tokens[2]; /* a barrier's vectors */
 
     struct coll_context *context;
     int *ranks;    /* in the first team */
@@ -37,7 +38,7 @@ struct lmcoll_team {
     struct coll_engine *engine; /* made when first needed */
 
     lmngr_status failure; /* not LMNGR_OK once the team can only be destroyed */
-    char *failure_text;
+    char *failure_text;   /* before that, what a network has said of a lost peer */
     char *description;
 
     pthread_mutex_t lock;

@@ -6,6 +6,7 @@
 #include <limits.h>
 #include <sched.h>
 #include <stdio.h>
+#include <stdlib.h>
 #include <string.h>
 
 enum {
@@ -69,8 +70,13 @@ static void check_peer(lmcoll_team *team, int peer, void *arg)
 {
     (void)arg;
     struct bcol_link *link = team->routes.links[peer];
-    if (!team->wait.doomed && link->transport->broken)
-        team->wait.doomed = link->transport->broken(link, &team->wait.doom);
+    if (team->wait.doomed || !link->transport->broken)
+        return;
+    team->wait.doomed = link->transport->broken(link, &team->wait.doom);
+    if (team->wait.doomed) {
+        free(team->failure_text);
+        team->failure_text = link->transport == &bcol_shm ? NULL : strdup(lmngr_last_error());
+    }
 }
 
 struct peer_list {
@@ -136,7 +142,7 @@ lmngr_status coll_watch(lmcoll_team *team)
     }
     wait->polls = wait->polls < UINT_MAX ? wait->polls + 1 : wait->spin_polls + 1;
     if (wait->doomed)
-        return coll_fail_with(team, wait->doom, "");
+        return coll_fail_with(team, wait->doom, team->failure_text ? team->failure_text : "");
     if (wait->now_ns - wait->checked_ns >= CHECK_EVERY_NS) {
         wait->checked_ns = wait->now_ns;
         visit_awaited(team, check_peer, NULL);

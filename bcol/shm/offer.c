@@ -7,6 +7,7 @@
 enum {
     /* Below this, waiting for the receiver costs more than a second copy. */
     SHORTEST_MAPPED_OFFER = 16 * 1024,
+    LONGEST_READ = 4 << 20,
     PAGE_BYTES = 4096
 };
 
@@ -172,8 +173,8 @@ lmngr_status bcol_shm_peek_offer(struct shm_link *link, struct bcol_message *mes
         *bytes = link->mapped_source + message->done;
         return LMNGR_OK;
     }
-    /* In slices, so that an operand is folded while it is still in cache. */
-    *len = lmi_min(*len, BCOL_SHM_SLICE_BYTES);
+    /* An operand is folded while it is still in cache. */
+    *len = lmi_min(*len, message->is_operand ? BCOL_SHM_SLICE_BYTES : LONGEST_READ);
     return read_range(link, message, message->done, *len) ? LMNGR_OK : refuse(link, message);
 }
 
