@@ -16,13 +16,17 @@ foreach(mpi ${LMNGR_MPIS})
   lmngr_host_soname(${mpi} soname)
 
   add_library(${drop_in}_large OBJECT collectives.c)
-  target_compile_definitions(${drop_in}_large PRIVATE COLL_LARGE=1)
+  target_compile_definitions(${drop_in}_large PRIVATE DROPIN_LARGE=1)
   target_link_libraries(${drop_in}_large PRIVATE lmngr_host_${mpi})
 
   add_library(${drop_in} SHARED call.c collectives.c comm.c datatype.c decode.c forward.c host.c init.c layout.c
                                 move.c network.c predefined.c reduce.c report.c userop.c)
-  target_compile_definitions(${drop_in} PRIVATE COLL_LARGE=0 COLL_HOST_SONAME="${soname}")
+  target_compile_definitions(${drop_in} PRIVATE DROPIN_LARGE=0 DROPIN_HOST_SONAME="${soname}")
   target_link_libraries(${drop_in} PRIVATE ${drop_in}_large lmcoll lmngr_host_${mpi} Threads::Threads ${CMAKE_DL_LIBS})
   set_target_properties(${drop_in} PROPERTIES VERSION ${PROJECT_VERSION} SOVERSION 0 HOST_SONAME ${soname})
   set_target_properties(${drop_in} ${drop_in}_large PROPERTIES C_VISIBILITY_PRESET hidden)
 endforeach()
+
+if(LMNGR_TOP_LEVEL)
+  add_subdirectory(bench)
+endif()

@@ -1,12 +1,12 @@
 /* The blocking collectives. Predefined types in ordinary buffers go straight to the native layer, and all else through
- * coll_call_run(), which makes the same native call where both apply: ranks need not agree on the way.
+ * dropin_call_run(), which makes the same native call where both apply: ranks need not agree on the way.
  *
- * This file is compiled a second time, with COLL_LARGE, for the _c forms. */
+ * This file is compiled a second time, with DROPIN_LARGE, for the _c forms. */
 #include "coll/mpi/call.h"
 
-#if !COLL_LARGE || MPI_VERSION >= 4
+#if !DROPIN_LARGE || MPI_VERSION >= 4
 
-#if COLL_LARGE
+#if DROPIN_LARGE
 typedef MPI_Count count_type;
 typedef MPI_Aint displ_type;
 #define FORM(name) name##_c
@@ -23,16 +23,16 @@ typedef int count_type, displ_type;
 #define OR_HOST(ours, name, ...)                                                                                       \
     __extension__({                                                                                                    \
         int code = (ours);                                                                                             \
-        LMI_LIKELY(code != COLL_FORWARD) ? code : COLL_HOST(FORM(name))(__VA_ARGS__);                                  \
+        LMI_LIKELY(code != DROPIN_FORWARD) ? code : DROPIN_HOST(FORM(name))(__VA_ARGS__);                              \
     })
 
-INLINE int finish(struct coll_comm *comm, lmcoll_collective collective, lmngr_status status)
+INLINE int finish(struct dropin_comm *comm, lmcoll_collective collective, lmngr_status status)
 {
     comm->handled[collective]++;
-    return LMI_LIKELY(status == LMNGR_OK) ? MPI_SUCCESS : coll_call_failed(comm->handle, status);
+    return LMI_LIKELY(status == LMNGR_OK) ? MPI_SUCCESS : dropin_call_failed(comm->handle, status);
 }
 
-INLINE bool is_rank(const struct coll_comm *comm, int root)
+INLINE bool is_rank(const struct dropin_comm *comm, int root)
 {
     return (unsigned)root < (unsigned)comm->size;
 }
@@ -45,7 +45,8 @@ INLINE bool is_ordinary(const void *buffer)
 /* The length of a block that the native layer can take as it is, or else 0. */
 INLINE size_t flat_bytes(const void *buffer, count_type count, MPI_Datatype type)
 {
-    return is_ordinary(buffer) && (size_t)count <= COLL_WINDOW ? (size_t)count * coll_type_find(type)->flat_size : 0;
+    return is_ordinary(buffer) && (size_t)count <= DROPIN_WINDOW ? (size_t)count * dropin_type_find(type)->flat_size
+                                                                 : 0;
 }
 
 static __attribute__((noinline)) int move_in_general(lmcoll_collective collective, const void *send,
@@ -53,11 +54,11 @@ static __attribute__((noinline)) int move_in_general(lmcoll_collective collectiv
                                                      count_type recv_count, MPI_Datatype recv_type, int root,
                                                      MPI_Comm handle)
 {
-    struct coll_call call = {.collective = collective,
-                             .root = root,
-                             .send = {.address = send, .type = send_type, .count = send_count},
-                             .recv = {.address = recv, .type = recv_type, .count = recv_count}};
-    return coll_call_run(&call, handle);
+    struct dropin_call call = {.collective = collective,
+                               .root = root,
+                               .send = {.address = send, .type = send_type, .count = send_count},
+                               .recv = {.address = recv, .type = recv_type, .count = recv_count}};
+    return dropin_call_run(&call, handle);
 }
 
 INLINE lmngr_status move_flat(lmcoll_team *team, lmcoll_collective collective, const void *send, void *recv,
@@ -76,13 +77,13 @@ INLINE lmngr_status move_flat(lmcoll_team *team, lmcoll_collective collective, c
 INLINE int move_blocks(lmcoll_collective collective, const void *send, count_type send_count, MPI_Datatype send_type,
                        void *recv, count_type recv_count, MPI_Datatype recv_type, int root, MPI_Comm handle)
 {
-    struct coll_comm *comm = coll_comm_cached(handle);
+    struct dropin_comm *comm = dropin_comm_cached(handle);
     if (LMI_LIKELY(comm && is_rank(comm, root))) {
         bool sends = collective != LMCOLL_SCATTER || comm->rank == root;
         bool receives = collective != LMCOLL_GATHER || comm->rank == root;
         bool in_place = collective != LMCOLL_SCATTER && receives && send == MPI_IN_PLACE;
         size_t bytes = receives ? flat_bytes(recv, recv_count, recv_type) : flat_bytes(send, send_count, send_type);
-        if (LMI_LIKELY(bytes > 0 && coll_fits_window(bytes, comm->size) &&
+        if (LMI_LIKELY(bytes > 0 && dropin_fits_window(bytes, comm->size) &&
                        (!sends || in_place || flat_bytes(send, send_count, send_type) == bytes)))
             return finish(comm, collective,
                           move_flat(comm->team, collective, in_place ? LMCOLL_IN_PLACE : send, recv, bytes, root));
@@ -92,42 +93,43 @@ INLINE int move_blocks(lmcoll_collective collective, const void *send, count_typ
 
 INLINE int broadcast(void *buffer, count_type count, MPI_Datatype type, int root, MPI_Comm handle)
 {
-    struct coll_comm *comm = coll_comm_cached(handle);
+    struct dropin_comm *comm = dropin_comm_cached(handle);
     size_t bytes = comm ? flat_bytes(buffer, count, type) : 0;
-    if (LMI_LIKELY(bytes > 0 && coll_fits_window(bytes, 1) && is_rank(comm, root)))
+    if (LMI_LIKELY(bytes > 0 && dropin_fits_window(bytes, 1) && is_rank(comm, root)))
         return finish(comm, LMCOLL_BCAST, lmcoll_bcast(comm->team, buffer, bytes, root));
     return move_in_general(LMCOLL_BCAST, buffer, count, type, buffer, count, type, root, handle);
 }
 
-static int move_placed(lmcoll_collective collective, struct coll_buffer send, struct coll_buffer recv, int root,
+static int move_placed(lmcoll_collective collective, struct dropin_buffer send, struct dropin_buffer recv, int root,
                        MPI_Comm handle)
 {
-    struct coll_call call = {.collective = collective, .large = COLL_LARGE, .root = root, .send = send, .recv = recv};
-    return coll_call_run(&call, handle);
+    struct dropin_call call = {
+        .collective = collective, .large = DROPIN_LARGE, .root = root, .send = send, .recv = recv};
+    return dropin_call_run(&call, handle);
 }
 
-INLINE struct coll_buffer one_block(const void *address, count_type count, MPI_Datatype type)
+INLINE struct dropin_buffer one_block(const void *address, count_type count, MPI_Datatype type)
 {
-    return (struct coll_buffer){.address = address, .type = type, .count = count};
+    return (struct dropin_buffer){.address = address, .type = type, .count = count};
 }
 
-INLINE struct coll_buffer placed(const void *address, const count_type *counts, const displ_type *displs,
-                                 MPI_Datatype type)
+INLINE struct dropin_buffer placed(const void *address, const count_type *counts, const displ_type *displs,
+                                   MPI_Datatype type)
 {
-    return (struct coll_buffer){.address = address, .type = type, .counts = counts, .displs = displs};
+    return (struct dropin_buffer){.address = address, .type = type, .counts = counts, .displs = displs};
 }
 
 static __attribute__((noinline)) int reduce_in_general(lmcoll_collective collective, const void *send, void *recv,
                                                        count_type count, const count_type *counts, MPI_Datatype type,
                                                        MPI_Op op, int root, MPI_Comm handle)
 {
-    struct coll_call call = {.collective = collective,
-                             .large = COLL_LARGE,
-                             .root = root,
-                             .op = op,
-                             .send = {.address = send, .type = type, .count = count, .counts = counts},
-                             .recv = {.address = recv, .type = type, .count = count, .counts = counts}};
-    return coll_call_run(&call, handle);
+    struct dropin_call call = {.collective = collective,
+                               .large = DROPIN_LARGE,
+                               .root = root,
+                               .op = op,
+                               .send = {.address = send, .type = type, .count = count, .counts = counts},
+                               .recv = {.address = recv, .type = type, .count = count, .counts = counts}};
+    return dropin_call_run(&call, handle);
 }
 
 INLINE lmngr_status reduce_flat(lmcoll_team *team, lmcoll_collective collective, const void *send, void *recv,
@@ -151,10 +153,10 @@ INLINE lmngr_status reduce_flat(lmcoll_team *team, lmcoll_collective collective,
 INLINE int reduce(lmcoll_collective collective, const void *send, void *recv, count_type count, MPI_Datatype datatype,
                   MPI_Op operation, int root, MPI_Comm handle)
 {
-    struct coll_comm *comm = coll_comm_cached(handle);
+    struct dropin_comm *comm = dropin_comm_cached(handle);
     if (LMI_LIKELY(comm && count > 0 && is_rank(comm, root))) {
-        const struct coll_type *type = coll_type_find(datatype);
-        const struct coll_op *op = coll_op_find(operation);
+        const struct dropin_type *type = dropin_type_find(datatype);
+        const struct dropin_op *op = dropin_op_find(operation);
         bool receives = collective != LMCOLL_REDUCE || comm->rank == root;
         if (LMI_LIKELY((type->ops & op->bit) && type->flat_size &&
                        (receives ? send && send != recv && is_ordinary(recv) : is_ordinary(send))))
@@ -165,26 +167,26 @@ INLINE int reduce(lmcoll_collective collective, const void *send, void *recv, co
     return reduce_in_general(collective, send, recv, count, NULL, datatype, operation, root, handle);
 }
 
-#if !COLL_LARGE
+#if !DROPIN_LARGE
 INLINE int barrier(MPI_Comm handle)
 {
-    static const struct coll_call call = {.collective = LMCOLL_BARRIER};
-    struct coll_comm *comm = coll_comm_cached(handle);
-    return LMI_LIKELY(comm) ? finish(comm, LMCOLL_BARRIER, lmcoll_barrier(comm->team)) : coll_call_run(&call, handle);
+    static const struct dropin_call call = {.collective = LMCOLL_BARRIER};
+    struct dropin_comm *comm = dropin_comm_cached(handle);
+    return LMI_LIKELY(comm) ? finish(comm, LMCOLL_BARRIER, lmcoll_barrier(comm->team)) : dropin_call_run(&call, handle);
 }
 
 LMI_SHARED int PMPI_Barrier(MPI_Comm comm)
 {
     return OR_HOST(barrier(comm), Barrier, comm);
 }
-COLL_EXPORT(Barrier);
+DROPIN_EXPORT(Barrier);
 #endif
 
 LMI_SHARED int ENTRY(Bcast)(void *buffer, count_type count, MPI_Datatype datatype, int root, MPI_Comm comm)
 {
     return OR_HOST(broadcast(buffer, count, datatype, root, comm), Bcast, buffer, count, datatype, root, comm);
 }
-COLL_EXPORT(FORM(Bcast));
+DROPIN_EXPORT(FORM(Bcast));
 
 #define ROOTED_MOVE(name, collective)                                                                                  \
     LMI_SHARED int ENTRY(name)(const void *sendbuf, count_type sendcount, MPI_Datatype sendtype, void *recvbuf,        \
@@ -194,7 +196,7 @@ COLL_EXPORT(FORM(Bcast));
             move_blocks(collective, sendbuf, sendcount, sendtype, recvbuf, recvcount, recvtype, root, comm), name,     \
             sendbuf, sendcount, sendtype, recvbuf, recvcount, recvtype, root, comm);                                   \
     }                                                                                                                  \
-    COLL_EXPORT(FORM(name))
+    DROPIN_EXPORT(FORM(name))
 
 ROOTED_MOVE(Gather, LMCOLL_GATHER);
 ROOTED_MOVE(Scatter, LMCOLL_SCATTER);
@@ -206,7 +208,7 @@ ROOTED_MOVE(Scatter, LMCOLL_SCATTER);
         return OR_HOST(move_blocks(collective, sendbuf, sendcount, sendtype, recvbuf, recvcount, recvtype, 0, comm),   \
                        name, sendbuf, sendcount, sendtype, recvbuf, recvcount, recvtype, comm);                        \
     }                                                                                                                  \
-    COLL_EXPORT(FORM(name))
+    DROPIN_EXPORT(FORM(name))
 
 ROOTLESS_MOVE(Allgather, LMCOLL_ALLGATHER);
 ROOTLESS_MOVE(Alltoall, LMCOLL_ALLTOALL);
@@ -219,7 +221,7 @@ LMI_SHARED int ENTRY(Gatherv)(const void *sendbuf, count_type sendcount, MPI_Dat
                                placed(recvbuf, recvcounts, displs, recvtype), root, comm),
                    Gatherv, sendbuf, sendcount, sendtype, recvbuf, recvcounts, displs, recvtype, root, comm);
 }
-COLL_EXPORT(FORM(Gatherv));
+DROPIN_EXPORT(FORM(Gatherv));
 
 LMI_SHARED int ENTRY(Scatterv)(const void *sendbuf, const count_type sendcounts[], const displ_type displs[],
                                MPI_Datatype sendtype, void *recvbuf, count_type recvcount, MPI_Datatype recvtype,
@@ -229,7 +231,7 @@ LMI_SHARED int ENTRY(Scatterv)(const void *sendbuf, const count_type sendcounts[
                                one_block(recvbuf, recvcount, recvtype), root, comm),
                    Scatterv, sendbuf, sendcounts, displs, sendtype, recvbuf, recvcount, recvtype, root, comm);
 }
-COLL_EXPORT(FORM(Scatterv));
+DROPIN_EXPORT(FORM(Scatterv));
 
 LMI_SHARED int ENTRY(Allgatherv)(const void *sendbuf, count_type sendcount, MPI_Datatype sendtype, void *recvbuf,
                                  const count_type recvcounts[], const displ_type displs[], MPI_Datatype recvtype,
@@ -239,7 +241,7 @@ LMI_SHARED int ENTRY(Allgatherv)(const void *sendbuf, count_type sendcount, MPI_
                                placed(recvbuf, recvcounts, displs, recvtype), 0, comm),
                    Allgatherv, sendbuf, sendcount, sendtype, recvbuf, recvcounts, displs, recvtype, comm);
 }
-COLL_EXPORT(FORM(Allgatherv));
+DROPIN_EXPORT(FORM(Allgatherv));
 
 LMI_SHARED int ENTRY(Alltoallv)(const void *sendbuf, const count_type sendcounts[], const displ_type sdispls[],
                                 MPI_Datatype sendtype, void *recvbuf, const count_type recvcounts[],
@@ -249,7 +251,7 @@ LMI_SHARED int ENTRY(Alltoallv)(const void *sendbuf, const count_type sendcounts
                                placed(recvbuf, recvcounts, rdispls, recvtype), 0, comm),
                    Alltoallv, sendbuf, sendcounts, sdispls, sendtype, recvbuf, recvcounts, rdispls, recvtype, comm);
 }
-COLL_EXPORT(FORM(Alltoallv));
+DROPIN_EXPORT(FORM(Alltoallv));
 
 LMI_SHARED int ENTRY(Reduce)(const void *sendbuf, void *recvbuf, count_type count, MPI_Datatype datatype, MPI_Op op,
                              int root, MPI_Comm comm)
@@ -257,7 +259,7 @@ LMI_SHARED int ENTRY(Reduce)(const void *sendbuf, void *recvbuf, count_type coun
     return OR_HOST(reduce(LMCOLL_REDUCE, sendbuf, recvbuf, count, datatype, op, root, comm), Reduce, sendbuf, recvbuf,
                    count, datatype, op, root, comm);
 }
-COLL_EXPORT(FORM(Reduce));
+DROPIN_EXPORT(FORM(Reduce));
 
 #define ROOTLESS_REDUCTION(name, collective, count)                                                                    \
     LMI_SHARED int ENTRY(name)(const void *sendbuf, void *recvbuf, count_type count, MPI_Datatype datatype, MPI_Op op, \
@@ -266,7 +268,7 @@ COLL_EXPORT(FORM(Reduce));
         return OR_HOST(reduce(collective, sendbuf, recvbuf, count, datatype, op, 0, comm), name, sendbuf, recvbuf,     \
                        count, datatype, op, comm);                                                                     \
     }                                                                                                                  \
-    COLL_EXPORT(FORM(name))
+    DROPIN_EXPORT(FORM(name))
 
 ROOTLESS_REDUCTION(Allreduce, LMCOLL_ALLREDUCE, count);
 ROOTLESS_REDUCTION(Reduce_scatter_block, LMCOLL_REDUCE_SCATTER_BLOCK, recvcount);
@@ -279,6 +281,6 @@ LMI_SHARED int ENTRY(Reduce_scatter)(const void *sendbuf, void *recvbuf, const c
     return OR_HOST(reduce_in_general(LMCOLL_REDUCE_SCATTER, sendbuf, recvbuf, 0, recvcounts, datatype, op, 0, comm),
                    Reduce_scatter, sendbuf, recvbuf, recvcounts, datatype, op, comm);
 }
-COLL_EXPORT(FORM(Reduce_scatter));
+DROPIN_EXPORT(FORM(Reduce_scatter));
 
 #endif

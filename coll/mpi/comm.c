@@ -5,18 +5,18 @@
 #include <stdlib.h>
 #include <string.h>
 
-struct coll_comm *_Atomic coll_comm_cache[1 << COLL_COMM_CACHE_BITS];
+struct dropin_comm *_Atomic dropin_comm_cache[1 << DROPIN_COMM_CACHE_BITS];
 
-static struct coll_comm world, self = {.next = &world};
-static struct coll_comm no_world = {.reason = COLL_NO_WORLD}, null_comm = {.reason = COLL_NULL_COMM};
-static struct coll_comm being_freed = {.reason = COLL_BEING_FREED};
+static struct dropin_comm world, self = {.next = &world};
+static struct dropin_comm no_world = {.reason = DROPIN_NO_WORLD}, null_comm = {.reason = DROPIN_NULL_COMM};
+static struct dropin_comm being_freed = {.reason = DROPIN_BEING_FREED};
 
 static struct {
     enum { NOT_STARTED, RUNNING, STOPPED } _Atomic phase;
     MPI_Group world_group;
     int record_key, session_key;
     pthread_mutex_t lock; /* guards the lists and the making of session_key */
-    struct coll_comm *all, *idle;
+    struct dropin_comm *all, *idle;
 } comms = {.session_key = MPI_KEYVAL_INVALID, .lock = PTHREAD_MUTEX_INITIALIZER, .all = &self};
 
 /* The communicators that this thread is freeing, innermost first: an attribute's callback may free another. */
@@ -25,10 +25,10 @@ static _Thread_local struct freeing {
     struct freeing *outer;
 } * freeing;
 
-static struct coll_comm *take_record(void)
+static struct dropin_comm *take_record(void)
 {
     pthread_mutex_lock(&comms.lock);
-    struct coll_comm *comm = comms.idle;
+    struct dropin_comm *comm = comms.idle;
     if (comm) {
         comms.idle = comm->next_idle;
     } else if ((comm = aligned_alloc(LMI_CACHE_LINE, sizeof *comm))) {
@@ -40,19 +40,21 @@ static struct coll_comm *take_record(void)
     return comm;
 }
 
-static void drop_team(struct coll_comm *comm)
+static void drop_team(struct dropin_comm *comm)
 {
     atomic_store_explicit(&comm->handle, 0, memory_order_relaxed);
     if (comm->team)
         lmcoll_team_destroy(comm->team);
     comm->team = NULL;
+    free(comm->world_ranks);
+    comm->world_ranks = NULL;
 }
 
 /* The attribute's callback, which runs before the host can give the handle to another communicator. */
 static int release_record(MPI_Comm handle, int key, void *record, void *unused)
 {
     (void)handle, (void)key, (void)unused;
-    struct coll_comm *comm = record;
+    struct dropin_comm *comm = record;
     drop_team(comm);
     pthread_mutex_lock(&comms.lock);
     comm->next_idle = comms.idle;
@@ -61,11 +63,11 @@ static int release_record(MPI_Comm handle, int key, void *record, void *unused)
     return MPI_SUCCESS;
 }
 
-static struct coll_comm *remember(MPI_Comm handle, struct coll_comm *comm)
+static struct dropin_comm *remember(MPI_Comm handle, struct dropin_comm *comm)
 {
-    /* Both releases pair with coll_comm_cached(). */
+    /* Both releases pair with dropin_comm_cached(). */
     atomic_store_explicit(&comm->handle, handle, memory_order_release);
-    atomic_store_explicit(&coll_comm_cache[coll_handle_hash((uintptr_t)handle, COLL_COMM_CACHE_BITS)], comm,
+    atomic_store_explicit(&dropin_comm_cache[dropin_handle_hash((uintptr_t)handle, DROPIN_COMM_CACHE_BITS)], comm,
                           memory_order_release);
     return comm;
 }
@@ -107,27 +109,41 @@ static bool is_from_session(MPI_Comm handle)
     return found;
 }
 
-/* Leaves either a team or a reason, the same on all ranks. False if memory ran out. */
-static bool make_team(MPI_Comm handle, struct coll_comm *comm)
+/* Leaves either the ranks for a team or a reason, alike on all ranks. False if memory ran out. */
+static bool classify(MPI_Comm handle, struct dropin_comm *comm)
 {
     PMPI_Comm_rank(handle, &comm->rank);
     PMPI_Comm_size(handle, &comm->size);
+    comm->world_ranks = NULL;
     int *ranks = calloc(2 * (size_t)comm->size, sizeof *ranks);
     if (!ranks)
         return false;
-    lmcoll_bootstrap bootstrap = coll_network_bootstrap(&handle);
-    if (is_intercomm(handle)) {
-        comm->reason = COLL_INTERCOMM;
-    } else if (is_from_session(handle)) {
-        comm->reason = COLL_SESSION;
-    } else if (!find_world_ranks(handle, comm->size, ranks)) {
-        comm->reason = COLL_SPAWNED;
-    } else if (lmcoll_team_create_subset(world.team, ranks, comm->size, &bootstrap, &comm->team) != LMNGR_OK) {
-        comm->reason = COLL_NO_TEAM;
-        coll_report_note(lmngr_last_error());
-    }
-    free(ranks);
+    if (is_intercomm(handle))
+        comm->reason = DROPIN_INTERCOMM;
+    else if (is_from_session(handle))
+        comm->reason = DROPIN_SESSION;
+    else if (!find_world_ranks(handle, comm->size, ranks))
+        comm->reason = DROPIN_SPAWNED;
+    else
+        comm->world_ranks = ranks;
+    if (!comm->world_ranks)
+        free(ranks);
     return true;
+}
+
+bool dropin_comm_join(struct dropin_comm *comm)
+{
+    if (LMI_LIKELY(!comm->world_ranks))
+        return comm->team;
+    MPI_Comm handle = comm->handle;
+    lmcoll_bootstrap bootstrap = dropin_network_bootstrap(&handle);
+    if (lmcoll_team_create_subset(world.team, comm->world_ranks, comm->size, &bootstrap, &comm->team) != LMNGR_OK) {
+        comm->reason = DROPIN_NO_TEAM;
+        dropin_report_note(lmngr_last_error());
+    }
+    free(comm->world_ranks);
+    comm->world_ranks = NULL;
+    return comm->team;
 }
 
 static int out_of_memory(MPI_Comm handle)
@@ -137,12 +153,12 @@ static int out_of_memory(MPI_Comm handle)
     return MPI_ERR_NO_MEM;
 }
 
-static int attach_record(MPI_Comm handle, struct coll_comm **record)
+static int attach_record(MPI_Comm handle, struct dropin_comm **record)
 {
-    struct coll_comm *comm = take_record();
+    struct dropin_comm *comm = take_record();
     if (!comm)
         return out_of_memory(handle);
-    int code = make_team(handle, comm) ? PMPI_Comm_set_attr(handle, comms.record_key, comm) : out_of_memory(handle);
+    int code = classify(handle, comm) ? PMPI_Comm_set_attr(handle, comms.record_key, comm) : out_of_memory(handle);
     if (code == MPI_SUCCESS)
         *record = remember(handle, comm);
     else
@@ -151,7 +167,7 @@ static int attach_record(MPI_Comm handle, struct coll_comm **record)
 }
 
 /* The record of a call that is forwarded whatever its communicator's own record says, or NULL. */
-static struct coll_comm *stand_in(MPI_Comm handle)
+static struct dropin_comm *stand_in(MPI_Comm handle)
 {
     if (comms.phase != RUNNING)
         return &no_world;
@@ -165,13 +181,13 @@ static struct coll_comm *stand_in(MPI_Comm handle)
     return NULL;
 }
 
-int coll_comm_find(MPI_Comm handle, struct coll_comm **comm)
+int dropin_comm_find(MPI_Comm handle, struct dropin_comm **comm)
 {
-    if ((*comm = coll_comm_cached(handle)) || (*comm = stand_in(handle)))
+    if ((*comm = dropin_comm_cached(handle)) || (*comm = stand_in(handle)))
         return MPI_SUCCESS;
     /* These two have no attribute, since callbacks that MPI_Finalize runs may still use them. */
     if (handle == MPI_COMM_WORLD || handle == MPI_COMM_SELF) {
-        if (handle == MPI_COMM_SELF && !self.handle && !make_team(handle, &self))
+        if (handle == MPI_COMM_SELF && !self.handle && !classify(handle, &self))
             return out_of_memory(handle);
         *comm = remember(handle, handle == MPI_COMM_WORLD ? &world : &self);
         return MPI_SUCCESS;
@@ -185,7 +201,7 @@ int coll_comm_find(MPI_Comm handle, struct coll_comm **comm)
     return MPI_SUCCESS;
 }
 
-void coll_comms_start(lmcoll_team *team, enum coll_reason reason)
+void dropin_comms_start(lmcoll_team *team, enum dropin_reason reason)
 {
     world.team = team;
     world.reason = reason;
@@ -193,19 +209,19 @@ void coll_comms_start(lmcoll_team *team, enum coll_reason reason)
     PMPI_Comm_size(MPI_COMM_WORLD, &world.size);
     PMPI_Comm_group(MPI_COMM_WORLD, &comms.world_group);
     PMPI_Comm_create_keyval(MPI_COMM_NULL_COPY_FN, release_record, &comms.record_key, NULL);
-    coll_report_choose(world.rank == 0, true);
+    dropin_report_choose(world.rank == 0, true);
     comms.phase = RUNNING;
 }
 
-void coll_comms_stop(void)
+void dropin_comms_stop(void)
 {
     comms.phase = STOPPED;
-    uint64_t handled[COLL_COLLECTIVES] = {0};
-    for (const struct coll_comm *comm = comms.all; comm; comm = comm->next)
-        for (size_t i = 0; i < COLL_COLLECTIVES; i++)
+    uint64_t handled[DROPIN_COLLECTIVES] = {0};
+    for (const struct dropin_comm *comm = comms.all; comm; comm = comm->next)
+        for (size_t i = 0; i < DROPIN_COLLECTIVES; i++)
             handled[i] += comm->handled[i];
-    coll_report_print(world.team, handled);
-    for (struct coll_comm *comm = comms.all; comm; comm = comm->next)
+    dropin_report_print(world.team, handled);
+    for (struct dropin_comm *comm = comms.all; comm; comm = comm->next)
         drop_team(comm);
     PMPI_Group_free(&comms.world_group);
     PMPI_Comm_free_keyval(&comms.record_key);
@@ -232,15 +248,15 @@ static int free_with(int (*host_free)(MPI_Comm *), MPI_Comm *handle)
 
 LMI_SHARED int PMPI_Comm_free(MPI_Comm *comm)
 {
-    return free_with(COLL_HOST(Comm_free), comm);
+    return free_with(DROPIN_HOST(Comm_free), comm);
 }
-COLL_EXPORT(Comm_free);
+DROPIN_EXPORT(Comm_free);
 
 LMI_SHARED int PMPI_Comm_disconnect(MPI_Comm *comm)
 {
-    return free_with(COLL_HOST(Comm_disconnect), comm);
+    return free_with(DROPIN_HOST(Comm_disconnect), comm);
 }
-COLL_EXPORT(Comm_disconnect);
+DROPIN_EXPORT(Comm_disconnect);
 
 #if MPI_VERSION >= 4
 /* A session's communicators may be in use before MPI_Init and after MPI_Finalize, when there is no world team. */
@@ -248,7 +264,7 @@ static void mark_session(MPI_Comm handle)
 {
     int rank;
     PMPI_Comm_rank(handle, &rank);
-    coll_report_choose(rank == 0, false);
+    dropin_report_choose(rank == 0, false);
     pthread_mutex_lock(&comms.lock);
     if (comms.session_key == MPI_KEYVAL_INVALID)
         PMPI_Comm_create_keyval(MPI_COMM_DUP_FN, MPI_COMM_NULL_DELETE_FN, &comms.session_key, NULL);
@@ -260,17 +276,17 @@ static void mark_session(MPI_Comm handle)
 LMI_SHARED int PMPI_Comm_create_from_group(MPI_Group group, const char *stringtag, MPI_Info info,
                                            MPI_Errhandler errhandler, MPI_Comm *newcomm)
 {
-    int code = COLL_HOST(Comm_create_from_group)(group, stringtag, info, errhandler, newcomm);
+    int code = DROPIN_HOST(Comm_create_from_group)(group, stringtag, info, errhandler, newcomm);
     if (code == MPI_SUCCESS && *newcomm != MPI_COMM_NULL && comms.phase != STOPPED)
         mark_session(*newcomm);
     return code;
 }
-COLL_EXPORT(Comm_create_from_group);
+DROPIN_EXPORT(Comm_create_from_group);
 
 /* A program that uses only sessions never reaches MPI_Finalize. */
 static __attribute__((destructor)) void report_sessions(void)
 {
     if (comms.phase == NOT_STARTED)
-        coll_report_print(NULL, NULL);
+        dropin_report_print(NULL, NULL);
 }
 #endif

@@ -35,7 +35,7 @@ static struct envelope read_envelope(MPI_Datatype handle)
     return envelope;
 }
 
-int coll_type_combiner(MPI_Datatype handle)
+int dropin_type_combiner(MPI_Datatype handle)
 {
     return read_envelope(handle).combiner;
 }
@@ -86,22 +86,22 @@ static bool read_contents(MPI_Datatype handle, struct envelope sizes, struct con
 static void free_contents(struct contents *contents)
 {
     for (size_t i = 0; i < contents->type_count; i++)
-        if (!is_predefined(coll_type_combiner(contents->types[i])))
+        if (!is_predefined(dropin_type_combiner(contents->types[i])))
             PMPI_Type_free(&contents->types[i]);
     free(contents->numbers);
     free(contents->types);
 }
 
 /* Appends `count` blocks of `length` children, `stride` bytes apart. */
-static bool add_blocks(struct coll_layout *layout, MPI_Count offset, MPI_Count count, MPI_Count length,
-                       MPI_Count stride, struct coll_layout *child)
+static bool add_blocks(struct dropin_layout *layout, MPI_Count offset, MPI_Count count, MPI_Count length,
+                       MPI_Count stride, struct dropin_layout *child)
 {
-    struct coll_layout *block = coll_layout_create(1, stride);
+    struct dropin_layout *block = dropin_layout_create(1, stride);
     if (!block)
         return false;
-    coll_layout_add(block, 0, (size_t)length, child);
-    coll_layout_add(layout, offset, (size_t)count, block);
-    coll_layout_release(block);
+    dropin_layout_add(block, 0, (size_t)length, child);
+    dropin_layout_add(layout, offset, (size_t)count, block);
+    dropin_layout_release(block);
     return true;
 }
 
@@ -135,50 +135,50 @@ static struct dimension darray_dimension(const MPI_Count *numbers, MPI_Count ind
     return (struct dimension){size, first, blocks, length, period, rest > 0 ? rest : 0};
 }
 
-static struct coll_layout *select_positions(struct dimension dimension, struct coll_layout *inner)
+static struct dropin_layout *select_positions(struct dimension dimension, struct dropin_layout *inner)
 {
     MPI_Count step = inner->extent;
-    struct coll_layout *outer = coll_layout_create(2, dimension.size * step);
+    struct dropin_layout *outer = dropin_layout_create(2, dimension.size * step);
     if (!outer || !add_blocks(outer, dimension.first * step, dimension.blocks, dimension.length,
                               dimension.period * step, inner)) {
-        coll_layout_release(outer);
+        dropin_layout_release(outer);
         return NULL;
     }
-    coll_layout_add(outer, (dimension.first + dimension.blocks * dimension.period) * step, (size_t)dimension.rest,
-                    inner);
+    dropin_layout_add(outer, (dimension.first + dimension.blocks * dimension.period) * step, (size_t)dimension.rest,
+                      inner);
     return outer;
 }
 
-static bool add_array(struct coll_layout *layout, const struct contents *contents, struct coll_layout *child)
+static bool add_array(struct dropin_layout *layout, const struct contents *contents, struct dropin_layout *child)
 {
     const MPI_Count *numbers = contents->numbers;
     bool distributed = contents->combiner == MPI_COMBINER_DARRAY;
     MPI_Count dims = numbers[distributed ? 2 : 0], order = numbers[distributed ? 3 + 4 * dims : 1 + 3 * dims];
-    struct coll_layout *inner = coll_layout_retain(child);
+    struct dropin_layout *inner = dropin_layout_retain(child);
     for (MPI_Count i = 0; inner && i < dims; i++) {
         MPI_Count index = order == MPI_ORDER_C ? dims - 1 - i : i;
-        struct coll_layout *outer = select_positions(
+        struct dropin_layout *outer = select_positions(
             distributed ? darray_dimension(numbers, index) : subarray_dimension(numbers, index), inner);
-        coll_layout_release(inner);
+        dropin_layout_release(inner);
         inner = outer;
     }
     if (!inner)
         return false;
-    coll_layout_add(layout, 0, 1, inner);
-    coll_layout_release(inner);
+    dropin_layout_add(layout, 0, 1, inner);
+    dropin_layout_release(inner);
     return true;
 }
 
 /* The numbers are count, one block length or one for each block, and the displacements in units of `unit` bytes. */
-static void add_indexed(struct coll_layout *layout, const MPI_Count *numbers, bool one_length, MPI_Count unit,
-                        struct coll_layout *child)
+static void add_indexed(struct dropin_layout *layout, const MPI_Count *numbers, bool one_length, MPI_Count unit,
+                        struct dropin_layout *child)
 {
     const MPI_Count *lengths = numbers + 1, *displacements = lengths + (one_length ? 1 : numbers[0]);
     for (MPI_Count i = 0; i < numbers[0]; i++)
-        coll_layout_add(layout, displacements[i] * unit, (size_t)lengths[one_length ? 0 : i], child);
+        dropin_layout_add(layout, displacements[i] * unit, (size_t)lengths[one_length ? 0 : i], child);
 }
 
-static int add_children(struct coll_layout *layout, const struct contents *contents, struct coll_layout *child)
+static int add_children(struct dropin_layout *layout, const struct contents *contents, struct dropin_layout *child)
 {
     const MPI_Count *numbers = contents->numbers;
     int combiner = contents->combiner;
@@ -186,7 +186,7 @@ static int add_children(struct coll_layout *layout, const struct contents *conte
     case MPI_COMBINER_DUP:
     case MPI_COMBINER_RESIZED:
     case MPI_COMBINER_CONTIGUOUS:
-        coll_layout_add(layout, 0, combiner == MPI_COMBINER_CONTIGUOUS ? (size_t)numbers[0] : 1, child);
+        dropin_layout_add(layout, 0, combiner == MPI_COMBINER_CONTIGUOUS ? (size_t)numbers[0] : 1, child);
         return MPI_SUCCESS;
     case MPI_COMBINER_VECTOR:
     case MPI_COMBINER_HVECTOR: {
@@ -211,32 +211,32 @@ static int add_children(struct coll_layout *layout, const struct contents *conte
 }
 
 /* A struct has a type for each block, and the other constructors have one in all. */
-static int add_contents(struct coll_layout *layout, const struct contents *contents)
+static int add_contents(struct dropin_layout *layout, const struct contents *contents)
 {
-    struct coll_layout *child = NULL;
+    struct dropin_layout *child = NULL;
     int error = MPI_SUCCESS;
     for (size_t i = 0; error == MPI_SUCCESS && i < contents->type_count; i++) {
         if (!child || contents->types[i] != contents->types[i - 1]) {
-            coll_layout_release(child);
-            if ((error = coll_type_decode(contents->types[i], &child)) != MPI_SUCCESS)
+            dropin_layout_release(child);
+            if ((error = dropin_type_decode(contents->types[i], &child)) != MPI_SUCCESS)
                 return error;
         }
         if (contents->combiner == MPI_COMBINER_STRUCT)
-            coll_layout_add(layout, contents->numbers[1 + contents->type_count + i], (size_t)contents->numbers[1 + i],
-                            child);
+            dropin_layout_add(layout, contents->numbers[1 + contents->type_count + i], (size_t)contents->numbers[1 + i],
+                              child);
         else
             error = add_children(layout, contents, child);
     }
-    coll_layout_release(child);
+    dropin_layout_release(child);
     return error;
 }
 
 /* Of the predefined types, only MPI_SHORT_INT has a gap before its last byte. */
-static void add_predefined(struct coll_layout *layout, MPI_Datatype handle, size_t size)
+static void add_predefined(struct dropin_layout *layout, MPI_Datatype handle, size_t size)
 {
     size_t head = handle == MPI_SHORT_INT ? sizeof(short) : size;
-    coll_layout_add(layout, 0, head, NULL);
-    coll_layout_add(layout, sizeof(int), size - head, NULL);
+    dropin_layout_add(layout, 0, head, NULL);
+    dropin_layout_add(layout, sizeof(int), size - head, NULL);
 }
 
 static size_t most_parts(const struct contents *contents)
@@ -248,7 +248,7 @@ static size_t most_parts(const struct contents *contents)
     return listed ? (size_t)contents->numbers[0] : 2;
 }
 
-int coll_type_decode(MPI_Datatype handle, struct coll_layout **result)
+int dropin_type_decode(MPI_Datatype handle, struct dropin_layout **result)
 {
     MPI_Count size = 0, lower_bound, extent = 0;
     PMPI_Type_size_x(handle, &size);
@@ -256,9 +256,9 @@ int coll_type_decode(MPI_Datatype handle, struct coll_layout **result)
     struct envelope envelope = read_envelope(handle);
     bool leaf = size == 0 || is_predefined(envelope.combiner);
     struct contents contents = {.combiner = MPI_COMBINER_NAMED};
-    struct coll_layout *layout = NULL;
+    struct dropin_layout *layout = NULL;
     if (leaf || read_contents(handle, envelope, &contents))
-        layout = coll_layout_create(leaf ? 2 : most_parts(&contents), extent);
+        layout = dropin_layout_create(leaf ? 2 : most_parts(&contents), extent);
     int error = layout ? add_contents(layout, &contents) : no_memory();
     free_contents(&contents);
     if (error == MPI_SUCCESS && leaf && size > 0)
@@ -271,6 +271,6 @@ int coll_type_decode(MPI_Datatype handle, struct coll_layout **result)
     if (error == MPI_SUCCESS)
         *result = layout;
     else
-        coll_layout_release(layout);
+        dropin_layout_release(layout);
     return error;
 }

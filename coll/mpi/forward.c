@@ -4,13 +4,14 @@
 #include "coll/mpi/words.h"
 
 #define FORWARD(prefix, name, arity, reason)                                                                           \
-    LMI_SHARED int coll_pmpi_##prefix##name(COLL_WORDS(arity, uintptr_t)) __asm__("P" #prefix #name);                  \
-    int coll_pmpi_##prefix##name(COLL_WORDS(arity, uintptr_t))                                                         \
+    LMI_SHARED int dropin_pmpi_##prefix##name(DROPIN_WORDS(arity, uintptr_t)) __asm__("P" #prefix #name);              \
+    int dropin_pmpi_##prefix##name(DROPIN_WORDS(arity, uintptr_t))                                                     \
     {                                                                                                                  \
-        coll_report_forwarded(#name, COLL_##reason);                                                                   \
-        return ((__typeof__(&coll_pmpi_##prefix##name))COLL_HOST_SYMBOL("P" #prefix #name))(COLL_WORDS(arity, ));      \
+        dropin_report_forwarded(#name, DROPIN_##reason);                                                               \
+        return ((__typeof__(&dropin_pmpi_##prefix##name))DROPIN_HOST_SYMBOL("P" #prefix #name))(                       \
+            DROPIN_WORDS(arity, ));                                                                                    \
     }                                                                                                                  \
-    LMI_SHARED __typeof__(coll_pmpi_##prefix##name) coll_mpi_##prefix##name __asm__(#prefix #name)                     \
+    LMI_SHARED __typeof__(dropin_pmpi_##prefix##name) dropin_mpi_##prefix##name __asm__(#prefix #name)                 \
         __attribute__((alias("P" #prefix #name)));
 
 #define OURS(name, arity)

@@ -4,12 +4,12 @@
 #include <link.h>
 #include <string.h>
 
-void *coll_host_find(const char *symbol, void *_Atomic *known)
+void *dropin_host_find(const char *symbol, void *_Atomic *known)
 {
     void *address = dlsym(RTLD_NEXT, symbol);
     /* A program that was linked with the host before us can still reach us through lmngr-run. */
     if (!address)
-        address = dlsym(dlopen(COLL_HOST_SONAME, RTLD_LAZY | RTLD_NOLOAD), symbol);
+        address = dlsym(dlopen(DROPIN_HOST_SONAME, RTLD_LAZY | RTLD_NOLOAD), symbol);
     atomic_store_explicit(known, address, memory_order_relaxed);
     return address;
 }
@@ -29,7 +29,7 @@ static int is_runtime(struct dl_phdr_info *library, size_t size, void *runtime)
     return strncmp(basename(library->dlpi_name), runtime, strlen(runtime)) == 0;
 }
 
-bool coll_host_may_see_gpu_memory(void)
+bool dropin_host_may_see_gpu_memory(void)
 {
     for (size_t i = 0; i < LMI_COUNT(gpus); i++) {
         if (!dl_iterate_phdr(is_runtime, (void *)gpus[i].runtime))

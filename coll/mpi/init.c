@@ -13,37 +13,37 @@ static bool wants_gpu_forwarding(void)
     size_t choice = FORWARD;
     if (lmi_option(LMI_OPT_GPU, &choice) != LMNGR_OK)
         lmi_warn("%s", lmngr_last_error());
-    return choice == FORWARD && coll_host_may_see_gpu_memory();
+    return choice == FORWARD && dropin_host_may_see_gpu_memory();
 }
 
 static bool on_any_rank(bool here)
 {
     int mine = here, any = 1;
-    COLL_HOST(Allreduce)(&mine, &any, 1, MPI_INT, MPI_MAX, coll_network_comm());
+    DROPIN_HOST(Allreduce)(&mine, &any, 1, MPI_INT, MPI_MAX, dropin_network_comm());
     return any;
 }
 
 /* Sets *team, or else gives the reason and leaves the details in lmngr_last_error(). All ranks fare alike. */
-static enum coll_reason make_world_team(int rank, int size, lmcoll_team **team)
+static enum dropin_reason make_world_team(int rank, int size, lmcoll_team **team)
 {
-    network_is_open = coll_network_open() == MPI_SUCCESS;
+    network_is_open = dropin_network_open() == MPI_SUCCESS;
     if (!network_is_open)
-        return COLL_START_FAILED;
+        return DROPIN_START_FAILED;
     if (on_any_rank(wants_gpu_forwarding()))
-        return LMI_FAIL(COLL_GPU, "this MPI takes GPU buffers and a GPU runtime is loaded; set LMNGR_GPU=ignore if "
-                                  "every collective's buffers are in host memory");
+        return LMI_FAIL(DROPIN_GPU, "this MPI takes GPU buffers and a GPU runtime is loaded; set LMNGR_GPU=ignore if "
+                                    "every collective's buffers are in host memory");
     lmi_budget_share(2);
-    MPI_Comm comm = coll_network_comm();
-    lmcoll_bootstrap bootstrap = coll_network_bootstrap(&comm);
-    lmcoll_p2p p2p = coll_network_p2p();
+    MPI_Comm comm = dropin_network_comm();
+    lmcoll_bootstrap bootstrap = dropin_network_bootstrap(&comm);
+    lmcoll_p2p p2p = dropin_network_p2p();
     lmcoll_team_params params = {.struct_size = sizeof params,
                                  .rank = rank,
                                  .size = size,
                                  .bootstrap = &bootstrap,
                                  .p2p = &p2p,
-                                 .progress = coll_network_progress};
+                                 .progress = dropin_network_progress};
     lmcoll_team_create(&params, team);
-    return COLL_START_FAILED;
+    return DROPIN_START_FAILED;
 }
 
 static void explain_forwarding(void)
@@ -51,16 +51,16 @@ static void explain_forwarding(void)
     char line[2 * LMI_ERROR_BYTES];
     snprintf(line, sizeof line, "all collectives go to the host MPI: %s", lmngr_last_error());
     lmi_warn("%s", line);
-    coll_report_note(line);
+    dropin_report_note(line);
 }
 
 static int stop(MPI_Comm comm, int key, void *value, void *unused)
 {
     (void)comm, (void)key, (void)value, (void)unused;
-    coll_comms_stop();
-    coll_types_stop();
+    dropin_comms_stop();
+    dropin_types_stop();
     if (network_is_open)
-        coll_network_close();
+        dropin_network_close();
     return MPI_SUCCESS;
 }
 
@@ -85,24 +85,24 @@ static int start_after(int host_code)
     PMPI_Comm_rank(MPI_COMM_WORLD, &rank);
     PMPI_Comm_size(MPI_COMM_WORLD, &size);
     lmcoll_team *team = NULL;
-    enum coll_reason reason = make_world_team(rank, size, &team);
+    enum dropin_reason reason = make_world_team(rank, size, &team);
     if (!team && rank == 0)
         explain_forwarding();
-    coll_types_start();
-    coll_calls_start();
-    coll_comms_start(team, reason);
+    dropin_types_start();
+    dropin_calls_start();
+    dropin_comms_start(team, reason);
     stop_at_finalize();
     return MPI_SUCCESS;
 }
 
 LMI_SHARED int PMPI_Init(int *argc, char ***argv)
 {
-    return start_after(COLL_HOST(Init)(argc, argv));
+    return start_after(DROPIN_HOST(Init)(argc, argv));
 }
-COLL_EXPORT(Init);
+DROPIN_EXPORT(Init);
 
 LMI_SHARED int PMPI_Init_thread(int *argc, char ***argv, int required, int *provided)
 {
-    return start_after(COLL_HOST(Init_thread)(argc, argv, required, provided));
+    return start_after(DROPIN_HOST(Init_thread)(argc, argv, required, provided));
 }
-COLL_EXPORT(Init_thread);
+DROPIN_EXPORT(Init_thread);

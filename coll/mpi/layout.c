@@ -3,9 +3,9 @@
 #include <stdlib.h>
 #include <string.h>
 
-struct coll_layout *coll_layout_create(size_t most_parts, ptrdiff_t extent)
+struct dropin_layout *dropin_layout_create(size_t most_parts, ptrdiff_t extent)
 {
-    struct coll_layout *layout = malloc(sizeof *layout + most_parts * sizeof *layout->parts);
+    struct dropin_layout *layout = malloc(sizeof *layout + most_parts * sizeof *layout->parts);
     if (!layout)
         return NULL;
     atomic_init(&layout->references, 1);
@@ -14,46 +14,47 @@ struct coll_layout *coll_layout_create(size_t most_parts, ptrdiff_t extent)
     return layout;
 }
 
-struct coll_layout *coll_layout_retain(struct coll_layout *layout)
+struct dropin_layout *dropin_layout_retain(struct dropin_layout *layout)
 {
     atomic_fetch_add(&layout->references, 1);
     return layout;
 }
 
-void coll_layout_release(struct coll_layout *layout)
+void dropin_layout_release(struct dropin_layout *layout)
 {
     if (!layout || atomic_fetch_sub(&layout->references, 1) > 1)
         return;
     for (size_t i = 0; i < layout->part_count; i++)
-        coll_layout_release(layout->parts[i].child);
+        dropin_layout_release(layout->parts[i].child);
     free(layout);
 }
 
-static size_t part_begin(const struct coll_layout *layout, size_t index)
+static size_t part_begin(const struct dropin_layout *layout, size_t index)
 {
     return index == 0 ? 0 : layout->parts[index - 1].end;
 }
 
-static bool continues_last_run(const struct coll_layout *layout, ptrdiff_t offset)
+static bool continues_last_run(const struct dropin_layout *layout, ptrdiff_t offset)
 {
     if (layout->part_count == 0)
         return false;
     size_t index = layout->part_count - 1;
-    const struct coll_part *last = &layout->parts[index];
+    const struct dropin_part *last = &layout->parts[index];
     return !last->child && last->offset + (ptrdiff_t)(last->end - part_begin(layout, index)) == offset;
 }
 
-void coll_layout_add(struct coll_layout *layout, ptrdiff_t offset, size_t count, struct coll_layout *child)
+void dropin_layout_add(struct dropin_layout *layout, ptrdiff_t offset, size_t count, struct dropin_layout *child)
 {
     size_t bytes = child ? count * child->size : count;
     if (bytes == 0)
         return;
-    if (child && coll_layout_is_flat(child, count)) {
+    if (child && dropin_layout_is_flat(child, count)) {
         offset += child->parts[0].offset;
         child = NULL;
     }
     if (child || !continues_last_run(layout, offset))
-        layout->parts[layout->part_count++] = (struct coll_part){offset, 0, child ? coll_layout_retain(child) : NULL};
+        layout->parts[layout->part_count++] =
+            (struct dropin_part){offset, 0, child ? dropin_layout_retain(child) : NULL};
     layout->size += bytes;
     layout->parts[layout->part_count - 1].end = layout->size;
 }
@@ -88,7 +89,7 @@ static void copy_runs(struct cursor *cursor, uintptr_t address, ptrdiff_t stride
     cursor->packed += len * count;
 }
 
-static size_t part_holding(const struct coll_layout *layout, size_t position)
+static size_t part_holding(const struct dropin_layout *layout, size_t position)
 {
     size_t low = 0, high = layout->part_count - 1;
     while (position > 0 && low < high) {
@@ -101,14 +102,14 @@ static size_t part_holding(const struct coll_layout *layout, size_t position)
     return low;
 }
 
-static void copy_elements(struct cursor *cursor, const struct coll_layout *layout, uintptr_t origin, size_t skip,
+static void copy_elements(struct cursor *cursor, const struct dropin_layout *layout, uintptr_t origin, size_t skip,
                           size_t len);
 
-static void copy_within_element(struct cursor *cursor, const struct coll_layout *layout, uintptr_t origin, size_t from,
-                                size_t to)
+static void copy_within_element(struct cursor *cursor, const struct dropin_layout *layout, uintptr_t origin,
+                                size_t from, size_t to)
 {
     for (size_t index = part_holding(layout, from); from < to; index++) {
-        const struct coll_part *part = &layout->parts[index];
+        const struct dropin_part *part = &layout->parts[index];
         size_t skip = from - part_begin(layout, index), len = lmi_min(part->end, to) - from;
         if (part->child)
             copy_elements(cursor, part->child, origin + (uintptr_t)part->offset, skip, len);
@@ -118,7 +119,7 @@ static void copy_within_element(struct cursor *cursor, const struct coll_layout 
     }
 }
 
-static void copy_elements(struct cursor *cursor, const struct coll_layout *layout, uintptr_t origin, size_t skip,
+static void copy_elements(struct cursor *cursor, const struct dropin_layout *layout, uintptr_t origin, size_t skip,
                           size_t len)
 {
     if (skip >= layout->size) {
@@ -127,7 +128,7 @@ static void copy_elements(struct cursor *cursor, const struct coll_layout *layou
     }
     while (len > 0) {
         size_t count = 1, bytes = lmi_min(len, layout->size - skip);
-        if (bytes == layout->size && coll_layout_is_flat(layout, 1)) {
+        if (bytes > 0 && bytes == layout->size && dropin_layout_is_flat(layout, 1)) {
             count = len / bytes;
             copy_runs(cursor, origin + (uintptr_t)layout->parts[0].offset, layout->extent, bytes, count);
         } else {
@@ -139,22 +140,22 @@ static void copy_elements(struct cursor *cursor, const struct coll_layout *layou
     }
 }
 
-static void copy(struct cursor cursor, const struct coll_layout *layout, uintptr_t origin, size_t skip, size_t len)
+static void copy(struct cursor cursor, const struct dropin_layout *layout, uintptr_t origin, size_t skip, size_t len)
 {
     if (len == 0)
         return;
-    if (coll_layout_is_flat(layout, SIZE_MAX))
+    if (dropin_layout_is_flat(layout, SIZE_MAX))
         copy_runs(&cursor, origin + (uintptr_t)layout->parts[0].offset + skip, 0, len, 1);
     else
         copy_elements(&cursor, layout, origin, skip, len);
 }
 
-void coll_pack(const struct coll_layout *layout, uintptr_t origin, size_t skip, size_t len, void *packed)
+void dropin_pack(const struct dropin_layout *layout, uintptr_t origin, size_t skip, size_t len, void *packed)
 {
     copy((struct cursor){packed, true}, layout, origin, skip, len);
 }
 
-void coll_unpack(const struct coll_layout *layout, uintptr_t origin, size_t skip, size_t len, const void *packed)
+void dropin_unpack(const struct dropin_layout *layout, uintptr_t origin, size_t skip, size_t len, const void *packed)
 {
     copy((struct cursor){(char *)packed, false}, layout, origin, skip, len);
 }

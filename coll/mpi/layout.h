@@ -7,32 +7,32 @@
 #include <stdatomic.h>
 
 /* Consecutive elements of `child`, or plain bytes if that is NULL. It is never empty. */
-struct coll_part {
+struct dropin_part {
     ptrdiff_t offset;
     size_t end; /* in the element's packed bytes; the part begins where the one before it ends */
-    struct coll_layout *child;
+    struct dropin_layout *child;
 };
 
 /* One element. It does not change once it is built, so threads may share it. */
-struct coll_layout {
+struct dropin_layout {
     atomic_size_t references;
     size_t size;
     ptrdiff_t extent;
     size_t part_count;
-    struct coll_part parts[];
+    struct dropin_part parts[];
 };
 
-/* An empty layout with room for so many calls of coll_layout_add(), or NULL. */
-struct coll_layout *coll_layout_create(size_t most_parts, ptrdiff_t extent);
+/* An empty layout with room for so many calls of dropin_layout_add(), or NULL. */
+struct dropin_layout *dropin_layout_create(size_t most_parts, ptrdiff_t extent);
 
 /* Appends `count` elements of `child`, or as many bytes if it is NULL. The caller keeps its reference to the child. */
-void coll_layout_add(struct coll_layout *layout, ptrdiff_t offset, size_t count, struct coll_layout *child);
+void dropin_layout_add(struct dropin_layout *layout, ptrdiff_t offset, size_t count, struct dropin_layout *child);
 
-struct coll_layout *coll_layout_retain(struct coll_layout *layout);
-void coll_layout_release(struct coll_layout *layout);
+struct dropin_layout *dropin_layout_retain(struct dropin_layout *layout);
+void dropin_layout_release(struct dropin_layout *layout);
 
 /* Whether `count` elements are their own packed stream, which then starts at parts[0].offset. */
-static inline bool coll_layout_is_flat(const struct coll_layout *layout, size_t count)
+static inline bool dropin_layout_is_flat(const struct dropin_layout *layout, size_t count)
 {
     return layout->part_count == 1 && !layout->parts[0].child &&
            (count <= 1 || layout->extent == (ptrdiff_t)layout->size);
@@ -40,7 +40,7 @@ static inline bool coll_layout_is_flat(const struct coll_layout *layout, size_t 
 
 /* Both copy the bytes from `skip` to `skip + len` of the packed stream of the elements at `origin`. That is an integer
  * because it may be MPI_BOTTOM. */
-void coll_pack(const struct coll_layout *layout, uintptr_t origin, size_t skip, size_t len, void *packed);
-void coll_unpack(const struct coll_layout *layout, uintptr_t origin, size_t skip, size_t len, const void *packed);
+void dropin_pack(const struct dropin_layout *layout, uintptr_t origin, size_t skip, size_t len, void *packed);
+void dropin_unpack(const struct dropin_layout *layout, uintptr_t origin, size_t skip, size_t len, const void *packed);
 
 #endif

@@ -5,7 +5,7 @@
 
 /* The sending or the receiving half of a call on this rank. */
 struct stream {
-    struct coll_view view;
+    struct dropin_view view;
     size_t longest;  /* bytes in a block */
     char *staging;   /* for a window of each block; NULL if the native layer can use the program's buffer */
     size_t *lengths; /* of the blocks in the present window */
@@ -13,7 +13,7 @@ struct stream {
 };
 
 struct move {
-    const struct coll_comm *comm;
+    const struct dropin_comm *comm;
     lmcoll_collective native;
     int root;
     bool in_place;
@@ -22,32 +22,32 @@ struct move {
 };
 
 static const struct form {
-    enum coll_blocks root_send, root_recv, send, recv;
+    enum dropin_blocks root_send, root_recv, send, recv;
     lmcoll_collective with_displs; /* the collective that can take a window out of each block */
 } forms[] = {
-    [LMCOLL_BCAST] = {COLL_ONE, COLL_UNUSED, COLL_UNUSED, COLL_ONE, LMCOLL_BCAST},
-    [LMCOLL_GATHER] = {COLL_ONE, COLL_EQUAL, COLL_ONE, COLL_UNUSED, LMCOLL_GATHERV},
-    [LMCOLL_GATHERV] = {COLL_ONE, COLL_PLACED, COLL_ONE, COLL_UNUSED, LMCOLL_GATHERV},
-    [LMCOLL_SCATTER] = {COLL_EQUAL, COLL_ONE, COLL_UNUSED, COLL_ONE, LMCOLL_SCATTERV},
-    [LMCOLL_SCATTERV] = {COLL_PLACED, COLL_ONE, COLL_UNUSED, COLL_ONE, LMCOLL_SCATTERV},
-    [LMCOLL_ALLGATHER] = {COLL_ONE, COLL_EQUAL, COLL_ONE, COLL_EQUAL, LMCOLL_ALLGATHERV},
-    [LMCOLL_ALLGATHERV] = {COLL_ONE, COLL_PLACED, COLL_ONE, COLL_PLACED, LMCOLL_ALLGATHERV},
-    [LMCOLL_ALLTOALL] = {COLL_EQUAL, COLL_EQUAL, COLL_EQUAL, COLL_EQUAL, LMCOLL_ALLTOALLV},
-    [LMCOLL_ALLTOALLV] = {COLL_PLACED, COLL_PLACED, COLL_PLACED, COLL_PLACED, LMCOLL_ALLTOALLV},
+    [LMCOLL_BCAST] = {DROPIN_ONE, DROPIN_UNUSED, DROPIN_UNUSED, DROPIN_ONE, LMCOLL_BCAST},
+    [LMCOLL_GATHER] = {DROPIN_ONE, DROPIN_EQUAL, DROPIN_ONE, DROPIN_UNUSED, LMCOLL_GATHERV},
+    [LMCOLL_GATHERV] = {DROPIN_ONE, DROPIN_PLACED, DROPIN_ONE, DROPIN_UNUSED, LMCOLL_GATHERV},
+    [LMCOLL_SCATTER] = {DROPIN_EQUAL, DROPIN_ONE, DROPIN_UNUSED, DROPIN_ONE, LMCOLL_SCATTERV},
+    [LMCOLL_SCATTERV] = {DROPIN_PLACED, DROPIN_ONE, DROPIN_UNUSED, DROPIN_ONE, LMCOLL_SCATTERV},
+    [LMCOLL_ALLGATHER] = {DROPIN_ONE, DROPIN_EQUAL, DROPIN_ONE, DROPIN_EQUAL, LMCOLL_ALLGATHERV},
+    [LMCOLL_ALLGATHERV] = {DROPIN_ONE, DROPIN_PLACED, DROPIN_ONE, DROPIN_PLACED, LMCOLL_ALLGATHERV},
+    [LMCOLL_ALLTOALL] = {DROPIN_EQUAL, DROPIN_EQUAL, DROPIN_EQUAL, DROPIN_EQUAL, LMCOLL_ALLTOALLV},
+    [LMCOLL_ALLTOALLV] = {DROPIN_PLACED, DROPIN_PLACED, DROPIN_PLACED, DROPIN_PLACED, LMCOLL_ALLTOALLV},
 };
 
 static size_t block_bytes(const struct stream *stream, int block)
 {
-    if (stream->view.shape != COLL_PLACED)
+    if (stream->view.shape != DROPIN_PLACED)
         return stream->longest;
-    return (size_t)coll_view_count(&stream->view, block) * stream->view.element_size;
+    return (size_t)dropin_view_count(&stream->view, block) * stream->view.element_size;
 }
 
 /* From the buffer's address to the block's first element. */
 static ptrdiff_t block_offset(const struct stream *stream, int block)
 {
-    const struct coll_view *view = &stream->view;
-    if (view->shape != COLL_PLACED)
+    const struct dropin_view *view = &stream->view;
+    if (view->shape != DROPIN_PLACED)
         return block * view->buffer->count * view->layout->extent;
     const void *displs = view->buffer->displs;
     return (view->large ? ((const MPI_Aint *)displs)[block] : ((const int *)displs)[block]) * view->layout->extent;
@@ -55,12 +55,12 @@ static ptrdiff_t block_offset(const struct stream *stream, int block)
 
 static size_t own_bytes(const struct stream *stream, int rank)
 {
-    return stream->view.shape == COLL_UNUSED ? 0 : block_bytes(stream, rank);
+    return stream->view.shape == DROPIN_UNUSED ? 0 : block_bytes(stream, rank);
 }
 
-static int open_stream(struct stream *stream, const struct coll_call *call, const struct coll_comm *comm)
+static int open_stream(struct stream *stream, const struct dropin_call *call, const struct dropin_comm *comm)
 {
-    int error = coll_view_open(&stream->view, call, comm);
+    int error = dropin_view_open(&stream->view, call, comm);
     stream->longest = stream->view.longest * stream->view.element_size;
     return error;
 }
@@ -68,11 +68,11 @@ static int open_stream(struct stream *stream, const struct coll_call *call, cons
 /* What a rank sends to itself is the one pair of sizes that it can compare. */
 static int check_own_block(struct move *move)
 {
-    if (move->send.view.shape == COLL_UNUSED || move->recv.view.shape == COLL_UNUSED)
+    if (move->send.view.shape == DROPIN_UNUSED || move->recv.view.shape == DROPIN_UNUSED)
         return MPI_SUCCESS;
     size_t sent = own_bytes(&move->send, move->comm->rank), room = own_bytes(&move->recv, move->comm->rank);
     /* Hosts tolerate equal blocks with room to spare, and programs have come to rely on it. */
-    if (sent < room && move->recv.view.shape == COLL_EQUAL)
+    if (sent < room && move->recv.view.shape == DROPIN_EQUAL)
         move->recv.longest = room = sent;
     if (sent == room)
         return MPI_SUCCESS;
@@ -81,18 +81,18 @@ static int check_own_block(struct move *move)
                     move->comm->rank, sent, room);
 }
 
-static int open_streams(struct move *move, const struct coll_call *call)
+static int open_streams(struct move *move, const struct dropin_call *call)
 {
     const struct form *form = &forms[call->collective];
     bool is_root = move->comm->rank == call->root, scatters = form->with_displs == LMCOLL_SCATTERV;
-    struct coll_view *send = &move->send.view, *recv = &move->recv.view;
-    *send = (struct coll_view){.buffer = &call->send, .shape = is_root ? form->root_send : form->send};
-    *recv = (struct coll_view){.buffer = &call->recv, .shape = is_root ? form->root_recv : form->recv};
-    struct coll_view *replaceable = scatters ? recv : send;
+    struct dropin_view *send = &move->send.view, *recv = &move->recv.view;
+    *send = (struct dropin_view){.buffer = &call->send, .shape = is_root ? form->root_send : form->send};
+    *recv = (struct dropin_view){.buffer = &call->recv, .shape = is_root ? form->root_recv : form->recv};
+    struct dropin_view *replaceable = scatters ? recv : send;
     move->in_place =
-        send->shape != COLL_UNUSED && recv->shape != COLL_UNUSED && replaceable->buffer->address == MPI_IN_PLACE;
+        send->shape != DROPIN_UNUSED && recv->shape != DROPIN_UNUSED && replaceable->buffer->address == MPI_IN_PLACE;
     if (move->in_place)
-        replaceable->shape = COLL_UNUSED;
+        replaceable->shape = DROPIN_UNUSED;
     int error = open_stream(&move->send, call, move->comm);
     if (error == MPI_SUCCESS)
         error = open_stream(&move->recv, call, move->comm);
@@ -101,10 +101,10 @@ static int open_streams(struct move *move, const struct coll_call *call)
 
 static bool needs_staging(const struct stream *stream)
 {
-    const struct coll_view *view = &stream->view;
-    if (stream->longest == 0)
+    const struct dropin_view *view = &stream->view;
+    if (!view->layout || stream->longest == 0)
         return false;
-    if (!coll_layout_is_flat(view->layout, view->shape == COLL_ONE ? view->longest : SIZE_MAX))
+    if (!dropin_layout_is_flat(view->layout, view->shape == DROPIN_ONE ? view->longest : SIZE_MAX))
         return true;
     bool has_room_to_spare = stream->longest != view->longest * view->element_size;
     return has_room_to_spare || (!view->buffer->address && view->layout->parts[0].offset == 0);
@@ -119,12 +119,13 @@ static size_t staging_bytes(const struct stream *stream, size_t window)
     return lmi_align_up(bytes, LMI_CACHE_LINE);
 }
 
-static bool take_memory(struct move *move, struct coll_scratch *scratch)
+static bool take_memory(struct move *move, struct dropin_scratch *scratch)
 {
     struct stream *send = &move->send, *recv = &move->recv;
     size_t send_bytes = staging_bytes(send, move->window), recv_bytes = staging_bytes(recv, move->window);
     size_t blocks = (size_t)send->view.blocks + (size_t)recv->view.blocks;
-    char *memory = coll_scratch_take(scratch, send_bytes + recv_bytes + blocks * (sizeof(size_t) + sizeof(ptrdiff_t)));
+    char *memory =
+        dropin_scratch_take(scratch, send_bytes + recv_bytes + blocks * (sizeof(size_t) + sizeof(ptrdiff_t)));
     if (!memory)
         return false;
     send->staging = send_bytes ? memory : NULL;
@@ -159,23 +160,23 @@ static uintptr_t block_origin(const struct stream *stream, int block)
 static void pack_blocks(const struct stream *stream, int first, int end, size_t done)
 {
     for (int block = first; stream->staging && block < end; block++)
-        coll_pack(stream->view.layout, block_origin(stream, block), done, stream->lengths[block],
-                  stream->staging + stream->displs[block]);
+        dropin_pack(stream->view.layout, block_origin(stream, block), done, stream->lengths[block],
+                    stream->staging + stream->displs[block]);
 }
 
 static void unpack_blocks(const struct stream *stream, int except, size_t done)
 {
     for (int block = 0; stream->staging && block < stream->view.blocks; block++)
         if (block != except)
-            coll_unpack(stream->view.layout, block_origin(stream, block), done, stream->lengths[block],
-                        stream->staging + stream->displs[block]);
+            dropin_unpack(stream->view.layout, block_origin(stream, block), done, stream->lengths[block],
+                          stream->staging + stream->displs[block]);
 }
 
 /* What the native layer calls `count`: the length of this rank's own block. */
 static size_t own_length(const struct move *move)
 {
-    const struct stream *stream = move->send.view.shape != COLL_UNUSED ? &move->send : &move->recv;
-    return stream->lengths[stream->view.shape == COLL_ONE ? 0 : move->comm->rank];
+    const struct stream *stream = move->send.view.shape != DROPIN_UNUSED ? &move->send : &move->recv;
+    return stream->lengths[stream->view.shape == DROPIN_ONE ? 0 : move->comm->rank];
 }
 
 static lmngr_status move_window(const struct move *move, size_t done)
@@ -184,7 +185,7 @@ static lmngr_status move_window(const struct move *move, size_t done)
     void *from = place_window(send, done, move->window), *to = place_window(recv, done, move->window);
     int rank = move->comm->rank;
     pack_blocks(send, 0, send->view.blocks, done);
-    if (move->in_place && send->view.shape == COLL_UNUSED) {
+    if (move->in_place && send->view.shape == DROPIN_UNUSED) {
         bool sends_all = forms[move->native].with_displs == LMCOLL_ALLTOALLV;
         pack_blocks(recv, sends_all ? 0 : rank, sends_all ? recv->view.blocks : rank + 1, done);
         from = LMCOLL_IN_PLACE;
@@ -214,10 +215,10 @@ static lmngr_status move_window(const struct move *move, size_t done)
 static int move_windows(struct move *move)
 {
     size_t longest = lmi_max(move->send.longest, move->recv.longest);
-    move->window = coll_window(move->native == LMCOLL_BCAST ? 1 : move->comm->size);
+    move->window = dropin_window(move->native == LMCOLL_BCAST ? 1 : move->comm->size);
     if (longest > move->window)
         move->native = forms[move->native].with_displs;
-    struct coll_scratch scratch;
+    struct dropin_scratch scratch;
     scratch.heap = NULL;
     if (!take_memory(move, &scratch))
         return LMNGR_ERR_NOMEM;
@@ -228,13 +229,13 @@ static int move_windows(struct move *move)
     return status;
 }
 
-int coll_move(const struct coll_call *call, const struct coll_comm *comm)
+int dropin_move(const struct dropin_call *call, struct dropin_comm *comm)
 {
     struct move move = {.comm = comm, .native = call->collective, .root = call->root};
     int result = open_streams(&move, call);
     if (result == MPI_SUCCESS)
-        result = move_windows(&move);
-    coll_view_close(&move.send.view);
-    coll_view_close(&move.recv.view);
+        result = dropin_comm_join(comm) ? move_windows(&move) : DROPIN_FORWARD;
+    dropin_view_close(&move.send.view);
+    dropin_view_close(&move.recv.view);
     return result;
 }

@@ -14,7 +14,7 @@ static __attribute__((cold)) lmngr_status host_failed(const char *function, int 
     return LMI_FAIL(LMNGR_ERR_SYSTEM, "the host's %s failed: %s", function, text);
 }
 
-int coll_network_open(void)
+int dropin_network_open(void)
 {
     int *largest_tag, found;
     PMPI_Comm_get_attr(MPI_COMM_WORLD, MPI_TAG_UB, &largest_tag, &found);
@@ -28,18 +28,18 @@ int coll_network_open(void)
     return PMPI_Comm_set_errhandler(network.comm, MPI_ERRORS_RETURN);
 }
 
-void coll_network_close(void)
+void dropin_network_close(void)
 {
-    COLL_HOST(Comm_free)(&network.comm);
+    DROPIN_HOST(Comm_free)(&network.comm);
 }
 
-MPI_Comm coll_network_comm(void)
+MPI_Comm dropin_network_comm(void)
 {
     return network.comm;
 }
 
 /* A probe that finds nothing turns the host's progress engine once, and threads may do it at the same time. */
-void coll_network_progress(void *unused)
+void dropin_network_progress(void *unused)
 {
     (void)unused;
     int found;
@@ -90,7 +90,7 @@ static void p2p_cancel(void *arg, void *request)
     PMPI_Request_free(&handle);
 }
 
-lmcoll_p2p coll_network_p2p(void)
+lmcoll_p2p dropin_network_p2p(void)
 {
     return (lmcoll_p2p){.struct_size = sizeof(lmcoll_p2p),
                         .send = p2p_send,
@@ -103,7 +103,7 @@ lmcoll_p2p coll_network_p2p(void)
 static lmngr_status allgather_start(void *comm, const void *send, void *recv, size_t len, void **request)
 {
     (void)request;
-    int code = COLL_HOST(Allgather)(send, (int)len, MPI_BYTE, recv, (int)len, MPI_BYTE, *(MPI_Comm *)comm);
+    int code = DROPIN_HOST(Allgather)(send, (int)len, MPI_BYTE, recv, (int)len, MPI_BYTE, *(MPI_Comm *)comm);
     return code == MPI_SUCCESS ? LMNGR_OK : host_failed("MPI_Allgather", code);
 }
 
@@ -113,7 +113,7 @@ static lmngr_status allgather_test(void *comm, void *request)
     return LMNGR_OK;
 }
 
-lmcoll_bootstrap coll_network_bootstrap(MPI_Comm *comm)
+lmcoll_bootstrap dropin_network_bootstrap(MPI_Comm *comm)
 {
     return (lmcoll_bootstrap){.struct_size = sizeof(lmcoll_bootstrap),
                               .arg = comm,

@@ -6,14 +6,14 @@
 #include <lmngr/coll.h>
 
 /* Makes the private communicator, on which errors return. Collective over the world. Gives an MPI error code. */
-int coll_network_open(void);
-void coll_network_close(void);
+int dropin_network_open(void);
+void dropin_network_close(void);
 
-MPI_Comm coll_network_comm(void);
-lmcoll_p2p coll_network_p2p(void);
-void coll_network_progress(void *unused);
+MPI_Comm dropin_network_comm(void);
+lmcoll_p2p dropin_network_p2p(void);
+void dropin_network_progress(void *unused);
 
 /* A bootstrap over *comm, which must outlast it. */
-lmcoll_bootstrap coll_network_bootstrap(MPI_Comm *comm);
+lmcoll_bootstrap dropin_network_bootstrap(MPI_Comm *comm);
 
 #endif

@@ -4,8 +4,8 @@
 #include <float.h>
 #include <limits.h>
 
-struct coll_type coll_types[COLL_TYPE_SLOTS];
-struct coll_op coll_ops[COLL_OP_SLOTS];
+struct dropin_type dropin_types[DROPIN_TYPE_SLOTS];
+struct dropin_op dropin_ops[DROPIN_OP_SLOTS];
 
 enum {
     ARITHMETIC = 1 << LMCOLL_SUM | 1 << LMCOLL_PROD,
@@ -114,13 +114,13 @@ static const MPI_Op named_ops[] = {
 };
 /* clang-format on */
 
-static struct coll_type describe(MPI_Datatype handle, enum family family)
+static struct dropin_type describe(MPI_Datatype handle, enum family family)
 {
     int size;
     MPI_Aint lower_bound, extent;
     PMPI_Type_size(handle, &size);
     PMPI_Type_get_extent(handle, &lower_bound, &extent);
-    struct coll_type type = {.handle = handle, .flat_size = extent == size ? (uint32_t)size : 0};
+    struct dropin_type type = {.handle = handle, .flat_size = extent == size ? (uint32_t)size : 0};
     for (size_t i = 0; size > 0 && i < LMI_COUNT(families[family].members); i++)
         if (families[family].members[i].size == size) {
             type.ops = families[family].ops;
@@ -129,28 +129,28 @@ static struct coll_type describe(MPI_Datatype handle, enum family family)
     return type;
 }
 
-void coll_predefined_start(void)
+void dropin_predefined_start(void)
 {
     for (const struct named_type *type = named_types; type < named_types + LMI_COUNT(named_types); type++)
         if (type->handle != MPI_DATATYPE_NULL)
-            *coll_type_find(type->handle) = describe(type->handle, type->family);
+            *dropin_type_find(type->handle) = describe(type->handle, type->family);
     for (unsigned op = 0; op < LMI_COUNT(named_ops); op++)
-        *coll_op_find(named_ops[op]) = (struct coll_op){named_ops[op], 1U << op, (lmcoll_op)op};
+        *dropin_op_find(named_ops[op]) = (struct dropin_op){named_ops[op], 1U << op, (lmcoll_op)op};
 }
 
-struct coll_type coll_type_of_fortran_kind(MPI_Datatype handle)
+struct dropin_type dropin_type_of_fortran_kind(MPI_Datatype handle)
 {
-    int combiner = coll_type_combiner(handle);
+    int combiner = dropin_type_combiner(handle);
     if (combiner == MPI_COMBINER_F90_INTEGER)
         return describe(handle, FORTRAN_INTEGER);
     if (combiner != MPI_COMBINER_F90_REAL && combiner != MPI_COMBINER_F90_COMPLEX)
-        return (struct coll_type){0};
+        return (struct dropin_type){0};
     int precision_and_range[2];
     MPI_Aint no_address;
     MPI_Datatype no_type;
     PMPI_Type_get_contents(handle, 2, 0, 0, precision_and_range, &no_address, &no_type);
     /* Fortran takes the kind of least precision that will do, and long double is as large as binary128. */
     bool real = combiner == MPI_COMBINER_F90_REAL;
-    struct coll_type extended = describe(handle, real ? LONG_REAL : LONG_COMPLEX);
+    struct dropin_type extended = describe(handle, real ? LONG_REAL : LONG_COMPLEX);
     return extended.ops && precision_and_range[0] <= LDBL_DIG ? extended : describe(handle, real ? REAL : COMPLEX);
 }

@@ -9,7 +9,7 @@
 #include <stdlib.h>
 #include <string.h>
 
-const char *const coll_collective_names[COLL_COLLECTIVES] = {
+const char *const dropin_collective_names[DROPIN_COLLECTIVES] = {
     [LMCOLL_BARRIER] = "barrier",
     [LMCOLL_BCAST] = "bcast",
     [LMCOLL_REDUCE] = "reduce",
@@ -29,25 +29,25 @@ const char *const coll_collective_names[COLL_COLLECTIVES] = {
 };
 
 static const char *const reasons[] = {
-    [COLL_NO_WORLD] = "MPI Sessions, or outside MPI_Init and MPI_Finalize",
-    [COLL_START_FAILED] = "lmngr could not start",
-    [COLL_GPU] = "buffers may be in GPU memory",
-    [COLL_INTERCOMM] = "intercommunicator",
-    [COLL_SESSION] = "communicator from MPI Sessions",
-    [COLL_SPAWNED] = "communicator with spawned or connected ranks",
-    [COLL_NO_TEAM] = "the communicator's team could not be made",
-    [COLL_BEING_FREED] = "the communicator is being freed",
-    [COLL_NULL_COMM] = "MPI_COMM_NULL",
-    [COLL_UNDEFINED_REDUCTION] = "the standard does not define the operation for the datatype",
-    [COLL_NON_BLOCKING] = "non-blocking collective",
-    [COLL_PERSISTENT] = "persistent collective",
-    [COLL_NEIGHBOURHOOD] = "neighbourhood collective",
-    [COLL_TYPE_PER_RANK] = "a datatype for each rank",
+    [DROPIN_NO_WORLD] = "MPI Sessions, or outside MPI_Init and MPI_Finalize",
+    [DROPIN_START_FAILED] = "lmngr could not start",
+    [DROPIN_GPU] = "buffers may be in GPU memory",
+    [DROPIN_INTERCOMM] = "intercommunicator",
+    [DROPIN_SESSION] = "communicator from MPI Sessions",
+    [DROPIN_SPAWNED] = "communicator with spawned or connected ranks",
+    [DROPIN_NO_TEAM] = "the communicator's team could not be made",
+    [DROPIN_BEING_FREED] = "the communicator is being freed",
+    [DROPIN_NULL_COMM] = "MPI_COMM_NULL",
+    [DROPIN_UNDEFINED_REDUCTION] = "the standard does not define the operation for the datatype",
+    [DROPIN_NON_BLOCKING] = "non-blocking collective",
+    [DROPIN_PERSISTENT] = "persistent collective",
+    [DROPIN_NEIGHBOURHOOD] = "neighbourhood collective",
+    [DROPIN_TYPE_PER_RANK] = "a datatype for each rank",
 };
 
 struct tally {
     const char *name;
-    enum coll_reason reason;
+    enum dropin_reason reason;
     uint64_t calls;
 };
 
@@ -82,7 +82,7 @@ uint64_t lmi_mpi_forwarded(void)
     return forwarded;
 }
 
-void coll_report_forwarded(const char *name, enum coll_reason reason)
+void dropin_report_forwarded(const char *name, enum dropin_reason reason)
 {
     atomic_fetch_add_explicit(&forwarded, 1, memory_order_relaxed);
     if (!is_wanted())
@@ -97,7 +97,7 @@ void coll_report_forwarded(const char *name, enum coll_reason reason)
     pthread_mutex_unlock(&report.lock);
 }
 
-void coll_report_note(const char *note)
+void dropin_report_note(const char *note)
 {
     pthread_mutex_lock(&report.lock);
     size_t used = strlen(report.notes);
@@ -106,7 +106,7 @@ void coll_report_note(const char *note)
     pthread_mutex_unlock(&report.lock);
 }
 
-void coll_report_choose(bool prints, bool sure)
+void dropin_report_choose(bool prints, bool sure)
 {
     pthread_mutex_lock(&report.lock);
     if (sure || !report.chosen)
@@ -135,12 +135,12 @@ static void write_team(FILE *out, lmcoll_team *world)
     write_lines(out, info.notes);
 }
 
-static void write_calls(FILE *out, const uint64_t handled[COLL_COLLECTIVES])
+static void write_calls(FILE *out, const uint64_t handled[DROPIN_COLLECTIVES])
 {
     uint64_t all_handled = 0;
-    for (size_t i = 0; handled && i < COLL_COLLECTIVES; i++) {
+    for (size_t i = 0; handled && i < DROPIN_COLLECTIVES; i++) {
         if (handled[i] > 0)
-            fprintf(out, "lmngr: %s: %" PRIu64 " handled\n", coll_collective_names[i], handled[i]);
+            fprintf(out, "lmngr: %s: %" PRIu64 " handled\n", dropin_collective_names[i], handled[i]);
         all_handled += handled[i];
     }
     for (const struct tally *tally = report.tallies; tally < report.tallies + report.tally_count; tally++)
@@ -149,7 +149,7 @@ static void write_calls(FILE *out, const uint64_t handled[COLL_COLLECTIVES])
     fprintf(out, "lmngr: handled %" PRIu64 ", forwarded %" PRIu64 "\n", all_handled, lmi_mpi_forwarded());
 }
 
-void coll_report_print(lmcoll_team *world, const uint64_t handled[COLL_COLLECTIVES])
+void dropin_report_print(lmcoll_team *world, const uint64_t handled[DROPIN_COLLECTIVES])
 {
     pthread_mutex_lock(&report.lock);
     if (report.prints && is_wanted()) {

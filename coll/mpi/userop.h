@@ -4,18 +4,18 @@
 
 #include "coll/mpi/call.h"
 
-struct coll_user_op {
+struct dropin_user_op {
     lmcoll_user_op native;
     MPI_Op op;
     MPI_Datatype type;
-    const struct coll_layout *layout;
+    const struct dropin_layout *layout;
     size_t batch;          /* elements in one call of the program's function */
     uintptr_t left, right; /* origins of its operands */
-    struct coll_scratch scratch;
+    struct dropin_scratch scratch;
 };
 
 /* Prepares for vectors of up to view->longest elements. Gives MPI_SUCCESS or LMNGR_ERR_NOMEM. */
-int coll_user_op_open(struct coll_user_op *user, MPI_Op op, const struct coll_view *view);
-void coll_user_op_close(struct coll_user_op *user);
+int dropin_user_op_open(struct dropin_user_op *user, MPI_Op op, const struct dropin_view *view);
+void dropin_user_op_close(struct dropin_user_op *user);
 
 #endif

@@ -7,20 +7,20 @@
 
 _Static_assert(sizeof(uintptr_t) == 8, "an MPI_Count must fit in one word");
 
-/* COLL_WORDS(3, uintptr_t) declares three parameters, and COLL_WORDS(3, ) passes them on. */
-#define COLL_WORDS(count, type) COLL_WORDS_##count(type)
+/* DROPIN_WORDS(3, uintptr_t) declares three parameters, and DROPIN_WORDS(3, ) passes them on. */
+#define DROPIN_WORDS(count, type) DROPIN_WORDS_##count(type)
 /* NOLINTBEGIN(bugprone-macro-parentheses) */
-#define COLL_WORDS_1(type) type word1
-#define COLL_WORDS_2(type) COLL_WORDS_1(type), type word2
-#define COLL_WORDS_3(type) COLL_WORDS_2(type), type word3
-#define COLL_WORDS_4(type) COLL_WORDS_3(type), type word4
-#define COLL_WORDS_5(type) COLL_WORDS_4(type), type word5
-#define COLL_WORDS_6(type) COLL_WORDS_5(type), type word6
-#define COLL_WORDS_7(type) COLL_WORDS_6(type), type word7
-#define COLL_WORDS_8(type) COLL_WORDS_7(type), type word8
-#define COLL_WORDS_9(type) COLL_WORDS_8(type), type word9
-#define COLL_WORDS_10(type) COLL_WORDS_9(type), type word10
-#define COLL_WORDS_11(type) COLL_WORDS_10(type), type word11
+#define DROPIN_WORDS_1(type) type word1
+#define DROPIN_WORDS_2(type) DROPIN_WORDS_1(type), type word2
+#define DROPIN_WORDS_3(type) DROPIN_WORDS_2(type), type word3
+#define DROPIN_WORDS_4(type) DROPIN_WORDS_3(type), type word4
+#define DROPIN_WORDS_5(type) DROPIN_WORDS_4(type), type word5
+#define DROPIN_WORDS_6(type) DROPIN_WORDS_5(type), type word6
+#define DROPIN_WORDS_7(type) DROPIN_WORDS_6(type), type word7
+#define DROPIN_WORDS_8(type) DROPIN_WORDS_7(type), type word8
+#define DROPIN_WORDS_9(type) DROPIN_WORDS_8(type), type word9
+#define DROPIN_WORDS_10(type) DROPIN_WORDS_9(type), type word10
+#define DROPIN_WORDS_11(type) DROPIN_WORDS_10(type), type word11
 /* NOLINTEND(bugprone-macro-parentheses) */
 
 #endif

@@ -81,17 +81,17 @@ static void *resolve(const char *symbol)
 /* Each function is one jump through a pointer, which its first call sets. The release pairs with the acquire, so that
  * another thread sees the drop-in loaded. */
 #define STAND_IN(symbol, arity)                                                                                        \
-    static int first_##symbol(COLL_WORDS(arity, uintptr_t));                                                           \
+    static int first_##symbol(DROPIN_WORDS(arity, uintptr_t));                                                         \
     static __typeof__(&first_##symbol) _Atomic target_##symbol = first_##symbol;                                       \
-    static int first_##symbol(COLL_WORDS(arity, uintptr_t))                                                            \
+    static int first_##symbol(DROPIN_WORDS(arity, uintptr_t))                                                          \
     {                                                                                                                  \
         __typeof__(&first_##symbol) target = (__typeof__(target))resolve(#symbol);                                     \
         atomic_store_explicit(&target_##symbol, target, memory_order_release);                                         \
-        return target(COLL_WORDS(arity, ));                                                                            \
+        return target(DROPIN_WORDS(arity, ));                                                                          \
     }                                                                                                                  \
-    LMI_SHARED int symbol(COLL_WORDS(arity, uintptr_t))                                                                \
+    LMI_SHARED int symbol(DROPIN_WORDS(arity, uintptr_t))                                                              \
     {                                                                                                                  \
-        return atomic_load_explicit(&target_##symbol, memory_order_acquire)(COLL_WORDS(arity, ));                      \
+        return atomic_load_explicit(&target_##symbol, memory_order_acquire)(DROPIN_WORDS(arity, ));                    \
     }
 
 #define OURS(name, arity) STAND_IN(MPI_##name, arity) STAND_IN(PMPI_##name, arity)

@@ -1,0 +1,8 @@
+foreach(mpi ${LMNGR_MPIS})
+  add_executable(overheads-${mpi} overheads.c)
+  target_link_libraries(overheads-${mpi} PRIVATE lmngr_host_${mpi} ${CMAKE_DL_LIBS})
+  get_target_property(soname lmngr-mpi-${mpi} HOST_SONAME)
+  target_compile_definitions(overheads-${mpi} PRIVATE HOST_SONAME="${soname}")
+  set_target_properties(overheads-${mpi} PROPERTIES RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/bench)
+  add_dependencies(overheads-${mpi} lmngr-mpi-${mpi})
+endforeach()

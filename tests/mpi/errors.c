@@ -1,0 +1,133 @@
+/* Programs that are wrong. */
+#include "tests/mpi/trial.h"
+
+static int seen_class, seen_calls;
+static MPI_Comm seen_comm;
+
+static void record_error(MPI_Comm *comm, int *code, ...)
+{
+    MPI_Error_class(*code, &seen_class);
+    seen_comm = *comm;
+    seen_calls++;
+}
+
+static MPI_Comm recording_comm(void)
+{
+    MPI_Comm comm;
+    MPI_Errhandler handler;
+    MPI_Comm_dup(MPI_COMM_WORLD, &comm);
+    MPI_Comm_create_errhandler(record_error, &handler);
+    MPI_Comm_set_errhandler(comm, handler);
+    MPI_Errhandler_free(&handler);
+    return comm;
+}
+
+static bool raised(int code, int class, MPI_Comm comm)
+{
+    int returned, calls = seen_calls;
+    seen_calls = 0;
+    MPI_Error_class(code, &returned);
+    return returned == class && seen_class == class && seen_comm == comm && calls == 1;
+}
+
+#define REFUSED(class, call) (atomic_fetch_add(&handled, 1), CHECK(raised(call, class, comm)))
+
+static void keep_right(void *in, void *inout, int *count, MPI_Datatype *type)
+{
+    (void)in, (void)inout, (void)count, (void)type;
+}
+
+CASE(bad_arguments_reach_the_error_handler)
+{
+    MPI_Comm comm = recording_comm();
+    int in[2 * MOST_RANKS] = {0}, out[2 * MOST_RANKS], counts[MOST_RANKS] = {1, -1}, displs[MOST_RANKS] = {0};
+    MPI_Datatype uncommitted;
+    MPI_Type_contiguous(2, MPI_INT, &uncommitted);
+    MPI_Op op;
+    MPI_Op_create(keep_right, 0, &op);
+    /* Not even the first call on a communicator waits for the others before it refuses. */
+    if (world_rank == 0)
+        REFUSED(MPI_ERR_COUNT, MPI_Scan(in, out, -1, MPI_INT, MPI_SUM, comm));
+#ifdef MPICH
+    REFUSED(MPI_ERR_TYPE, MPI_Allreduce(in, out, 1, (MPI_Datatype)12345, MPI_SUM, comm));
+#endif
+    REFUSED(MPI_ERR_COUNT, MPI_Bcast(in, -1, MPI_INT, 0, comm));
+    REFUSED(MPI_ERR_COUNT, MPI_Allreduce(in, out, -1, MPI_INT, MPI_SUM, comm));
+    REFUSED(MPI_ERR_COUNT, MPI_Alltoall(in, 1, MPI_INT, out, -1, MPI_INT, comm));
+    REFUSED(MPI_ERR_COUNT, MPI_Allgatherv(in, 1, MPI_INT, out, counts, displs, MPI_INT, comm));
+    REFUSED(MPI_ERR_COUNT, MPI_Reduce_scatter(in, out, counts, MPI_INT, MPI_SUM, comm));
+    REFUSED(MPI_ERR_ROOT, MPI_Bcast(in, 1, MPI_INT, world_size, comm));
+    REFUSED(MPI_ERR_ROOT, MPI_Reduce(in, out, 1, MPI_INT, MPI_SUM, -5, comm));
+    REFUSED(MPI_ERR_ROOT, MPI_Gather(in, 1, MPI_INT, out, 1, MPI_INT, MPI_ROOT, comm));
+    REFUSED(MPI_ERR_TYPE, MPI_Bcast(in, 1, MPI_DATATYPE_NULL, 0, comm));
+    REFUSED(MPI_ERR_TYPE, MPI_Bcast(in, 1, uncommitted, 0, comm));
+    REFUSED(MPI_ERR_TYPE, MPI_Scan(in, out, 1, MPI_DATATYPE_NULL, MPI_SUM, comm));
+    REFUSED(MPI_ERR_TYPE, MPI_Allreduce(in, out, 1, uncommitted, op, comm));
+    REFUSED(MPI_ERR_OP, MPI_Allreduce(in, out, 1, MPI_INT, MPI_OP_NULL, comm));
+    REFUSED(MPI_ERR_OP, MPI_Exscan(in, out, 1, MPI_INT, MPI_REPLACE, comm));
+    REFUSED(MPI_ERR_BUFFER, MPI_Bcast(NULL, 1, MPI_INT, 0, comm));
+    REFUSED(MPI_ERR_BUFFER, MPI_Bcast(MPI_IN_PLACE, 1, MPI_INT, 0, comm));
+    REFUSED(MPI_ERR_BUFFER, MPI_Allreduce(in, MPI_IN_PLACE, 1, MPI_INT, MPI_SUM, comm));
+    REFUSED(MPI_ERR_BUFFER, MPI_Allreduce(MPI_IN_PLACE, MPI_IN_PLACE, 1, MPI_INT, MPI_SUM, comm));
+    REFUSED(MPI_ERR_BUFFER, MPI_Allreduce(in, in, 2, MPI_INT, MPI_SUM, comm));
+    REFUSED(MPI_ERR_BUFFER, MPI_Allgather(in, 1, MPI_INT, NULL, 1, MPI_INT, comm));
+    REFUSED(MPI_ERR_ARG, MPI_Alltoallv(in, NULL, displs, MPI_INT, out, displs, displs, MPI_INT, comm));
+    REFUSED(MPI_ERR_TRUNCATE, MPI_Allgather(in, 2, MPI_INT, out, 1, MPI_INT, comm));
+    forwarded++;
+    CHECK(raised(MPI_Allreduce(in, out, 1, MPI_FLOAT, MPI_BAND, comm), MPI_ERR_OP, comm));
+    expect_output("allreduce: 1 forwarded .the standard does not define");
+    use_comm(comm, 1);
+    MPI_Type_commit(&uncommitted);
+    HANDLED(MPI_Bcast(in, 1, uncommitted, 0, comm));
+    MPI_Op_free(&op);
+    MPI_Type_free(&uncommitted);
+    MPI_Comm_free(&comm);
+}
+
+CASE(a_null_communicator_is_the_hosts_to_refuse)
+{
+    int class;
+    MPI_Comm_set_errhandler(MPI_COMM_WORLD, MPI_ERRORS_RETURN);
+    forwarded++;
+    MPI_Error_class(MPI_Barrier(MPI_COMM_NULL), &class);
+    CHECK(class == MPI_ERR_COMM);
+    MPI_Comm_set_errhandler(MPI_COMM_WORLD, MPI_ERRORS_ARE_FATAL);
+}
+
+CASE(a_fatal_error_says_what_is_wrong)
+{
+    int word = 0;
+    MPI_Bcast(&word, 1, MPI_INT, 99, MPI_COMM_WORLD);
+}
+
+/* The standard forbids these, but they work under Open MPI. */
+CASE(common_liberties_are_tolerated)
+{
+    int words[2 * MOST_RANKS], sum = 1;
+    memset(words, -1, sizeof words);
+    HANDLED(MPI_Gather(&world_rank, 1, MPI_INT, words, 2, MPI_INT, 0, MPI_COMM_WORLD));
+    CHECK(world_rank != 0 || (words[0] == 0 && words[1] == -1 && words[2] == 1));
+    HANDLED(MPI_Allreduce(&sum, &sum, 1, MPI_INT, MPI_SUM, MPI_COMM_WORLD));
+    CHECK(sum == world_size);
+    words[world_rank] = world_rank + 7;
+    HANDLED(MPI_Allgather(&words[world_rank], 1, MPI_INT, words, 1, MPI_INT, MPI_COMM_WORLD));
+    CHECK(words[0] == 7 && words[1] == 8);
+}
+
+/* Under LMNGR_CHECK=1. */
+CASE(disagreement_is_named)
+{
+    enum { WINDOW = 4 << 20 };
+    MPI_Comm comm = recording_comm();
+    bool odd = world_rank == world_size - 1;
+    int in = 0, out;
+    char *bytes = allocate(3 * WINDOW);
+    REFUSED(MPI_ERR_ARG, MPI_Allreduce(&in, &out, 1, MPI_INT, odd ? MPI_MAX : MPI_SUM, comm));
+    REFUSED(MPI_ERR_ARG, MPI_Bcast(&in, 1, MPI_INT, odd, comm));
+    REFUSED(MPI_ERR_ARG, MPI_Bcast(bytes, odd ? 3 * WINDOW : 2 * WINDOW, MPI_BYTE, 0, comm));
+    REFUSED(MPI_ERR_ARG, odd ? MPI_Barrier(comm) : MPI_Bcast(&in, 1, MPI_INT, 0, comm));
+    expect_output("^lmngr: allreduce: rank [0-9]+ passed MAX, rank 0 passed SUM");
+    use_comm(comm, 1);
+    free(bytes);
+    MPI_Comm_free(&comm);
+}

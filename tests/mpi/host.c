@@ -1,0 +1,268 @@
+/* Living with the host: what it must go on doing, and what is left to it. */
+#include "tests/mpi/trial.h"
+#include <sys/wait.h>
+#include <unistd.h>
+
+CASE(messages_move_during_a_barrier)
+{
+    enum { WORDS = 4 << 20 };
+    int *words = allocate(WORDS * sizeof *words), last = world_size - 1;
+    MPI_Request request = MPI_REQUEST_NULL;
+    words[WORDS - 1] = world_rank;
+    if (world_rank == 0)
+        MPI_Irecv(words, WORDS, MPI_INT, last, 0, MPI_COMM_WORLD, &request);
+    if (world_rank == last) {
+        usleep(20000);
+        MPI_Ssend(words, WORDS, MPI_INT, 0, 0, MPI_COMM_WORLD);
+    }
+    HANDLED(MPI_Barrier(MPI_COMM_WORLD));
+    MPI_Wait(&request, MPI_STATUS_IGNORE);
+    CHECK(world_rank != 0 || words[WORDS - 1] == last);
+    free(words);
+}
+
+CASE(one_sided_traffic_reaches_a_waiting_rank)
+{
+    long *counter, one = 1, before = 0;
+    MPI_Win window;
+    MPI_Alloc_mem(sizeof *counter, MPI_INFO_NULL, &counter);
+    *counter = 0;
+    MPI_Win_create(counter, sizeof *counter, sizeof *counter, MPI_INFO_NULL, MPI_COMM_WORLD, &window);
+    for (int i = 0; world_rank == 1 && i < 20; i++) {
+        MPI_Win_lock(MPI_LOCK_EXCLUSIVE, 0, 0, window);
+        MPI_Fetch_and_op(&one, &before, MPI_LONG, 0, 0, MPI_SUM, window);
+        MPI_Win_unlock(0, window);
+        CHECK(before == i);
+    }
+    HANDLED(MPI_Barrier(MPI_COMM_WORLD));
+    MPI_Win_free(&window);
+    CHECK(world_rank != 0 || *counter == 20);
+    MPI_Free_mem(counter);
+}
+
+/* The others finish the host's collective only if rank 0 does its part from inside our barrier. */
+CASE(non_blocking_collectives_move_during_a_barrier)
+{
+    enum { WORDS = 100000 };
+    static int words[WORDS];
+    words[WORDS - 1] = 1;
+    MPI_Request request;
+    FORWARDED(MPI_Iallreduce(MPI_IN_PLACE, words, WORDS, MPI_INT, MPI_SUM, MPI_COMM_WORLD, &request));
+    if (world_rank != 0)
+        MPI_Wait(&request, MPI_STATUS_IGNORE);
+    HANDLED(MPI_Barrier(MPI_COMM_WORLD));
+    MPI_Wait(&request, MPI_STATUS_IGNORE);
+    CHECK(words[WORDS - 1] == world_size);
+    expect_output("iallreduce: 1 forwarded .non-blocking");
+}
+
+#if MPI_VERSION < 4
+#include <mpi-ext.h>
+#define MPI_Alltoallw_init MPIX_Alltoallw_init
+#endif
+
+CASE(alltoallw_and_persistent_collectives_are_forwarded)
+{
+    int sent[MOST_RANKS], received[MOST_RANKS], ones[MOST_RANKS], places[MOST_RANKS];
+    MPI_Datatype types[MOST_RANKS];
+    for (int i = 0; i < world_size; i++)
+        sent[i] = world_rank * 100 + i, ones[i] = 1, places[i] = i * (int)sizeof(int), types[i] = MPI_INT;
+    FORWARDED(MPI_Alltoallw(sent, ones, places, types, received, ones, places, types, MPI_COMM_WORLD));
+    CHECK(received[1] == 100 + world_rank);
+    received[1] = -1;
+    MPI_Request request;
+    FORWARDED(MPI_Alltoallw_init(sent, ones, places, types, received, ones, places, types, MPI_COMM_WORLD,
+                                 MPI_INFO_NULL, &request));
+    MPI_Start(&request);
+    use_comm(MPI_COMM_WORLD, 1);
+    MPI_Wait(&request, MPI_STATUS_IGNORE);
+    MPI_Request_free(&request);
+    CHECK(received[1] == 100 + world_rank);
+    expect_output("alltoallw: 1 forwarded .a datatype for each rank");
+    expect_output("alltoallw_init: 1 forwarded .persistent");
+}
+
+CASE(neighbourhood_collectives_are_forwarded)
+{
+    MPI_Comm ring;
+    int neighbours[2];
+    MPI_Cart_create(MPI_COMM_WORLD, 1, &world_size, (int[]){1}, 0, &ring);
+    FORWARDED(MPI_Neighbor_allgather(&world_rank, 1, MPI_INT, neighbours, 1, MPI_INT, ring));
+    CHECK(neighbours[1] == (world_rank + 1) % world_size);
+    use_comm(ring, 2);
+    MPI_Comm_free(&ring);
+    expect_output("neighbor_allgather: 1 forwarded .neighbourhood");
+}
+
+CASE(intercommunicators_are_forwarded)
+{
+    MPI_Comm half, inter, merged;
+    int side = world_rank % 2, one = 1, others = 0, remote_size;
+    MPI_Comm_split(MPI_COMM_WORLD, side, 0, &half);
+    MPI_Intercomm_create(half, 0, MPI_COMM_WORLD, !side, 5, &inter);
+    MPI_Comm_remote_size(inter, &remote_size);
+    FORWARDED(MPI_Allreduce(&one, &others, 1, MPI_INT, MPI_SUM, inter));
+    CHECK(others == remote_size);
+    int word = world_rank == 0 ? 42 : 0;
+    FORWARDED(MPI_Bcast(&word, 1, MPI_INT, side ? 0 : world_rank == 0 ? MPI_ROOT : MPI_PROC_NULL, inter));
+    CHECK(!side || word == 42);
+    MPI_Intercomm_merge(inter, !side, &merged);
+    use_comm(merged, 3);
+    MPI_Comm_free(&merged);
+    MPI_Comm_free(&inter);
+    MPI_Comm_free(&half);
+    expect_output("bcast: 1 forwarded .intercommunicator");
+}
+
+static void sum_with_other_world(MPI_Comm inter, int high)
+{
+    MPI_Comm merged;
+    int sum = 1, size;
+    MPI_Intercomm_merge(inter, high, &merged);
+    MPI_Comm_size(merged, &size);
+    FORWARDED(MPI_Allreduce(MPI_IN_PLACE, &sum, 1, MPI_INT, MPI_SUM, merged));
+    CHECK(sum == size && size > world_size);
+    use_comm(MPI_COMM_WORLD, 4);
+    MPI_Comm_free(&merged);
+    MPI_Comm_disconnect(&inter);
+}
+
+CASE(spawned_ranks_are_forwarded)
+{
+    MPI_Comm inter;
+    MPI_Comm_get_parent(&inter);
+    bool is_child = inter != MPI_COMM_NULL;
+    if (!is_child)
+        MPI_Comm_spawn(program_path, (char *[]){"spawned_ranks_are_forwarded", NULL}, 1, MPI_INFO_NULL, 0,
+                       MPI_COMM_WORLD, &inter, MPI_ERRCODES_IGNORE);
+    sum_with_other_world(inter, is_child);
+    if (is_child)
+        exit(MPI_Finalize());
+    expect_output("allreduce: 1 forwarded .communicator with spawned");
+}
+
+static int sum_on_deletion(MPI_Comm comm, int key, void *at_finalize, void *unused)
+{
+    (void)key, (void)unused;
+    int sum = 1;
+    if (at_finalize) {
+        use_comm(MPI_COMM_WORLD, 5);
+        use_comm(MPI_COMM_SELF, 5);
+        return MPI_SUCCESS;
+    }
+    FORWARDED(MPI_Allreduce(MPI_IN_PLACE, &sum, 1, MPI_INT, MPI_SUM, comm));
+    CHECK(sum == world_size);
+    return MPI_SUCCESS;
+}
+
+/* Rank 0's attribute is older than ours and the others' are newer, so the host deletes them in different orders. */
+CASE(attribute_callbacks_may_call_collectives)
+{
+    int key;
+    MPI_Comm comm;
+    MPI_Comm_create_keyval(MPI_COMM_NULL_COPY_FN, sum_on_deletion, &key, NULL);
+    MPI_Comm_dup(MPI_COMM_WORLD, &comm);
+    if (world_rank == 0)
+        MPI_Comm_set_attr(comm, key, NULL);
+    use_comm(comm, 6);
+    if (world_rank != 0)
+        MPI_Comm_set_attr(comm, key, NULL);
+    MPI_Comm_free(&comm);
+    MPI_Comm_set_attr(MPI_COMM_SELF, key, &world_rank);
+    MPI_Comm_free_keyval(&key);
+    expect_output("allreduce: 1 forwarded .the communicator is being freed");
+}
+
+/* Hosts give a freed handle to the next communicator, which here has other ranks or another order. */
+CASE(handles_may_be_reused)
+{
+    for (int round = 0; round < 6; round++) {
+        MPI_Comm comm;
+        MPI_Comm_split(MPI_COMM_WORLD, round % 3 == 2 ? world_rank : 0, round % 3 ? -world_rank : 0, &comm);
+        use_comm(comm, (uint64_t)round);
+        (round < 3 ? MPI_Comm_free : MPI_Comm_disconnect)(&comm);
+    }
+}
+
+/* The host's own collectives inside MPI-IO may come back to us, so their number is not known. */
+CASE(collective_io)
+{
+    enum { WORDS = 50000 };
+    static int words[WORDS];
+    char path[64];
+    snprintf(path, sizeof path, "collective-io-%d.tmp", getpid());
+    HANDLED(MPI_Bcast(path, sizeof path, MPI_CHAR, 0, MPI_COMM_WORLD));
+    MPI_File file;
+    MPI_Datatype column;
+    MPI_Type_create_resized(MPI_INT, 0, world_size * (MPI_Aint)sizeof(int), &column);
+    MPI_Type_commit(&column);
+    CHECK(MPI_File_open(MPI_COMM_WORLD, path, MPI_MODE_CREATE | MPI_MODE_RDWR | MPI_MODE_DELETE_ON_CLOSE, MPI_INFO_NULL,
+                        &file) == MPI_SUCCESS);
+    MPI_File_set_view(file, world_rank * (MPI_Offset)sizeof(int), MPI_INT, column, "native", MPI_INFO_NULL);
+    for (int i = 0; i < WORDS; i++)
+        words[i] = i * world_size + world_rank;
+    CHECK(MPI_File_write_all(file, words, WORDS, MPI_INT, MPI_STATUS_IGNORE) == MPI_SUCCESS);
+    MPI_File_sync(file);
+    HANDLED(MPI_Barrier(MPI_COMM_WORLD));
+    MPI_File_set_view(file, 0, MPI_INT, MPI_INT, "native", MPI_INFO_NULL);
+    CHECK(MPI_File_read_at_all(file, 0, words, WORDS, MPI_INT, MPI_STATUS_IGNORE) == MPI_SUCCESS);
+    for (int i = 0; i < WORDS; i++)
+        CHECK(words[i] == i);
+    MPI_File_close(&file);
+    MPI_Type_free(&column);
+    expect_output("^lmngr: handled [1-9]");
+}
+
+static bool is_shared_mapping(const void *address)
+{
+    FILE *maps = fopen("/proc/self/maps", "r");
+    CHECK(maps);
+    bool shared = false;
+    for (char line[512], *next; fgets(line, sizeof line, maps);) {
+        uintptr_t start = strtoull(line, &next, 16), end = strtoull(next + 1, &next, 16);
+        shared |= (uintptr_t)address - start < end - start && next[4] == 's';
+    }
+    fclose(maps);
+    return shared;
+}
+
+CASE(allocated_memory_is_shared_but_not_with_children)
+{
+    enum { WORDS = 1 << 20 };
+    int *send, *recv, status;
+    CHECK(MPI_Alloc_mem(WORDS * sizeof(int), MPI_INFO_NULL, &send) == MPI_SUCCESS);
+    CHECK(MPI_Alloc_mem(WORDS * sizeof(int), MPI_INFO_NULL, &recv) == MPI_SUCCESS);
+    CHECK(is_shared_mapping(send));
+    for (int i = 0; i < WORDS; i++)
+        send[i] = i + world_rank;
+    pid_t child = fork();
+    if (child == 0) {
+        bool inherited = send[5] == 5 + world_rank;
+        send[5] = -1;
+        _exit(!inherited);
+    }
+    CHECK(waitpid(child, &status, 0) == child && status == 0);
+    HANDLED(MPI_Allreduce(send, recv, WORDS, MPI_INT, MPI_MAX, MPI_COMM_WORLD));
+    for (int i = 0; i < WORDS; i++)
+        CHECK(recv[i] == i + world_size - 1);
+    CHECK(MPI_Free_mem(send) == MPI_SUCCESS && MPI_Free_mem(recv) == MPI_SUCCESS);
+}
+
+CASE(allocation_hints_are_honoured_or_left_to_the_host)
+{
+    MPI_Info info;
+    void *aligned[2], *hosts, *empty;
+    MPI_Info_create(&info);
+    MPI_Info_set(info, "mpi_minimum_memory_alignment", "65536");
+    for (int i = 0; i < 2; i++)
+        CHECK(MPI_Alloc_mem(100, info, &aligned[i]) == MPI_SUCCESS && (uintptr_t)aligned[i] % 65536 == 0);
+    MPI_Info_set(info, "a_hint_for_the_host", "1");
+    CHECK(MPI_Alloc_mem(100, info, &hosts) == MPI_SUCCESS && !is_shared_mapping(hosts));
+    CHECK(MPI_Alloc_mem(0, MPI_INFO_NULL, &empty) == MPI_SUCCESS);
+    CHECK(MPI_Free_mem(hosts) == MPI_SUCCESS && MPI_Free_mem(empty) == MPI_SUCCESS);
+    CHECK(MPI_Free_mem(aligned[0]) == MPI_SUCCESS && MPI_Free_mem(aligned[1]) == MPI_SUCCESS);
+    MPI_Info_free(&info);
+    MPI_Comm_set_errhandler(MPI_COMM_WORLD, MPI_ERRORS_RETURN);
+    CHECK(MPI_Free_mem(aligned[0]) == MPI_ERR_BASE);
+    MPI_Comm_set_errhandler(MPI_COMM_WORLD, MPI_ERRORS_ARE_FATAL);
+}

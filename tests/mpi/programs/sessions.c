@@ -1,0 +1,39 @@
+/* Uses a session's communicator. With an argument it also calls MPI_Init, and uses the world in between. */
+#include <mpi.h>
+#include <stdlib.h>
+
+static void count_ranks(MPI_Comm comm)
+{
+    int sum = 1, size;
+    MPI_Comm_size(comm, &size);
+    MPI_Allreduce(MPI_IN_PLACE, &sum, 1, MPI_INT, MPI_SUM, comm);
+    if (sum != size)
+        exit(EXIT_FAILURE);
+}
+
+int main(int argc, char **argv)
+{
+#if MPI_VERSION >= 4
+    MPI_Session session;
+    MPI_Group group;
+    MPI_Comm comm, copy;
+    if (argc > 1)
+        MPI_Init(&argc, &argv);
+    MPI_Session_init(MPI_INFO_NULL, MPI_ERRORS_ARE_FATAL, &session);
+    MPI_Group_from_session_pset(session, "mpi://WORLD", &group);
+    MPI_Comm_create_from_group(group, "lmngr.test", MPI_INFO_NULL, MPI_ERRORS_ARE_FATAL, &comm);
+    MPI_Group_free(&group);
+    count_ranks(comm);
+    if (argc > 1)
+        count_ranks(MPI_COMM_WORLD);
+    MPI_Comm_dup(comm, &copy);
+    count_ranks(copy);
+    MPI_Comm_free(&copy);
+    MPI_Comm_free(&comm);
+    MPI_Session_finalize(&session);
+    return argc > 1 ? MPI_Finalize() : EXIT_SUCCESS;
+#else
+    (void)argc, (void)argv, (void)count_ranks;
+    return EXIT_FAILURE;
+#endif
+}

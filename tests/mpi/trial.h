@@ -1,0 +1,34 @@
+/* One collective on 32-bit words, in which each rank describes its buffers in a way of its own. Every word of every
+ * buffer, gaps included, is compared with what scalar code says. */
+#ifndef TESTS_MPI_TRIAL_H
+#define TESTS_MPI_TRIAL_H
+
+#include "tests/mpi/harness.h"
+#include <lmngr/coll.h>
+
+enum { MOST_RANKS = 16, GRAIN = 6 };
+
+/* How a buffer is described. Those from CONTIGUOUS on need blocks that are multiples of GRAIN. */
+enum style { PLAIN, STRIDED, BACKWARDS, FROM_BOTTOM, CONTIGUOUS, VECTOR, PERMUTED, ONE_ELEMENT, STYLES, ANY_STYLE };
+
+/* The same on all ranks, but for `style`. */
+struct trial {
+    lmcoll_collective collective;
+    MPI_Comm comm;
+    int root;
+    bool in_place;
+    int words; /* in a block; the v-forms vary it from nothing to this */
+    bool user_op;
+    enum style style;
+    uint64_t seed;
+};
+
+void run_trial(const struct trial *trial);
+
+/* A trial of up to `most_words`, drawn from a state that the communicator's ranks share. */
+struct trial random_trial(uint64_t *state, MPI_Comm comm, int most_words);
+
+/* An allreduce and a broadcast, which only the right team gets right. */
+void use_comm(MPI_Comm comm, uint64_t seed);
+
+#endif
