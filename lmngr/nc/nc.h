@@ -28,6 +28,10 @@ void lmi_nc_drop(lmngr_nc *nc);
 /* Destroys the context now, or else when its last user lets go, on that user's thread. */
 LMI_SHARED void lmi_nc_abandon(lmngr_nc *nc);
 
+/* Makes a verbs context free its protection domain and close its device when it is destroyed. Needs LMNGR_WITH_VERBS.
+ */
+LMI_SHARED void lmi_nc_own_domain(lmngr_nc *nc);
+
 /* What registering `len` bytes takes from the pinned budget: 0 for a context that pins nothing. */
 size_t lmi_nc_pinned_cost(const lmngr_nc *nc, size_t len);
 

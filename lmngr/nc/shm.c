@@ -20,8 +20,10 @@ struct region {
     int fd;
 };
 
-/* Held to change the table, and so across starting and stopping the server. Taken before `lock`. */
+/* Held to change the table, and so across starting and stopping the server. Locks nest in this order. */
 static pthread_mutex_t change_lock = PTHREAD_MUTEX_INITIALIZER;
+/* Held while the server has a client or changes its sockets, so that a fork copies neither halfway. */
+static pthread_mutex_t serving = PTHREAD_MUTEX_INITIALIZER;
 /* Guards what follows, and is never held across a wait. */
 static pthread_rwlock_t lock = PTHREAD_RWLOCK_WRITER_NONRECURSIVE_INITIALIZER_NP;
 static struct region *regions; /* by start */
@@ -82,13 +84,14 @@ static bool serve_one(void)
     return healthy;
 }
 
-/* Once it runs, only this thread changes the sockets. It does so under the read lock, which keeps out forks. */
+/* Once it runs, only this thread changes the sockets. */
 static void *serve(void *unused)
 {
     (void)unused;
     pthread_setname_np(pthread_self(), "lmngr-shm");
     for (unsigned failures = 0; listener >= 0;) {
         poll(&(struct pollfd){.fd = listener, .events = POLLIN}, 1, -1);
+        pthread_mutex_lock(&serving);
         pthread_rwlock_rdlock(&lock);
         bool stop = count == 0;
         failures = stop || serve_one() ? 0 : failures + 1;
@@ -99,6 +102,7 @@ static void *serve(void *unused)
             failures = 0;
         }
         pthread_rwlock_unlock(&lock);
+        pthread_mutex_unlock(&serving);
         if (stop)
             break;
         if (failures > 0)
@@ -219,20 +223,32 @@ static int shm_dereg(void *arg, void *handle)
     return 0;
 }
 
-/* The child is a new owner with no regions. A write lock cannot be released by another thread id, so it is remade. */
+static void before_fork(void)
+{
+    pthread_mutex_lock(&change_lock);
+    pthread_mutex_lock(&serving);
+}
+
+static void after_fork(void)
+{
+    pthread_mutex_unlock(&serving);
+    pthread_mutex_unlock(&change_lock);
+}
+
+/* The child is a new owner, with no regions and none of the parent's readers. */
 static void start_afresh(void)
 {
     close_sockets();
     count = 0;
     owner[0] = owner[1] = 0;
     lock = (pthread_rwlock_t)PTHREAD_RWLOCK_WRITER_NONRECURSIVE_INITIALIZER_NP;
-    pthread_mutex_unlock(&change_lock);
+    after_fork();
 }
 
 /* Early, so that a fork takes these locks after those of the layers above. */
 __attribute__((constructor(101))) static void watch_forks(void)
 {
-    pthread_atfork(lock_all, unlock_all, start_afresh);
+    pthread_atfork(before_fork, after_fork, start_afresh);
 }
 
 lmngr_status lmngr_nc_create_shm(lmngr_nc **nc)

@@ -10,7 +10,7 @@ enum { MOST_DEVICES = 256 };
 struct domain {
     struct ibv_pd *pd;
     unsigned extra_access;
-    bool owned; /* we opened the device */
+    bool owned; /* the domain and its device go with the context */
 };
 
 static int verbs_reg(void *arg, const lmngr_region *region, void **handle)
@@ -98,6 +98,11 @@ lmngr_status lmngr_nc_from_pd(struct ibv_pd *pd, lmngr_nc **nc)
 struct ibv_pd *lmngr_nc_pd(const lmngr_nc *nc)
 {
     return nc && nc->ops.reg == verbs_reg ? ((const struct domain *)nc->arg)->pd : NULL;
+}
+
+void lmi_nc_own_domain(lmngr_nc *nc)
+{
+    ((struct domain *)nc->arg)->owned = true;
 }
 
 /* ---- Opening every device ---- */

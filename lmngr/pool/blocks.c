@@ -151,7 +151,7 @@ static lmngr_status wait_for_block(lmngr_pool *pool, uint64_t timeout_ms, lmngr_
 static lmngr_status find_blocks(lmngr_pool *pool, lmngr_block **blocks, size_t count, const uint64_t *timeout_ms)
 {
     lmngr_status status = lmngr_init(pool);
-    if (status != LMNGR_OK)
+    if (status != LMNGR_OK || (status = lmi_pool_check_memory(pool)) != LMNGR_OK)
         return status;
     if (count > pool->shape.most)
         return LMI_FAIL(LMNGR_ERR_LIMIT, "%zu blocks were asked for, but the pool can have only %zu; raise its cap",

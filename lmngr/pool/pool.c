@@ -17,6 +17,16 @@ lmngr_status lmi_pool_check(const lmngr_pool *pool, const char *call)
     return LMNGR_OK;
 }
 
+lmngr_status lmi_pool_check_memory(const lmngr_pool *pool)
+{
+    if (pool->watch && lmngr_watch_released(pool->watch))
+        return LMI_FAIL(LMNGR_ERR_STATE,
+                        "the pool's memory at %p was unmapped or purged, so its registrations are stale; "
+                        "destroy the pool and make another",
+                        (void *)pool->memory.base);
+    return LMNGR_OK;
+}
+
 lmngr_status lmngr_create(const lmngr_params *params, lmngr_pool **pool)
 {
     if (!pool)
@@ -31,7 +41,8 @@ lmngr_status lmngr_create(const lmngr_params *params, lmngr_pool **pool)
         return status;
     }
     made->quick_epoch = made->epoch = LMI_FIRST_EPOCH;
-    made->careful = made->poison = lmi_poison_wanted();
+    made->poison = lmi_poison_wanted();
+    made->careful = made->poison || made->plan.given.addr;
     made->memory.fd = -1;
     pthread_mutex_init(&made->admin, NULL);
     pthread_mutex_init(&made->lock, NULL);
@@ -87,6 +98,9 @@ static lmngr_status map_tables(lmngr_pool *pool)
 
 static void unmap_all(lmngr_pool *pool)
 {
+    if (pool->watch)
+        lmngr_watch_destroy(pool->watch);
+    pool->watch = NULL;
     if (pool->poison && pool->memory.base)
         lmi_unpoison(pool->memory.base, lmi_max(pool->poisoned_bytes, pool->reach * pool->shape.stride));
     pool->poisoned_bytes = 0;
@@ -107,6 +121,9 @@ static lmngr_status build(lmngr_pool *pool)
         (status = lmi_memory_map(&pool->memory, &pool->plan, shape->most * shape->stride, shape->alignment)) !=
             LMNGR_OK)
         return status;
+    /* Memory that cannot be watched is taken on trust. */
+    if (pool->memory.given)
+        (void)lmngr_watch_create(pool->memory.base, pool->memory.len, NULL, NULL, &pool->watch);
     pool->absent_chunks = lmi_chunk_count(shape);
     return lmi_chunk_add(pool, 0);
 }

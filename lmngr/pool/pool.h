@@ -63,7 +63,7 @@ struct lmngr_pool {
     /* Read by every alloc and free. */
     _Atomic uint64_t epoch;
     _Atomic uint64_t quick_epoch; /* a block of this epoch may be stashed; LMI_NO_EPOCH sends all to the list */
-    bool careful;                 /* blocks are poisoned, or the memory is watched */
+    bool careful;                 /* every alloc needs more than the short path does */
     bool poison;
     bool inherited; /* this is a forked child, which has none of the memory */
     atomic_bool ready;
@@ -73,6 +73,7 @@ struct lmngr_pool {
     struct lmi_memory_plan plan;
     struct lmi_shape shape;
     struct lmi_memory memory;
+    lmngr_watch *watch; /* on the caller's memory, where that can be watched */
     lmngr_block *descriptors;
     uint8_t *spoiled; /* a bit for each block that a context failed to deregister; written under both locks */
 
@@ -135,6 +136,9 @@ static inline bool lmi_is_spoiled(const lmngr_pool *pool, size_t index)
 
 /* pool.c. Fails for NULL, and in a forked child. */
 lmngr_status lmi_pool_check(const lmngr_pool *pool, const char *call);
+
+/* Fails once the caller has released the memory of a pool that is ready. */
+lmngr_status lmi_pool_check_memory(const lmngr_pool *pool);
 
 /* settings.c */
 lmngr_status lmi_pool_configure(lmngr_pool *pool, const lmngr_params *theirs);

@@ -3,6 +3,7 @@
 #include "lmngr/core/options.h"
 #include "lmngr/core/process.h"
 #include "lmngr/pool/pool.h"
+#include "lmngr/rcache/reclaim.h"
 #include <stdio.h>
 #include <stdlib.h>
 
@@ -175,6 +176,15 @@ static void plan_batch(struct batch *batch, struct lmi_binding *const *bindings,
     }
 }
 
+/* Idle entries of registration caches give way to a pool. */
+static lmngr_status make_room(const lmngr_pool *pool, size_t cost)
+{
+    lmngr_status status;
+    while ((status = lmi_budget_check(pool->pinned_bytes, cost)) == LMNGR_ERR_EXHAUSTED && lmi_rcache_reclaim())
+        ;
+    return status;
+}
+
 static lmngr_status register_all(lmngr_pool *pool, struct lmi_binding *const *bindings, size_t count, size_t from,
                                  size_t to)
 {
@@ -184,7 +194,8 @@ static lmngr_status register_all(lmngr_pool *pool, struct lmi_binding *const *bi
         return LMNGR_OK;
     size_t most_threads;
     lmngr_status status = lmi_option(LMI_OPT_REG_THREADS, &most_threads);
-    if (status != LMNGR_OK || (status = lmi_budget_check(pool->pinned_bytes, batch.cost)) != LMNGR_OK)
+    if (status != LMNGR_OK || (status = lmi_pool_check_memory(pool)) != LMNGR_OK ||
+        (status = make_room(pool, batch.cost)) != LMNGR_OK)
         return status;
     if (!(batch.pieces = calloc(batch.count, sizeof *batch.pieces)))
         return LMI_FAIL(LMNGR_ERR_NOMEM, "no memory to plan %zu registrations", batch.count);

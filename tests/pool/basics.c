@@ -208,6 +208,22 @@ Test(basics, a_pool_can_use_the_callers_memory)
     free(memory);
 }
 
+Test(basics, a_pool_whose_memory_was_released_lends_no_more)
+{
+    char *memory = mmap(NULL, MIB, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+    lmngr_watch *watch;
+    if (lmngr_watch_create(memory, MIB, NULL, NULL, &watch) != LMNGR_OK)
+        cr_skip_test("%s", lmngr_last_error());
+    OK(lmngr_watch_destroy(watch));
+    lmngr_pool *pool = MAKE_POOL(.memory = &(lmngr_region){sizeof(lmngr_region), memory, MIB, .fd = -1});
+    lmngr_block *held = take(pool), *block;
+    OK(lmngr_free(take(pool)));
+    CHECK(madvise(memory + MIB / 2, MIB / 2, MADV_DONTNEED) == 0);
+    FAILS(LMNGR_ERR_STATE, lmngr_alloc(pool, &block), "stale");
+    OK(lmngr_free(held));
+    OK(lmngr_destroy(pool));
+}
+
 struct inheritance {
     lmngr_pool *pool, *unused_pool;
     lmngr_block *block;

@@ -4,6 +4,7 @@
 #include <lmngr/shm.h>
 #include <stdio.h>
 #include <stdlib.h>
+#include <sys/mman.h>
 #include <sys/resource.h>
 
 Test(limits, the_lock_limit_error_gives_the_limit_the_need_and_the_remedy)
@@ -48,6 +49,27 @@ Test(limits, pools_share_one_budget_and_stop_growing_at_it)
     OK(lmngr_free(first));
     OK(lmngr_destroy(growing));
     OK(lmngr_destroy(other));
+    mock_end(&mock);
+}
+
+Test(limits, idle_cache_entries_give_way_to_a_pool)
+{
+    setenv("LMNGR_MAX_PINNED", "64k", 1);
+    struct mock mock;
+    mock_start(&mock, 0, PINS);
+    lmngr_rcache *cache;
+    lmngr_reg *reg;
+    char *buffer = mmap(NULL, 100, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+    OK(lmngr_rcache_create(NULL, &cache));
+    OK(lmngr_rcache_append_nc(cache, mock.nc));
+    OK(lmngr_rcache_get(cache, buffer, 100, LMNGR_ACCESS_READ, &reg));
+    lmngr_pool *pool = MAKE_POOL(.list_size = 1);
+    OK(lmngr_append_nc(pool, mock.nc));
+    GIVES(LMNGR_ERR_EXHAUSTED, lmngr_init(pool));
+    lmngr_rcache_put(reg);
+    OK(lmngr_init(pool));
+    OK(lmngr_destroy(pool));
+    OK(lmngr_rcache_destroy(cache));
     mock_end(&mock);
 }
 

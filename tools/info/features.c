@@ -4,8 +4,6 @@
 #include "tools/info/sections.h"
 #include "tools/info/writer.h"
 #include <errno.h>
-#include <fcntl.h>
-#include <linux/userfaultfd.h>
 #include <lmngr/shm.h>
 #include <lmngr/uring.h>
 #include <lmngr/verbs.h>
@@ -13,7 +11,6 @@
 #include <stdio.h>
 #include <string.h>
 #include <sys/mman.h>
-#include <sys/syscall.h>
 #include <sys/uio.h>
 #include <sys/wait.h>
 #include <unistd.h>
@@ -78,11 +75,17 @@ static lmngr_status try_uring(void)
     return status == LMNGR_OK ? try_pool((lmngr_params){0}, nc, NULL) : status;
 }
 
+static char *map_private(size_t len)
+{
+    char *range = mmap(NULL, len, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+    return range == MAP_FAILED ? LMI_FAIL(NULL, "mmap: %m") : range;
+}
+
 static lmngr_status try_monitor(void)
 {
-    if (syscall(SYS_userfaultfd, O_CLOEXEC | UFFD_USER_MODE_ONLY) < 0)
-        return LMI_FAIL(LMNGR_ERR_SYSTEM, "userfaultfd: %m");
-    return LMNGR_OK;
+    lmngr_watch *watch;
+    char *range = map_private(1);
+    return range ? lmngr_watch_create(range, 1, NULL, NULL, &watch) : LMNGR_ERR_NOMEM;
 }
 
 /* Reading the parent is refused wherever one rank's reading another would be. */
@@ -102,9 +105,9 @@ static lmngr_status try_huge_pages(void)
 
 static lmngr_status try_collapse(void)
 {
-    char *range = mmap(NULL, 2 * HUGE_PAGE, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
-    if (range == MAP_FAILED)
-        return LMI_FAIL(LMNGR_ERR_NOMEM, "mmap: %m");
+    char *range = map_private(2 * HUGE_PAGE);
+    if (!range)
+        return LMNGR_ERR_NOMEM;
     char *page = memset((char *)lmi_align_up((uintptr_t)range, HUGE_PAGE), 1, HUGE_PAGE);
     return madvise(page, HUGE_PAGE, MADV_COLLAPSE) == 0 ? LMNGR_OK : LMI_FAIL(LMNGR_ERR_SYSTEM, "MADV_COLLAPSE: %m");
 }
@@ -128,7 +131,7 @@ static const struct feature {
      "Only io_uring contexts need it. Use Linux 5.13 or later, set kernel.io_uring_disabled=0, and allow io_uring's "
      "calls in a container's seccomp profile."},
     {"userfaultfd", try_monitor,
-     "Without it, users' buffers are registered afresh each time. Use Linux 5.11 or later, leave LMNGR_MONITOR on, and "
+     "Without it, users' buffers are registered afresh each time. Use Linux 5.15 or later, leave LMNGR_MONITOR on, and "
      "allow userfaultfd in a container's seccomp profile."},
     {"process_vm_readv", try_single_copy,
      "Without it, large messages are copied twice within a node. Set kernel.yama.ptrace_scope=0 or "
