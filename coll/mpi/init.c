@@ -1,5 +1,6 @@
 /* Starting with MPI_Init and stopping with MPI_Finalize. */
 #include "coll/mpi/call.h"
+#include "coll/mpi/memory.h"
 #include "coll/mpi/network.h"
 #include "lmngr/core/budget.h"
 #include "lmngr/core/options.h"
@@ -90,6 +91,8 @@ static int start_after(int host_code)
         explain_forwarding();
     dropin_types_start();
     dropin_calls_start();
+    if (team)
+        dropin_memory_start();
     dropin_comms_start(team, reason);
     stop_at_finalize();
     return MPI_SUCCESS;

@@ -123,12 +123,13 @@ static void copy_elements(struct cursor *cursor, const struct dropin_layout *lay
                           size_t len)
 {
     if (skip >= layout->size) {
+        /* NOLINTNEXTLINE(clang-analyzer-core.DivideZero): a layout that has bytes to copy is not empty. */
         origin += skip / layout->size * (uintptr_t)layout->extent;
         skip %= layout->size;
     }
     while (len > 0) {
         size_t count = 1, bytes = lmi_min(len, layout->size - skip);
-        if (bytes > 0 && bytes == layout->size && dropin_layout_is_flat(layout, 1)) {
+        if (bytes == layout->size && dropin_layout_is_flat(layout, 1)) {
             count = len / bytes;
             copy_runs(cursor, origin + (uintptr_t)layout->parts[0].offset, layout->extent, bytes, count);
         } else {

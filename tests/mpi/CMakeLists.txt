@@ -85,7 +85,7 @@ foreach(mpi ${LMNGR_MPIS})
   mpi_test(windows 3 COMMAND ${run} ${cases} blocks_beyond_a_window)
   mpi_test(linked 2 LABELS asan ENVIRONMENT TEST_TYPES=300 TEST_SEED=2
            COMMAND ${linked} ${values} ${errors} random_datatypes handles_may_be_reused)
-  mpi_test(beside-the-host 3 COMMAND ${run} ${cases} ${beside_the_host} ${errors})
+  mpi_test(beside-the-host 3 COMMAND ${run} ${cases} ${beside_the_host} ${errors} ${allocation})
   mpi_test(threads 2 ENVIRONMENT TEST_THREADS=1 COMMAND ${run} ${cases} threads_on_different_communicators)
   mpi_test(io 2 ENVIRONMENT TEST_UNCOUNTED=1 COMMAND ${run} ${cases} collective_io)
   mpi_test(huge 2 COMMAND ${run} ${cases} totals_beyond_two_gibibytes)
