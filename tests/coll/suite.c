@@ -1,5 +1,5 @@
 /* All collectives against scalar code, on any layout and over whatever LMNGR_TRANSPORTS allows. */
-#include "harness/mix.h"
+#include "harness/soak.h"
 
 #include <getopt.h>
 #include <stdio.h>
@@ -20,18 +20,19 @@ static const char usage[] =
     "  --heap             no buffer comes from a shared allocator\n"
     "  --algorithms       jobs that between them force every algorithm\n"
     "  --sweep N          N jobs, from the seed on, that draw their own size, layout and options\n"
+    "  --soak SECONDS     last so long too, stop and resume ranks, and require flat memory and descriptors\n"
     "  --verbose          rank 0 prints the team's notes\n";
 
 static struct {
-    size_t rounds, bytes, sweep;
+    size_t rounds, bytes, sweep, seconds;
     int fewest, most;
-    bool heap, algorithms, verbose;
+    bool heap, algorithms, soak, verbose;
 } plan = {.rounds = 100, .bytes = 2500000, .fewest = 4, .most = 4};
 
 static const char *const orders[] = {"block", "cyclic", "shuffled", NULL};
 static const char *const bindings[] = {"none", "packed", "scattered", "mixed", NULL};
 
-static void run_mix(struct rank *self)
+static void run_rank(struct rank *self)
 {
     lmcoll_team *team = rank_join(self);
     lmcoll_team_info info = {.struct_size = sizeof info};
@@ -40,7 +41,9 @@ static void run_mix(struct rank *self)
         printf("%d nodes, %d levels, transports %s\n%s", info.nodes, info.levels, info.transports, info.notes);
     struct mix mix;
     mix_open(&mix, self, team, plan.bytes, !plan.heap);
-    for (size_t round = 0; round < plan.rounds; round++)
+    if (plan.soak)
+        soak_run(&mix, plan.rounds, plan.seconds);
+    for (size_t round = 0; round < plan.rounds && !plan.soak; round++)
         mix_round(&mix);
     mix_close(&mix);
 }
@@ -56,7 +59,7 @@ static void run(const struct job *job)
            bindings[job->layout.binding], (unsigned long long)job->seed, plan.rounds, plan.bytes,
            job->threads ? " --threads" : "", job->synchronous ? " --synchronous" : "", job->delays ? " --delays" : "",
            plan.heap ? " --heap" : "");
-    job_run(job, run_mix);
+    job_run(job, run_rank);
 }
 
 enum { MOST_METHODS = 16 };
@@ -145,28 +148,49 @@ static int find_word(const char *const *words, const char *word)
     fail_at(__FILE__, __LINE__, "\"%s\" is unknown\n%s", word, usage);
 }
 
-static void read_option(int letter, struct job *job)
+static void read_value(int letter, char *text, struct job *job)
 {
-    char *rest = NULL;
-    size_t number = optarg ? strtoull(optarg, &rest, 10) : 0;
-    if (letter == 'n' && rest) {
+    char *rest;
+    size_t number = strtoull(text, &rest, 10);
+    switch (letter) {
+    case 'n':
         plan.fewest = (int)number;
         plan.most = *rest == '-' ? (int)strtol(rest + 1, NULL, 10) : plan.fewest;
+        break;
+    case 'N':
+        job->layout.nodes = text;
+        break;
+    case 'o':
+        job->layout.order = (enum order)find_word(orders, text);
+        break;
+    case 'b':
+        job->layout.binding = (enum binding)find_word(bindings, text);
+        break;
+    case 's':
+        job->seed = number;
+        break;
+    case 'k':
+        plan.soak = true;
+        plan.seconds = number;
+        job->limit_s = (unsigned)number + JOB_LIMIT_S;
+        job->watch = soak_interrupt;
+        break;
+    default:
+        *(letter == 'r' ? &plan.rounds : letter == 'B' ? &plan.bytes : &plan.sweep) = number;
     }
-    job->layout.nodes = letter == 'N' ? optarg : job->layout.nodes;
-    job->layout.order = letter == 'o' && optarg ? (enum order)find_word(orders, optarg) : job->layout.order;
-    job->layout.binding = letter == 'b' && optarg ? (enum binding)find_word(bindings, optarg) : job->layout.binding;
-    job->seed = letter == 's' ? number : job->seed;
-    plan.rounds = letter == 'r' ? number : plan.rounds;
-    plan.bytes = letter == 'B' ? number : plan.bytes;
-    plan.sweep = letter == 'w' ? number : plan.sweep;
+}
+
+static void read_option(int letter, struct job *job)
+{
+    REQUIRE(letter != '?', "%s", usage);
+    if (optarg)
+        read_value(letter, optarg, job);
     job->threads |= letter == 't';
     job->synchronous |= letter == 'y';
     job->delays |= letter == 'd';
     plan.heap |= letter == 'h';
     plan.algorithms |= letter == 'a';
     plan.verbose |= letter == 'v';
-    REQUIRE(letter != '?', "%s", usage);
 }
 
 int main(int argc, char **argv)
@@ -175,7 +199,7 @@ int main(int argc, char **argv)
         {"ranks", 1, 0, 'n'},       {"nodes", 1, 0, 'N'},   {"order", 1, 0, 'o'}, {"bind", 1, 0, 'b'},
         {"seed", 1, 0, 's'},        {"rounds", 1, 0, 'r'},  {"bytes", 1, 0, 'B'}, {"sweep", 1, 0, 'w'},
         {"threads", 0, 0, 't'},     {"delays", 0, 0, 'd'},  {"heap", 0, 0, 'h'},  {"algorithms", 0, 0, 'a'},
-        {"synchronous", 0, 0, 'y'}, {"verbose", 0, 0, 'v'}, {0, 0, 0, 0}};
+        {"synchronous", 0, 0, 'y'}, {"verbose", 0, 0, 'v'}, {"soak", 1, 0, 'k'},  {0, 0, 0, 0}};
     struct job job = {.seed = 1};
     for (int letter; (letter = getopt_long(argc, argv, "", options, NULL)) != -1;)
         read_option(letter, &job);

@@ -116,7 +116,7 @@ void job_run(const struct job *job, rank_body *body)
     struct fabric *fabric = fabric_create(job->ranks);
     pid_t pids[MOST_RANKS] = {0};
     int count = job->threads ? 1 : job->ranks;
-    unsigned limit_s = job->limit_s ? job->limit_s : 200;
+    unsigned limit_s = job->limit_s ? job->limit_s : JOB_LIMIT_S;
     double deadline = seconds_now() + limit_s;
     fflush(NULL);
     for (int rank = 0; rank < count; rank++)
@@ -141,7 +141,7 @@ lmcoll_team *rank_join(struct rank *self)
 
 lmcoll_team *rank_subteam(struct rank *self, lmcoll_team *world, const int *ranks, int size)
 {
-    struct circle circle = {.wire = self->world.wire, .size = size};
+    struct circle circle = {.wire = self->world.wire, .size = size, .channel = self->world.channel};
     memcpy(circle.ranks, ranks, (size_t)size * sizeof *ranks);
     lmcoll_bootstrap bootstrap = circle_bootstrap(&circle);
     lmcoll_team *team = NULL;

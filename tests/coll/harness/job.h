@@ -6,6 +6,8 @@
 #include "wire.h"
 #include <sys/types.h>
 
+enum { JOB_LIMIT_S = 200 };
+
 struct rank;
 
 struct job {
@@ -15,7 +17,7 @@ struct job {
     bool threads;
     bool synchronous; /* every p2p send waits for its receive */
     bool delays;      /* p2p requests finish late at seeded points */
-    unsigned limit_s; /* 0 means 200 */
+    unsigned limit_s; /* 0 means JOB_LIMIT_S */
     uint64_t may_die; /* a bit for each rank that the test kills with SIGKILL */
     const void *arg;  /* the test's own */
     /* Optional: called in the launcher about every millisecond. A rank that has ended has the pid 0. */

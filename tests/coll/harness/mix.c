@@ -4,13 +4,6 @@
 #include <stdlib.h>
 #include <unistd.h>
 
-#pragma weak lmngr_mpool_open
-#pragma weak lmngr_mpool_close
-#pragma weak lmngr_mpool_create
-#pragma weak lmngr_mpool_destroy
-#pragma weak lmngr_allocator_create
-#pragma weak lmngr_allocator_destroy
-
 enum { MOST_IN_FLIGHT = 4, TUNING_PASSES = 24 };
 
 enum form { BLOCKING, SHORT_FORM, NON_BLOCKING, PERSISTENT, LEFT_OUT };
@@ -28,7 +21,7 @@ void mix_open(struct mix *mix, struct rank *self, lmcoll_team *world, size_t mos
     for (int i = 0; i < MIX_TEAMS; i++)
         mix->teams[i].size = self->size;
     mix->teams[0] = (struct mix_team){world, self->rank, self->size};
-    if (!shared_buffers || !lmngr_mpool_open)
+    if (!shared_buffers)
         return;
     MUST(lmngr_mpool_open());
     MUST(lmngr_mpool_create("shared", NULL, &mix->mpool));

@@ -5,9 +5,6 @@
 #include <stdlib.h>
 #include <string.h>
 
-#pragma weak lmngr_mem_alloc
-#pragma weak lmngr_mem_free
-
 #define JUNK ((void *)0x28)
 #define IS(collective, set) (((set) >> (collective)&1) != 0)
 #define BIT(name) (1U << LMCOLL_##name)

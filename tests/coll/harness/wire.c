@@ -236,6 +236,13 @@ static void leave(struct wire *wire)
     pthread_mutex_unlock(&wire->lock);
 }
 
+void wire_progress(void *wire)
+{
+    enter(wire);
+    advance(wire);
+    leave(wire);
+}
+
 static lmngr_status wire_test(void *arg, void *handle)
 {
     struct wire *wire = arg;

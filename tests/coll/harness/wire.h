@@ -18,6 +18,7 @@ void fabric_destroy(struct fabric *fabric);
 struct wire *wire_open(struct fabric *fabric, int rank, bool synchronous, uint64_t delay_seed);
 void wire_close(struct wire *wire);
 lmcoll_p2p wire_p2p(struct wire *wire);
+void wire_progress(void *wire);
 
 /* Some ranks, in an order. Circles in use at once on one rank need different channels. */
 struct circle {
