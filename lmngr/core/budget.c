@@ -40,7 +40,7 @@ static bool is_exempt(void)
     if (syscall(SYS_capget, &header, sets) != 0 || !(sets[0].effective & CAP_TO_MASK(CAP_IPC_LOCK)))
         return false;
     if (in_first_namespace == NOT_ASKED)
-        in_first_namespace = lmi_sees_all_users();
+        in_first_namespace = lmi_in_first_user_namespace(true);
     return in_first_namespace;
 }
 

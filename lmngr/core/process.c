@@ -1,9 +1,10 @@
 #include "lmngr/core/process.h"
 
+#include <errno.h>
 #include <fcntl.h>
 #include <lmngr/lmngr.h>
 #include <signal.h>
-#include <string.h>
+#include <sys/stat.h>
 #include <unistd.h>
 
 static unsigned fork_count; /* written only while the child has one thread */
@@ -46,13 +47,14 @@ bool lmi_read_text(const char *path, char *text, size_t capacity)
     return true;
 }
 
-bool lmi_sees_all_users(void)
+bool lmi_in_first_user_namespace(bool if_unknown)
 {
-    static const char path[] = "/proc/self/uid_map";
-    char map[128];
-    if (lmi_read_text(path, map, sizeof map))
-        return strstr(map, " 4294967295") != NULL;
-    return access(path, F_OK) != 0; /* a kernel without user namespaces */
+    static const ino_t first = 0xeffffffd; /* the kernel's PROC_USER_INIT_INO */
+    struct stat link;
+    if (stat("/proc/self/ns/user", &link) == 0)
+        return link.st_ino == first;
+    bool kernel_has_none = errno == ENOENT && access("/proc/self/ns", F_OK) == 0;
+    return kernel_has_none || if_unknown;
 }
 
 int lmi_start_thread(pthread_t *thread, void *(*run)(void *), void *arg)

@@ -13,8 +13,8 @@ unsigned lmi_fork_count(void);
 /* Reads a short file, such as one in /sys, without its last newline. False if it cannot be read or is empty. */
 LMI_SHARED bool lmi_read_text(const char *path, char *text, size_t capacity);
 
-/* True unless the process is in a user namespace that maps only some users. */
-bool lmi_sees_all_users(void);
+/* Needs /proc, but no free descriptor. */
+bool lmi_in_first_user_namespace(bool if_unknown);
 
 /* pthread_create() with every signal blocked, so that the application's handlers never run on our threads. */
 int lmi_start_thread(pthread_t *thread, void *(*run)(void *), void *arg);

@@ -55,7 +55,7 @@ static enum peer identify(int connection)
         return UNKNOWN_USER;
     if (peer.uid != geteuid())
         return OTHER_USER;
-    return peer.uid != UNMAPPED_USER || lmi_sees_all_users() ? SAME_USER : UNKNOWN_USER;
+    return peer.uid != UNMAPPED_USER || lmi_in_first_user_namespace(false) ? SAME_USER : UNKNOWN_USER;
 }
 
 /* ---- The owner ---- */

@@ -5,6 +5,7 @@
 #include <stdio.h>
 #include <stdlib.h>
 #include <sys/mount.h>
+#include <sys/resource.h>
 #include <sys/socket.h>
 #include <sys/syscall.h>
 #include <unistd.h>
@@ -140,6 +141,24 @@ static void own_in_empty_user_namespace(void *unused)
     CHECK(!is_sent_a_descriptor(&shared.key));
 }
 
+static void ask_once_descriptors_are_free(void *shared)
+{
+    CHECK(setrlimit(RLIMIT_NOFILE, &(struct rlimit){128, 128}) == 0);
+    increment_as_peer(shared);
+}
+
+/* The user that unmapped ones look like is a real one in the first namespace, and must be told so with no descriptor.
+ */
+static void own_as_nobody(void *unused)
+{
+    (void)unused;
+    CHECK(setuid(65534) == 0 && setrlimit(RLIMIT_NOFILE, &(struct rlimit){64, 128}) == 0);
+    struct shared shared = share(NULL);
+    while (dup(STDERR_FILENO) >= 0)
+        ;
+    finish_child(start_child(ask_once_descriptors_are_free, &shared));
+}
+
 static void ask_from_a_container(void *shared)
 {
     CHECK(unshare(CLONE_NEWPID | CLONE_NEWNS | CLONE_NEWIPC) == 0);
@@ -152,6 +171,7 @@ Test(machine, shared_memory_crosses_pid_namespaces_but_not_users)
     struct shared shared = share(NULL);
     finish_child(start_child(ask_as_another_user, &shared));
     finish_child(start_child(own_in_empty_user_namespace, NULL));
+    finish_child(start_child(own_as_nobody, NULL));
     finish_child(start_child(ask_from_a_container, &shared));
     CHECK(shared.bytes[0] == 1);
     unshare_pool(&shared);
