@@ -8,6 +8,18 @@
 /* With stores that bypass the caches, where the processor has them. They are ordered before later stores. */
 void bcol_copy_streaming(char *out, const char *in, size_t len);
 
+/* Into lines that another core read last, which are asked for well ahead. */
+void bcol_copy_to_shared(char *out, const char *in, size_t len);
+
+BCOL_INLINE void bcol_prefetch_to_write(const void *line)
+{
+#if defined(__x86_64__)
+    __asm__ volatile("prefetchw (%0)" : : "r"(line));
+#else
+    __builtin_prefetch(line, 1);
+#endif
+}
+
 /* Spares the shortest copies a call. */
 BCOL_INLINE void bcol_copy_short(char *out, const char *in, size_t len)
 {
@@ -20,6 +32,8 @@ BCOL_INLINE void bcol_copy_short(char *out, const char *in, size_t len)
     } else if (len == 1) {
         *out = *in;
     } else {
+        /* Given a bound on the length, gcc would put a slow string instruction in place of the call. */
+        __asm__("" : "+r"(len));
         memcpy(out, in, len);
     }
 }

@@ -56,7 +56,6 @@ BCOL_INLINE bool coll_fits_short(const struct coll_call *call)
 
 BCOL_INLINE lmngr_status short_send(lmcoll_team *team, struct short_range to, const char *data, size_t len)
 {
-    struct shm_staging *staging = &team->shm->spare;
     char *staged = NULL;
     for (int peer = to.first; peer < to.end && len > 0; peer++) {
         if (peer == team->rank)
@@ -68,15 +67,16 @@ BCOL_INLINE lmngr_status short_send(lmcoll_team *team, struct short_range to, co
             shm_post_inline(link, data, len);
             continue;
         }
+        struct shm_staging *staging = &team->shm->spare;
         if (!staged) {
             while (LMI_UNLIKELY(!(staged = shm_staging_room(team->shm, staging, len))))
                 COLL_TRY(coll_short_await_staging(team, len));
-            memcpy(staged, data, len);
+            bcol_copy_short(staged, data, len);
             shm_use_staging(staging, len);
         }
         shm_post_staged(link, staging, staged, len);
     }
-    if (len >= SHORT_PREFETCH_SENT_FROM)
+    if (staged && len >= SHORT_PREFETCH_SENT_FROM)
         shm_prefetch_for_sending(team->shm, len);
     return LMNGR_OK;
 }
@@ -96,6 +96,9 @@ BCOL_INLINE lmngr_status short_peek(lmcoll_team *team, int peer, int end, size_t
         COLL_TRY(coll_short_await_line(team, peer, (struct short_range){peer, end}));
         kind = shm_arrival(link);
     }
+    /* The peer will want an answer soon. Asking for that line now hides the time until the next call writes it. */
+    if (len <= SHM_INLINE_BYTES)
+        bcol_prefetch_to_write(shm_next_line(link));
     size_t arrived;
     *bytes = shm_payload(link, kind, &arrived);
     if (len > SHM_INLINE_BYTES)

@@ -114,7 +114,7 @@ static lmngr_status link_ranks(lmcoll_team *team, const struct ticket *tickets)
                 bcol_shm_port_link(team->shm, index, team->ranks[rank], tickets[rank].area, &team->routes.links[rank]);
     }
     const struct coll_settings *settings = &team->context->settings;
-    team->takes_short_path = team->hierarchy.levels == 1 && team->hierarchy.nodes == 1 &&
+    team->takes_short_path = team->hierarchy.levels <= 1 && team->hierarchy.nodes == 1 &&
                              team->size <= COLL_DIRECT_RANKS && !settings->check && !settings->any_forced;
     return status;
 }

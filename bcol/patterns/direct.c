@@ -143,7 +143,7 @@ bool bcol_split_reduce(const struct bcol_task *task, int number, struct bcol_rou
     if (number == 0)
         reduce_own_part(task, round, part);
     else if (number == 1 && is_root)
-        receive_other_parts(task, round, 1);
+        receive_other_parts(task, round, task->size == 2 ? 2 : 1);
     else if (number == 1)
         bcol_send(round, task->root, part, bcol_part_len(task, task->me));
     return number <= 1;

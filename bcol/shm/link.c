@@ -4,7 +4,7 @@
 #include "bcol/shm/staging.h"
 
 /* The receiver starts on one chunk while the sender writes the next. */
-enum { SHORTEST_CHUNK = BCOL_SHM_SHORT_BYTES, CHUNKS_PER_MESSAGE = 8 };
+enum { SHORTEST_CHUNK = BCOL_SHM_SHORT_BYTES, CHUNKS_PER_MESSAGE = 2 };
 
 static struct shm_link *link_of(const struct bcol_message *message)
 {
@@ -36,7 +36,7 @@ static void stage_chunk(struct bcol_message *message, struct shm_staging *stagin
     char *room = shm_staging_room(link_of(message)->port, staging, len);
     if (!room)
         return;
-    memcpy(room, message->data + message->done, len);
+    bcol_copy_to_shared(room, message->data + message->done, len);
     shm_use_staging(staging, len);
     for (struct bcol_message *reader = message; reader; reader = next_reader(message, reader)) {
         shm_post_staged(link_of(reader), staging, room, len);

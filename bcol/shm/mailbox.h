@@ -137,13 +137,8 @@ BCOL_INLINE void shm_prefetch_for_sending(const struct shm_port *port, size_t le
 {
     const char *next =
         port->pieces[0] + shm_spare_offset(port->spare.current * SHM_SPARE_PIECE_BYTES + port->spare.used, len);
-    for (size_t i = 0; i < len; i += LMI_CACHE_LINE) {
-#if defined(__x86_64__)
-        __asm__ volatile("prefetchw %0" : : "m"(next[i]));
-#else
-        __builtin_prefetch(next + i, 1);
-#endif
-    }
+    for (size_t i = 0; i < len; i += LMI_CACHE_LINE)
+        bcol_prefetch_to_write(next + i);
 }
 
 /* Polled along with the flag, a payload of a few lines arrives with it instead of after it. */

@@ -12,7 +12,7 @@ struct shm_port;
 enum { BCOL_SHM_SHORT_BYTES = 4096 };
 
 /* The most that one call moves of a staged message, and by single copy. */
-enum { BCOL_SHM_CHUNK_BYTES = 16 * 1024, BCOL_SHM_SLICE_BYTES = 256 * 1024 };
+enum { BCOL_SHM_CHUNK_BYTES = 32 * 1024, BCOL_SHM_SLICE_BYTES = 256 * 1024 };
 
 struct bcol_shm_address {
     lmngr_shm_key areas;
