@@ -2,6 +2,7 @@
 #include "bcol/verbs/verbs.h"
 #include "lmngr/core/numa.h"
 #include "lmngr/core/options.h"
+#include "lmngr/nc/nc.h"
 #include <errno.h>
 #include <stdio.h>
 #include <stdlib.h>
@@ -153,48 +154,22 @@ void bcol_verbs_rails_stop(struct verbs_endpoint *ep)
     }
 }
 
-static bool close_device(struct verbs_rail *rail)
-{
-    if (rail->nc && lmngr_nc_destroy(rail->nc) != LMNGR_OK)
-        return false;
-    if (rail->pd)
-        ibv_dealloc_pd(rail->pd);
-    if (rail->context)
-        ibv_close_device(rail->context);
-    rail->nc = NULL;
-    rail->pd = NULL;
-    rail->context = NULL;
-    return true;
-}
-
-/* A pool stays registered until the blocks that the application holds have come back, and needs the device until
- * then. Such rails wait here, and every later closing tries them again. */
-static pthread_mutex_t closing_lock = PTHREAD_MUTEX_INITIALIZER;
-static struct verbs_rail *closing_rails;
-
 void bcol_verbs_rails_close(struct verbs_endpoint *ep)
 {
-    char error[LMI_ERROR_BYTES];
-    snprintf(error, sizeof error, "%s", lmngr_last_error());
-    pthread_mutex_lock(&closing_lock);
-    if (ep->rails) {
-        ep->rails->closing_count = ep->rail_count;
-        ep->rails->closing_next = closing_rails;
-        closing_rails = ep->rails;
-    }
-    for (struct verbs_rail **entry = &closing_rails, *rails; (rails = *entry);) {
-        bool closed = true;
-        for (unsigned i = 0; i < rails->closing_count; i++)
-            closed &= close_device(&rails[i]);
-        if (closed) {
-            *entry = rails->closing_next;
-            free(rails);
-        } else {
-            entry = &rails->closing_next;
+    for (unsigned i = 0; i < ep->rail_count; i++) {
+        struct verbs_rail *rail = &ep->rails[i];
+        if (rail->nc) {
+            /* The pool stays registered until the blocks that the application holds have come back. */
+            lmi_nc_own_domain(rail->nc);
+            lmi_nc_abandon(rail->nc);
+            continue;
         }
+        if (rail->pd)
+            ibv_dealloc_pd(rail->pd);
+        if (rail->context)
+            ibv_close_device(rail->context);
     }
-    pthread_mutex_unlock(&closing_lock);
-    lmi_set_error("%s", error);
+    free(ep->rails);
 }
 
 struct verbs_route bcol_verbs_route(const struct verbs_rail *rail, const struct ibv_qp *qp)

@@ -69,8 +69,6 @@ struct verbs_rail {
     bool in_pool;
     unsigned holdable; /* receive slots that fragments may still keep; the others always go straight back */
     struct verbs_op *idle_ops, ops[VERBS_RAIL_OPS];
-    struct verbs_rail *closing_next; /* in the first of an array that outlives its endpoint */
-    unsigned closing_count;
 };
 
 /* Another rank, from the first time that it matters until the endpoint closes. */
