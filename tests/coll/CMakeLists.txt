@@ -1,4 +1,4 @@
-add_library(coll-harness STATIC harness/cases.c harness/job.c harness/layout.c harness/mix.c harness/require.c
+add_library(coll-harness STATIC harness/algorithms.c harness/cases.c harness/job.c harness/layout.c harness/mix.c harness/require.c
                                 harness/sandbox.c harness/soak.c harness/trial.c harness/usage.c harness/values.c harness/wire.c
                                 ../reduce/reference.c)
 target_compile_options(coll-harness PRIVATE -ffp-contract=off)
@@ -16,8 +16,26 @@ function(suite_test name labels arguments)
   lmngr_test(coll-${name} LABELS ${labels} ENVIRONMENT ${options} ${ARGN} COMMAND coll-suite ${arguments})
 endfunction()
 
-suite_test(shm asan "--ranks 1-9 --rounds 60")
-suite_test(p2p asan "--ranks 1-9 --rounds 30 --synchronous --seed 100" LMNGR_TRANSPORTS=p2p)
+suite_test(shm asan "--ranks 1-9 --rounds 50")
+suite_test(shm-tuned "" "--ranks 2-3 --rounds 600 --seed 20")
+suite_test(shm-staged "" "--ranks 2-5 --rounds 50 --seed 30 --delays" LMNGR_SHM_COPY=staged)
+suite_test(shm-single "" "--ranks 2-5 --rounds 50 --seed 40 --delays" LMNGR_SHM_COPY=single)
+suite_test(shm-algorithms "" "--ranks 5-6 --rounds 24 --seed 50 --algorithms")
+suite_test(shm-large "" "--ranks 16-18 --rounds 24 --seed 70 --bytes 600000")
+suite_test(shm-levels asan "--ranks 9 --bind scattered --rounds 60 --seed 80")
+suite_test(p2p asan "--ranks 1-9 --rounds 20 --seed 100 --bytes 1200000 --synchronous" LMNGR_TRANSPORTS=p2p)
+suite_test(even "" "--ranks 8 --nodes 2 --rounds 60 --seed 200")
+suite_test(uneven asan "--ranks 6 --nodes 3,1,2 --rounds 60 --seed 210 --delays")
+suite_test(cyclic "" "--ranks 6 --nodes 3,1,2 --order cyclic --rounds 60 --seed 220 --synchronous")
+suite_test(shuffled "" "--ranks 6 --nodes 3,1,2 --order shuffled --rounds 24 --seed 230 --algorithms")
+suite_test(all-levels "" "--ranks 20 --nodes 16,4 --bind packed --rounds 32 --seed 240 --bytes 600000")
+suite_test(unbound "" "--ranks 11 --nodes 7,4 --order shuffled --bind mixed --rounds 40 --seed 250")
+suite_test(sweep asan "--ranks 2-9 --sweep 16 --rounds 20 --seed 300 --bytes 1200000")
+suite_test(threads tsan "--threads --ranks 2-4 --rounds 30 --seed 400 --bytes 300000")
+suite_test(threads-nodes tsan "--threads --ranks 5 --nodes 3,2 --bind packed --rounds 30 --seed 410 --bytes 600000"
+           LMNGR_SHM_COPY=staged)
+suite_test(soak "" "--ranks 4 --soak 0 --rounds 800 --seed 500 --bytes 300000")
+suite_test(soak-nodes "" "--ranks 5 --nodes 3,2 --soak 0 --rounds 500 --seed 510 --bytes 300000")
 
 # case_test(<name> <labels>) builds <name>.c.
 function(case_test name labels)
@@ -35,3 +53,11 @@ case_test(disagreements asan)
 case_test(failures asan)
 case_test(faults "")
 case_test(restricted "")
+case_test(scale "")
+target_link_libraries(coll-scale PRIVATE simulator)
+
+lmngr_test(coll-scale-bench COMMAND lmcoll-scale -m 65536 16 4x2)
+set_tests_properties(coll-scale-bench PROPERTIES PASS_REGULAR_EXPRESSION " 16 +16 +allreduce +8 +4 +4 +32 +4.00 +4 ")
+
+lmngr_test(coll-example LABELS asan COMMAND example-collectives)
+set_tests_properties(coll-example PROPERTIES PASS_REGULAR_EXPRESSION "^squares 0 1 4 9, and 160 after 3 sums\n$")

@@ -5,6 +5,8 @@
 #include <signal.h>
 #include <stdatomic.h>
 #include <sys/mman.h>
+#include <sys/syscall.h>
+#include <sys/uio.h>
 
 /* The promise is 2 s; the rest allows for a loaded machine. */
 enum { LONGEST_DELAY_S = 45 };
@@ -216,6 +218,49 @@ static void a_timeout_fails_the_team_and_frees_the_buffers(void)
     job_run(&(struct job){.ranks = 3, .layout.nodes = "1", .arg = &shapes[3]}, time_out);
 }
 
+static bool slows_next_push;
+
+ssize_t process_vm_writev(pid_t pid, const struct iovec *lvec, unsigned long liovcnt, const struct iovec *rvec,
+                          unsigned long riovcnt, unsigned long flags)
+{
+    if (slows_next_push)
+        usleep(3 * TIMEOUT_MS * 1000);
+    slows_next_push = false;
+    return syscall(SYS_process_vm_writev, pid, lvec, liovcnt, rvec, riovcnt, flags);
+}
+
+/* Rank 0 gives up while rank 1 is writing the first of several slices into its buffer. */
+static void time_out_during_push(struct rank *self)
+{
+    static char in[2 * MIB], out[2][sizeof in];
+    self->params.timeout_ms = self->rank == 0 ? TIMEOUT_MS : 0;
+    lmcoll_team *team = rank_join(self);
+    const lmcoll_args args = {sizeof args, LMCOLL_GATHER, 0, memset(in, 1, sizeof in), out, .count = sizeof in};
+    lmcoll_request *request = NULL;
+    if (self->rank == 1)
+        MUST(lmcoll_post(team, &args, &request));
+    rank_meet(self);
+    if (self->rank == 0) {
+        MUST(lmcoll_post(team, &args, &request));
+        MUST_FAIL(lmcoll_request_wait(request), LMNGR_ERR_TIMEOUT, "rank 1");
+    }
+    for (slows_next_push = self->rank == 1; slows_next_push && lmcoll_request_test(request) == LMNGR_PENDING;)
+        usleep(100);
+    memset(out, 0, sizeof out);
+    rank_meet(self);
+    MUST_FAIL(lmcoll_request_wait(request), LMNGR_ERR_TIMEOUT, "");
+    rank_meet(self);
+    REQUIRE(!memchr(out, 1, sizeof out), "a peer wrote to the buffer after the call had failed");
+    MUST(lmcoll_request_free(request));
+    MUST(lmcoll_team_destroy(team));
+}
+
+static void a_push_ends_when_its_receiver_gives_up(void)
+{
+    set_option("LMNGR_SHM_COPY", "single");
+    job_run(&(struct job){.ranks = 2, .limit_s = 60}, time_out_during_push);
+}
+
 static int warnings;
 
 static void come_late(void)
@@ -274,6 +319,7 @@ int main(int argc, char **argv)
     static const struct test_case cases[] = {
         CASE(every_survivor_names_a_rank_killed_at_any_point), CASE(a_death_fails_only_the_teams_that_had_the_rank),
         CASE(a_rank_that_has_done_its_part_is_not_missed),     CASE(destroy_does_not_wait_for_the_dead),
-        CASE(a_timeout_fails_the_team_and_frees_the_buffers),  CASE(a_stall_is_reported_once_and_the_wait_goes_on)};
+        CASE(a_timeout_fails_the_team_and_frees_the_buffers),  CASE(a_push_ends_when_its_receiver_gives_up),
+        CASE(a_stall_is_reported_once_and_the_wait_goes_on)};
     return run_cases(argc, argv, cases, COUNT(cases));
 }

@@ -1,4 +1,5 @@
 /* All collectives against scalar code, on any layout and over whatever LMNGR_TRANSPORTS allows. */
+#include "harness/algorithms.h"
 #include "harness/soak.h"
 
 #include <getopt.h>
@@ -62,42 +63,6 @@ static void run(const struct job *job)
     job_run(job, run_rank);
 }
 
-enum { MOST_METHODS = 16 };
-
-static struct {
-    size_t count;
-    char names[MOST_METHODS][32];
-} methods[COLLECTIVES];
-
-/* The library names a collective's algorithms when asked for one that it lacks. Returns the longest list's length. */
-static size_t learn_methods(void)
-{
-    size_t most = 0;
-    for (size_t i = 0; i < COLLECTIVES; i++) {
-        char text[512];
-        snprintf(text, sizeof text, "%s:none", collective_names[i]);
-        setenv("LMNGR_ALGORITHM", text, 1);
-        lmcoll_team *team;
-        const lmcoll_team_params params = {.struct_size = sizeof params, .size = 1};
-        MUST_FAIL(lmcoll_team_create(&params, &team), LMNGR_ERR_ARG, "one of ");
-        snprintf(text, sizeof text, "%s", strstr(lmngr_last_error(), "one of ") + strlen("one of "));
-        for (char *name = strtok(text, ", "); name && methods[i].count < MOST_METHODS; name = strtok(NULL, ", "))
-            snprintf(methods[i].names[methods[i].count++], sizeof *methods[i].names, "%s", name);
-        most = methods[i].count > most ? methods[i].count : most;
-    }
-    return most;
-}
-
-/* Forces each collective's algorithm number `turn`, or with a seed, any. */
-static void force_methods(size_t turn, uint64_t *seed)
-{
-    char text[1024];
-    for (size_t i = 0, used = 0; i < COLLECTIVES; i++)
-        used += (size_t)snprintf(text + used, sizeof text - used, "%s%s:%s", i ? "," : "", collective_names[i],
-                                 methods[i].names[(seed ? draw(seed, SIZE_MAX) : turn) % methods[i].count]);
-    setenv("LMNGR_ALGORITHM", text, 1);
-}
-
 static void draw_options(uint64_t *seed)
 {
     static const struct {
@@ -118,7 +83,7 @@ static void draw_options(uint64_t *seed)
             unsetenv(options[i].name);
     }
     if (one_in(seed, 3))
-        force_methods(0, seed);
+        force_algorithms(0, seed);
     else
         unsetenv("LMNGR_ALGORITHM");
 }
@@ -126,7 +91,7 @@ static void draw_options(uint64_t *seed)
 static void sweep(struct job job)
 {
     static const char *const nodes[] = {NULL, NULL, NULL, "1", "2", "3", "3,1,2", "1,4", "17,2"};
-    learn_methods();
+    learn_algorithms();
     for (size_t left = plan.sweep; left > 0; left--, job.seed++) {
         uint64_t seed = ~job.seed;
         job.ranks = plan.fewest + (int)draw(&seed, (size_t)plan.most - (size_t)plan.fewest + 1);
@@ -208,11 +173,11 @@ int main(int argc, char **argv)
         sweep(job);
         return 0;
     }
-    size_t turns = plan.algorithms ? learn_methods() : 1;
+    size_t turns = plan.algorithms ? learn_algorithms() : 1;
     for (job.ranks = plan.fewest; job.ranks <= plan.most; job.ranks++) {
         for (size_t turn = 0; turn < turns; turn++, job.seed++) {
             if (plan.algorithms)
-                force_methods(turn, NULL);
+                force_algorithms(turn, NULL);
             run(&job);
         }
     }
