@@ -2,8 +2,7 @@
 #include "lmngr/rcache/cache.h"
 #include "lmngr/rcache/monitor.h"
 #include "lmngr/rcache/releases.h"
-#include <stdlib.h>
-#include <string.h>
+#include <sys/mman.h>
 
 /* A request is hinted by the 4 KiB that it starts in. A large entry is hinted by the 2 MiB as well, so that a request
  * at a new offset finds it. */
@@ -18,6 +17,7 @@ struct bucket {
  * until the cache is destroyed, since a hit may still be reading them. */
 struct shelf {
     struct shelf *older;
+    size_t bytes;
     size_t buckets; /* a power of two */
     unsigned shift; /* 64 - log2(buckets) */
     unsigned turn;  /* which way to overwrite next */
@@ -93,10 +93,11 @@ void lmi_hint_add(lmngr_rcache *cache, const struct request *request, lmngr_reg 
 static struct shelf *new_shelf(size_t buckets, size_t count, lmngr_reg **tickets)
 {
     size_t bytes = sizeof(struct shelf) + buckets * sizeof(struct bucket) + count * sizeof(lmngr_reg);
-    struct shelf *shelf = aligned_alloc(LMI_CACHE_LINE, bytes);
-    if (!shelf)
+    struct shelf *shelf = mmap(NULL, bytes, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+    if (shelf == MAP_FAILED)
         return NULL;
-    memset(shelf, 0, bytes);
+    madvise(shelf, bytes, MADV_HUGEPAGE); /* or a hit in a large cache misses the TLB twice */
+    shelf->bytes = bytes;
     shelf->buckets = buckets;
     shelf->shift = 64 - (unsigned)__builtin_ctzll(buckets);
     *tickets = (lmngr_reg *)(shelf->table + buckets);
@@ -124,7 +125,7 @@ lmngr_status lmi_cache_lock_with_spare(lmngr_rcache *cache)
             break;
         }
         lmi_cache_unlock(cache);
-        free(shelf);
+        munmap(shelf, shelf->bytes);
     }
     return LMNGR_OK;
 }
@@ -133,7 +134,7 @@ void lmi_cache_free_shelves(lmngr_rcache *cache)
 {
     for (struct shelf *shelf = cache->shelf, *older; shelf; shelf = older) {
         older = shelf->older;
-        free(shelf);
+        munmap(shelf, shelf->bytes);
     }
 }
 
