@@ -1,0 +1,194 @@
+/* Deadlocks, forks, and starting and stopping. */
+#include "tests/cache/rig.h"
+#include <signal.h>
+#include <stdlib.h>
+#include <sys/syscall.h>
+#include <sys/wait.h>
+#include <unistd.h>
+
+/* An allocator that puts off its unmaps, and then makes them under its lock for whoever calls next. */
+static pthread_mutex_t heap_lock = PTHREAD_MUTEX_INITIALIZER;
+static char *garbage[4];
+
+static void collect(void)
+{
+    pthread_mutex_lock(&heap_lock);
+    for (size_t i = 0; i < LMI_COUNT(garbage); i++) {
+        if (garbage[i] && i == 0) /* as an allocator's hook would */
+            OK(lmngr_rcache_invalidate(rig.cache, garbage[i], PAGE));
+        CHECK(!garbage[i] || munmap(garbage[i], PAGE) == 0);
+        garbage[i] = NULL;
+    }
+    pthread_mutex_unlock(&heap_lock);
+}
+
+static void allocate_and_use(void *arg, size_t thread)
+{
+    (void)arg;
+    for (size_t round = 0; round < scaled(1000); round++) {
+        char *page = map_pages(1);
+        CHECK(!is_stale(page, PAGE));
+        collect();
+        pthread_mutex_lock(&heap_lock);
+        garbage[thread] = page;
+        pthread_mutex_unlock(&heap_lock);
+    }
+}
+
+Test(threads, an_allocator_that_unmaps_under_its_lock_cannot_deadlock_contexts_that_allocate)
+{
+    rig.inside = collect;
+    START();
+    run_threads(LMI_COUNT(garbage), allocate_and_use, NULL);
+    CHECK(STATS.invalidations > 0);
+    collect();
+    rig_end();
+}
+
+enum { SHARED_PAGES = 24 };
+static lmngr_reg *_Atomic passed;
+
+static void share_entries(void *pages, size_t thread)
+{
+    uint64_t seed = thread + 1;
+    for (size_t round = 0; round < scaled(10000); round++) {
+        size_t page = draw(&seed, SHARED_PAGES - 1);
+        char *addr = (char *)pages + page * PAGE;
+        lmngr_reg *reg = hold(addr, 1 + draw(&seed, 2 * PAGE));
+        CHECK(round % 16 || read_through(reg, addr) == page);
+        if (round % 256 == 0)
+            OK(lmngr_rcache_invalidate(rig.cache, addr, PAGE));
+        lmngr_rcache_put(atomic_exchange(&passed, reg)); /* most likely another thread's */
+    }
+}
+
+Test(threads, entries_are_shared_evicted_and_put_by_other_threads)
+{
+    char *pages = map_pages(SHARED_PAGES);
+    for (size_t i = 0; i < SHARED_PAGES; i++)
+        *(uint64_t *)(pages + i * PAGE) = i;
+    for (size_t flags = 0; flags <= LMNGR_RCACHE_UNPIN; flags++) {
+        START(.max_entries = 12, .flags = flags);
+        run_threads(4, share_entries, pages);
+        lmngr_rcache_put(atomic_exchange(&passed, NULL));
+        CHECK(STATS.hits + STATS.misses == 4 * scaled(10000));
+        rig_end();
+    }
+}
+
+static atomic_bool finished;
+
+static void churn(void)
+{
+    char *page = map_pages(1);
+    while (!finished) {
+        lmngr_rcache_put(hold(page, PAGE));
+        map_over(page, PAGE);
+        free(malloc(100));
+    }
+}
+
+struct heirloom {
+    char *page;
+    lmngr_reg *held;
+    struct mock mock;
+    lmngr_rcache *cache;
+};
+
+static void use_inheritance(void *arg)
+{
+    struct heirloom *heirloom = arg;
+    lmngr_rcache_put(heirloom->held);
+    OK(lmngr_rcache_flush(rig.cache)); /* must not reach the device, which the parent shares */
+    CHECK(STATS.entries == 0);
+    /* A sanitizer cannot start the monitor's thread in the child of a threaded process. */
+    for (int calls = 2; calls <= 3 && !SANITIZED; calls++) {
+        lmngr_reg *reg;
+        OK(lmngr_rcache_get(heirloom->cache, heirloom->page, PAGE, READ, &reg));
+        lmngr_rcache_put(reg);
+        CHECK(heirloom->mock.calls == calls && stats_of(heirloom->cache).entries == 1);
+        map_over(heirloom->page, PAGE);
+    }
+    heirloom->page[0] = 1;
+    CHECK(munmap(heirloom->page, PAGE) == 0);
+    OK(lmngr_rcache_destroy(heirloom->cache));
+    OK(lmngr_rcache_destroy(rig.cache));
+}
+
+static void fork_or_churn(void *arg, size_t thread)
+{
+    struct heirloom *heirloom = arg;
+    if (thread > 0) {
+        churn();
+        return;
+    }
+    for (size_t round = 0; round < scaled(60); round++) {
+        finish_child(start_child(use_inheritance, heirloom));
+        CHECK(system("exit 0") == 0);
+        *(uint64_t *)heirloom->page = round;
+        CHECK(read_through(heirloom->held, heirloom->page) == round);
+    }
+    finished = true;
+}
+
+Test(threads, children_use_and_free_their_memory_and_the_parent_goes_on)
+{
+    START();
+    struct heirloom heirloom = {.page = map_pages(1)};
+    lmngr_reg *reg;
+    mock_start(&heirloom.mock, 0, 0);
+    OK(lmngr_rcache_create(NULL, &heirloom.cache));
+    OK(lmngr_rcache_append_nc(heirloom.cache, heirloom.mock.nc));
+    OK(lmngr_rcache_get(heirloom.cache, heirloom.page, PAGE, READ, &reg));
+    lmngr_rcache_put(reg);
+    heirloom.held = hold(heirloom.page, PAGE);
+    run_threads(3, fork_or_churn, &heirloom);
+    lmngr_rcache_put(heirloom.held);
+    OK(lmngr_rcache_destroy(heirloom.cache));
+    mock_end(&heirloom.mock);
+    rig_end();
+}
+
+Test(threads, a_child_that_keeps_the_monitors_descriptor_cannot_hang_an_unmap)
+{
+    START();
+    char *page = map_pages(1), *moved = map_pages(1);
+    CHECK(!hits(page, PAGE));
+    CHECK(mremap(page, PAGE, PAGE, MREMAP_MAYMOVE | MREMAP_FIXED, moved) == moved && is_watched(moved));
+    int ends[2];
+    CHECK(pipe(ends) == 0);
+    long child = syscall(SYS_clone, SIGCHLD, 0, 0, 0, 0); /* runs no fork handlers */
+    if (child == 0) {
+        syscall(SYS_close, ends[1]);
+        syscall(SYS_read, ends[0], ends, 1);
+        syscall(SYS_exit_group, 0);
+    }
+    rig_end();
+    CHECK(!is_watched(moved) && munmap(moved, PAGE) == 0);
+    close(ends[1]);
+    CHECK(waitpid((pid_t)child, NULL, 0) == child);
+}
+
+static void restart_or_purge(void *page, size_t thread)
+{
+    while (thread > 0 && !finished)
+        CHECK(madvise(page, PAGE, MADV_DONTNEED) == 0);
+    for (size_t round = 0; thread == 0 && round < scaled(60); round++) {
+        OK(lmngr_rcache_destroy(rig.cache));
+        OK(lmngr_rcache_create(NULL, &rig.cache));
+        OK(lmngr_rcache_append_nc(rig.cache, rig.nc));
+        CHECK(!hits(page, PAGE));
+    }
+    finished = true;
+}
+
+Test(threads, the_monitor_starts_when_needed_and_stops_while_others_release_memory)
+{
+    START();
+    size_t with_device = count_entries("/proc/self/fd");
+    char *page = map_pages(1);
+    CHECK(!hits(page, PAGE) && count_entries("/proc/self/fd") == with_device + 2);
+    run_threads(3, restart_or_purge, page);
+    CHECK(count_entries("/proc/self/fd") == with_device + 2);
+    rig_end();
+}
