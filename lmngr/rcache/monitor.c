@@ -30,18 +30,6 @@ static struct {
 /* Here, so that a static link that takes the monitor takes the wrapper too. */
 LMI_DEFINE_SHMAT()
 
-void lmi_shmat_replaced(int id, void *addr)
-{
-    int saved_errno = errno;
-    struct shmid_ds segment;
-    uintptr_t start = (uintptr_t)addr;
-    uintptr_t end = lmi_mapping_end(start); /* unlike the segment's size, this includes the last huge page */
-    if (end == 0)
-        end = shmctl(id, IPC_STAT, &segment) == 0 ? lmi_page_up(start + segment.shm_segsz) : UINTPTR_MAX;
-    lmi_releases_announce(start, end);
-    errno = saved_errno;
-}
-
 /* Before Linux 5.15 the kernel kept a flag, not a count, of unread events, so lmi_monitor_quiet() could be wrong. A
  * feature of 5.18 vouches for a vendor's older kernel. */
 static bool counts_events(uint64_t features)
@@ -207,16 +195,17 @@ static void forget_in_child(void)
     unlock();
 }
 
-static void handle_forks(void)
+static void init(void)
 {
     lmi_releases_init();
+    lmi_shmat_listen_to_ucx();
     pthread_atfork(lock, unlock, forget_in_child);
 }
 
 bool lmi_monitor_acquire(void)
 {
     static pthread_once_t once = PTHREAD_ONCE_INIT;
-    pthread_once(&once, handle_forks);
+    pthread_once(&once, init);
     lock();
     if (!monitor.pid && !monitor.unloading)
         start();

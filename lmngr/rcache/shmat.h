@@ -11,6 +11,10 @@
 
 LMI_SHARED void lmi_shmat_replaced(int id, void *addr);
 
+/* UCX overwrites the code of the first shmat that follows it in the search order, which may be ours. If it is loaded,
+ * this asks it to tell us instead, without making it patch anything. Call it once. */
+void lmi_shmat_listen_to_ucx(void);
+
 /* Inline, because RTLD_NEXT means "after the library that asks". */
 static inline __attribute__((always_inline)) void *lmi_shmat(int id, const void *addr, int flags)
 {

@@ -199,9 +199,9 @@ lmngr_status lmngr_watch_create(const void *addr, size_t len, lmngr_release_hook
         free(made);
         return refuse(addr, verdict);
     }
+    *watch = made; /* first, since the hook may look for it */
     if (hook)
         start_telling(made);
-    *watch = made;
     return LMNGR_OK;
 }
 

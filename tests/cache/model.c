@@ -1,6 +1,7 @@
 /* Random operations on four threads, which share the cache and reuse each other's addresses. The model is the word
  * that was last written to each page. $CACHE_OPERATIONS and $CACHE_SEED change the run. */
 #include "tests/cache/rig.h"
+#include <stdio.h>
 #include <stdlib.h>
 
 enum { THREADS = 4, BUFFERS = 6, PAGES = 6, HOLDS = 3 };
@@ -123,9 +124,9 @@ Test(model, random_operations_never_read_stale_bytes)
     START(.max_entries = 48);
     run_threads(THREADS, play, NULL);
     lmngr_rcache_stats stats = STATS;
-    cr_log_info("%ju hits, %ju misses (%ju uncached), %ju invalidations, %ju evictions", (uintmax_t)stats.hits,
-                (uintmax_t)stats.misses, (uintmax_t)stats.uncached, (uintmax_t)stats.invalidations,
-                (uintmax_t)stats.evictions);
+    printf("%ju hits, %ju misses (%ju uncached), %ju invalidations, %ju evictions\n", (uintmax_t)stats.hits,
+           (uintmax_t)stats.misses, (uintmax_t)stats.uncached, (uintmax_t)stats.invalidations,
+           (uintmax_t)stats.evictions);
     CHECK(stale == 0 && stats.hits > 0 && stats.invalidations > 0);
     rig_end();
 }
