@@ -34,7 +34,8 @@ typedef struct lmngr_rcache_params {
 LMNGR_API lmngr_status lmngr_rcache_create(const lmngr_rcache_params *params, lmngr_rcache **cache);
 
 /** Deregisters every entry.
- *  @retval LMNGR_ERR_STATE An entry is held. The cache stays usable. */
+ *  @retval LMNGR_ERR_STATE An entry is held. The cache stays usable.
+ *  @retval LMNGR_ERR_REGISTER A context refused to deregister. The cache is empty, and a second call destroys it. */
 LMNGR_API lmngr_status lmngr_rcache_destroy(lmngr_rcache *cache);
 
 /** Entries gain the context at their next get. Appending it twice does nothing.

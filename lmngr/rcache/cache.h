@@ -82,7 +82,7 @@ struct lane {
 
 struct lmngr_rcache {
     /* What a hit reads; written under the lock. */
-    _Atomic uint64_t seen; /* the journal's clock, as far as it has been applied */
+    _Atomic uint64_t tidy; /* `seen`, or no value of the clock while there is something to reap */
     struct shelf *_Atomic shelf;
     _Atomic uint32_t contexts;
     lmngr_nc *_Atomic ncs[LMNGR_MAX_CONTEXTS];
@@ -94,6 +94,7 @@ struct lmngr_rcache {
 
     _Alignas(LMI_CACHE_LINE) pthread_mutex_t lock; /* guards the rest, and entries */
     unsigned epoch;
+    uint64_t seen; /* the journal's clock, as far as it has been applied */
     struct lmi_ranges index, ages;
     struct entry *dead_entries; /* these two await lmi_cache_unlock_and_reap() */
     struct pin *dead_pins;

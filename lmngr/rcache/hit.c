@@ -156,7 +156,7 @@ static inline __attribute__((always_inline)) bool take(lmngr_rcache *cache, lmng
      * at last applied to the ticket, so the checks cannot all miss it. */
     if ((traits & TRAIT_GUARDED) && !lmi_monitor_quiet())
         return false;
-    if (atomic_load(&lmi_release_clock) != atomic_load_explicit(&cache->seen, memory_order_acquire))
+    if (atomic_load(&lmi_release_clock) != atomic_load_explicit(&cache->tidy, memory_order_acquire))
         return false;
     return atomic_compare_exchange_strong_explicit(&ticket->state, &state, state + 1, memory_order_acq_rel,
                                                    memory_order_relaxed);

@@ -254,8 +254,7 @@ static void apply_journal(lmngr_rcache *cache, uint64_t until)
         }
         lmi_cache_invalidate(cache, release.start, release.end, false);
     }
-    /* Publishes the closing of tickets; pairs with take() in hit.c. */
-    atomic_store_explicit(&cache->seen, until, memory_order_release);
+    cache->seen = until;
 }
 
 void lmi_cache_lock(lmngr_rcache *cache)
@@ -270,5 +269,8 @@ void lmi_cache_lock(lmngr_rcache *cache)
 
 void lmi_cache_unlock(lmngr_rcache *cache)
 {
+    uint64_t tidy = cache->dead_entries || cache->dead_pins ? UINT64_MAX : cache->seen;
+    if (tidy != cache->tidy) /* Publishes the closing of tickets; pairs with take() in hit.c. */
+        atomic_store_explicit(&cache->tidy, tidy, memory_order_release);
     pthread_mutex_unlock(&cache->lock);
 }

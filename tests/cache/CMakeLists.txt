@@ -1,12 +1,18 @@
 # The cache's tests read through real registrations, so they need io_uring here and verbs in the guest.
-set(shared ${PROJECT_SOURCE_DIR}/tests/pool/support.c rig.c neighbours.c stale.c entries.c limits.c threads.c model.c
-           watches.c allocator.c)
+set(hard_cases ../pool/support.c rig.c neighbours.c stale.c limits.c threads.c model.c)
+
+# Criterion cannot start under ThreadSanitizer, and is slow to start each test under an emulator.
+function(cache_forking_program name)
+  add_executable(${name} ../pool/tsan/runner.c ${ARGN})
+  target_include_directories(${name} BEFORE PRIVATE ../pool/tsan)
+endfunction()
+
 if(LMNGR_WITH_URING)
+  set(sources ${hard_cases} entries.c watches.c allocator.c device_uring.c)
   if(LMNGR_SANITIZE MATCHES thread)
-    add_executable(test-cache ../pool/tsan/runner.c ${shared} device_uring.c)
-    target_include_directories(test-cache BEFORE PRIVATE ../pool/tsan)
+    cache_forking_program(test-cache ${sources})
   else()
-    lmngr_criterion_program(test-cache ${shared} device_uring.c)
+    lmngr_criterion_program(test-cache ${sources})
   endif()
   target_link_libraries(test-cache PRIVATE lmngr PkgConfig::URING Threads::Threads ${CMAKE_DL_LIBS})
   lmngr_test(cache LABELS asan tsan COMMAND test-cache --jobs 1)
@@ -36,9 +42,8 @@ add_dependencies(cache-unload lmngr)
 lmngr_test(cache-unload COMMAND cache-unload $<TARGET_FILE:lmngr>)
 
 if(LMNGR_WITH_VERBS)
-  lmngr_criterion_program(test-cache-guest ${shared} device_verbs.c ${PROJECT_SOURCE_DIR}/examples/pool/link.c)
-  target_link_libraries(test-cache-guest PRIVATE lmngr PkgConfig::VERBS ${CMAKE_DL_LIBS})
+  cache_forking_program(test-cache-guest ${hard_cases} device_verbs.c ${PROJECT_SOURCE_DIR}/examples/pool/link.c)
+  target_link_libraries(test-cache-guest PRIVATE lmngr PkgConfig::VERBS Threads::Threads ${CMAKE_DL_LIBS})
   lmngr_test(cache-rdma LABELS guest TIMEOUT 600
-             COMMAND ${PROJECT_SOURCE_DIR}/tests/guest-run $<TARGET_FILE:test-cache-guest> --jobs 4
-                     --filter "@(stale|limits|threads|model)/*")
+             COMMAND ${PROJECT_SOURCE_DIR}/tests/guest-run $<TARGET_FILE:test-cache-guest>)
 endif()

@@ -228,6 +228,10 @@ Test(entries, invalidating_by_hand_needs_no_monitor)
     map_over(page, PAGE);
     OK(lmngr_rcache_invalidate(rig.cache, page, PAGE));
     CHECK(!is_stale(page, PAGE));
+    char *other = map_pages(1);
+    CHECK(!hits(other, PAGE));
+    OK(lmngr_rcache_invalidate(rig.cache, other, PAGE));
+    CHECK(rig.live == 2 && hits(page, PAGE) && rig.live == 1); /* even a hit cleans up */
     rig_end();
 }
 
