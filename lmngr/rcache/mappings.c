@@ -17,7 +17,7 @@ struct map_query {
     uint64_t unused[3];
 };
 #define MAP_QUERY _IOWR('f', 17, struct map_query)
-enum { QUERY_SHARED = 8, DEFAULT_MAX_MAP_COUNT = 65530 };
+enum { QUERY_SHARED = 8, QUERY_OR_NEXT = 16, DEFAULT_MAX_MAP_COUNT = 65530 };
 
 struct mapping {
     uintptr_t start, end;
@@ -80,10 +80,10 @@ static bool parse_mapping(const char *line, struct mapping *mapping)
     return true;
 }
 
-/* Addresses must rise from one call to the next. */
-static bool find_mapping(struct reader *maps, uintptr_t address, struct mapping *mapping)
+/* The first mapping that ends after the address, which must rise from one call to the next. */
+static bool next_mapping(struct reader *maps, uintptr_t address, struct mapping *mapping)
 {
-    struct map_query query = {.size = sizeof query, .address = address};
+    struct map_query query = {.size = sizeof query, .query_flags = QUERY_OR_NEXT, .address = address};
     if (!maps->no_query && ioctl(maps->fd, MAP_QUERY, &query) == 0) {
         bool has_file = query.inode || query.major || query.minor;
         *mapping = (struct mapping){query.start, query.end, !has_file && !(query.flags & QUERY_SHARED)};
@@ -92,8 +92,13 @@ static bool find_mapping(struct reader *maps, uintptr_t address, struct mapping 
     maps->no_query = true;
     while (read_line(maps))
         if (parse_mapping(maps->line, mapping) && mapping->end > address)
-            return mapping->start <= address;
+            return true;
     return false;
+}
+
+static bool find_mapping(struct reader *maps, uintptr_t address, struct mapping *mapping)
+{
+    return next_mapping(maps, address, mapping) && mapping->start <= address;
 }
 
 lmngr_status lmi_check_range(const void *addr, size_t len)
@@ -139,6 +144,18 @@ uintptr_t lmi_mapping_end(uintptr_t address)
     bool found = find_mapping(&maps, address, &mapping);
     close(maps.fd);
     return found ? mapping.end : 0;
+}
+
+void lmi_each_private_mapping_within(uintptr_t start, uintptr_t end, void (*visit)(uintptr_t start, uintptr_t end))
+{
+    struct reader maps;
+    struct mapping mapping = {.end = start};
+    if (!open_maps(&maps))
+        return;
+    while (mapping.end < end && next_mapping(&maps, mapping.end, &mapping))
+        if (mapping.private_anonymous && start <= mapping.start && mapping.end <= end)
+            visit(mapping.start, mapping.end);
+    close(maps.fd);
 }
 
 void lmi_each_watched_mapping(void (*visit)(int fd, uintptr_t start, uintptr_t end), int fd)

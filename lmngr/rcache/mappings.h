@@ -27,6 +27,9 @@ bool lmi_is_private(uintptr_t start, uintptr_t end, bool *known);
 /* Where the mapping that holds `address` ends, or 0. */
 uintptr_t lmi_mapping_end(uintptr_t address);
 
+/* Visits each private anonymous mapping that lies wholly in the range. */
+void lmi_each_private_mapping_within(uintptr_t start, uintptr_t end, void (*visit)(uintptr_t start, uintptr_t end));
+
 /* Visits each mapping that any userfaultfd watches in write-protect mode. Slow. */
 void lmi_each_watched_mapping(void (*visit)(int fd, uintptr_t start, uintptr_t end), int fd);
 

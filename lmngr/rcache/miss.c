@@ -174,11 +174,11 @@ static bool guard(struct job *job, struct entry *entry, bool widened, uint64_t r
 {
     enum lmi_verdict verdict = job->verdict;
     if (verdict == LMI_WATCHED && job->guard == BY_MONITOR)
-        verdict = lmi_span_add(&entry->span, entry->place.start, entry->place.end);
+        verdict = lmi_span_add(&entry->span, &entry->place, job->request.start, job->request.end);
     if (verdict == LMI_WATCHED && !widened)
         return true;
     lmi_cache_lock(job->cache);
-    /* Had a neighbour gone before our span was there, its pages would have been unwatched for a moment. */
+    /* Had a neighbour gone before our span was there, its pages might be unwatched. */
     bool watched = verdict == LMI_WATCHED && job->cache->retirements == retirements;
     if (!watched)
         lmi_entry_retire(job->cache, entry);

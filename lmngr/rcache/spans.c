@@ -1,45 +1,33 @@
+/* Watched pages form islands, and an island is unwatched only as a whole, once its last span has gone. Unwatching a
+ * part would split a mapping, and that is unsafe: madvise() lets go of the address space while it waits for the
+ * monitor, and if its mapping is split meanwhile it skips the pages beyond the split, which then are not zeroed. */
 #include "lmngr/rcache/spans.h"
 
 #include "lmngr/rcache/mappings.h"
 #include "lmngr/rcache/monitor.h"
 #include "lmngr/rcache/releases.h"
 #include <errno.h>
+#include <stdlib.h>
 
 static struct {
-    pthread_mutex_t lock; /* held across the ioctls, which never wait for the monitor */
+    pthread_mutex_t lock; /* held across the ioctls, which never wait for the monitor, but never across an allocation */
     struct lmi_ranges set;
-    _Atomic long islands; /* runs of watched pages; each adds up to two mappings */
-    _Atomic long most_islands;
+    struct lmi_ranges islands; /* which never touch; each span lies in one */
+    atomic_size_t count;       /* of islands, each of which adds up to two mappings */
+    atomic_size_t most;
 } spans = {.lock = PTHREAD_MUTEX_INITIALIZER};
 
 static void forget_in_child(void)
 {
     pthread_mutex_init(&spans.lock, NULL);
-    spans.set.root = NULL;
-    spans.islands = 0;
+    spans.set.root = spans.islands.root = NULL;
+    spans.count = 0;
 }
 
 static void init(void)
 {
-    spans.most_islands = (long)(lmi_max_map_count() / 4);
+    spans.most = lmi_max_map_count() / 4;
     pthread_atfork(NULL, NULL, forget_in_child);
-}
-
-/* Visits the parts of the range that no span covers, and returns how many islands covering them would add. */
-static long visit_gaps(const struct lmi_range *range, void (*visit)(uintptr_t start, uintptr_t end))
-{
-    long islands = 0;
-    for (uintptr_t at = range->start; at < range->end;) {
-        const struct lmi_range *next = lmi_ranges_next(&spans.set, at, range->end, NULL);
-        uintptr_t gap_end = next ? next->start : range->end;
-        if (gap_end > at) {
-            islands += 1 - (lmi_ranges_at(&spans.set, at - 1) != NULL) - (lmi_ranges_at(&spans.set, gap_end) != NULL);
-            if (visit)
-                visit(at, gap_end);
-        }
-        at = next ? next->end : range->end;
-    }
-    return islands;
 }
 
 enum lmi_verdict lmi_span_check(uintptr_t start, uintptr_t end)
@@ -50,30 +38,56 @@ enum lmi_verdict lmi_span_check(uintptr_t start, uintptr_t end)
     return known ? LMI_NOT_PRIVATE : LMI_WATCH_FAILED;
 }
 
-static enum lmi_verdict watch(struct lmi_span *span)
+static struct lmi_range *island_touching(const struct lmi_range *range)
 {
-    long islands = visit_gaps(&span->range, NULL);
-    if (islands > 0 && lmi_spans_crowded())
-        return LMI_WATCH_FAILED;
-    /* Even what other spans cover, since that may have been mapped anew. */
-    int error = lmi_monitor_watch(span->range.start, span->range.end);
-    if (error)
-        return error == EBUSY ? LMI_OTHER_OWNER : LMI_WATCH_FAILED;
-    lmi_ranges_insert(&spans.set, &span->range);
-    spans.islands += islands;
-    span->epoch = lmi_fork_epoch();
-    return LMI_WATCHED;
+    return lmi_ranges_next(&spans.islands, range->start - 1, range->end + 1, NULL);
 }
 
-enum lmi_verdict lmi_span_add(struct lmi_span *span, uintptr_t start, uintptr_t end)
+/* Returns the islands that the new one has swallowed, linked by `left`. */
+static struct lmi_range *raise_island(struct lmi_range *island)
+{
+    struct lmi_range *swallowed = NULL;
+    for (struct lmi_range *old; (old = island_touching(island)); swallowed = old) {
+        lmi_ranges_remove(&spans.islands, old);
+        spans.count--;
+        island->start = lmi_min(island->start, old->start);
+        island->end = lmi_max(island->end, old->end);
+        old->left = swallowed;
+    }
+    lmi_ranges_insert(&spans.islands, island);
+    spans.count++;
+    return swallowed;
+}
+
+static enum lmi_verdict watch(const struct lmi_span *span, uintptr_t start, uintptr_t end)
+{
+    if (lmi_spans_crowded() && !island_touching(&span->range))
+        return LMI_WATCH_FAILED;
+    /* Even inside an island, since that may have been mapped anew. */
+    int error = lmi_monitor_watch(lmi_page_down(start), lmi_page_up(end));
+    return !error ? LMI_WATCHED : error == EBUSY ? LMI_OTHER_OWNER : LMI_WATCH_FAILED;
+}
+
+enum lmi_verdict lmi_span_add(struct lmi_span *span, const struct lmi_range *needed, uintptr_t start, uintptr_t end)
 {
     static pthread_once_t once = PTHREAD_ONCE_INIT;
     pthread_once(&once, init);
-    span->range.start = lmi_page_down(start);
-    span->range.end = lmi_page_up(end);
+    struct lmi_range *spare = malloc(sizeof *spare);
+    if (!spare)
+        return LMI_WATCH_FAILED;
+    *spare = span->range = (struct lmi_range){.start = lmi_page_down(needed->start), .end = lmi_page_up(needed->end)};
     pthread_mutex_lock(&spans.lock);
-    enum lmi_verdict verdict = watch(span);
+    enum lmi_verdict verdict = watch(span, start, end);
+    if (verdict == LMI_WATCHED) {
+        lmi_ranges_insert(&spans.set, &span->range);
+        span->epoch = lmi_fork_epoch();
+        spare = raise_island(spare);
+    }
     pthread_mutex_unlock(&spans.lock);
+    for (struct lmi_range *next; spare; spare = next) {
+        next = spare->left;
+        free(spare);
+    }
     return verdict;
 }
 
@@ -83,12 +97,20 @@ void lmi_span_remove(struct lmi_span *span)
         return;
     pthread_mutex_lock(&spans.lock);
     lmi_ranges_remove(&spans.set, &span->range);
-    spans.islands -= visit_gaps(&span->range, lmi_monitor_unwatch);
+    struct lmi_range *island = lmi_ranges_at(&spans.islands, span->range.start);
+    bool deserted = !lmi_ranges_next(&spans.set, island->start, island->end, NULL);
+    if (deserted) {
+        lmi_ranges_remove(&spans.islands, island);
+        spans.count--;
+        lmi_each_private_mapping_within(island->start, island->end, lmi_monitor_unwatch);
+    }
     pthread_mutex_unlock(&spans.lock);
+    if (deserted)
+        free(island);
     span->epoch = 0;
 }
 
 bool lmi_spans_crowded(void)
 {
-    return spans.islands > spans.most_islands;
+    return spans.count > spans.most;
 }

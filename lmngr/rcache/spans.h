@@ -1,4 +1,4 @@
-/* Who needs which pages watched. Spans may overlap, and a page is watched until its last span goes. */
+/* Who needs which pages watched. Spans may overlap, and a page is watched at least until its last span goes. */
 #ifndef LMI_SPANS_H
 #define LMI_SPANS_H
 
@@ -24,8 +24,9 @@ struct lmi_span {
 /* LMI_WATCHED if every release of this memory would raise an event. */
 enum lmi_verdict lmi_span_check(uintptr_t start, uintptr_t end);
 
-/* For a user of the monitor, and memory that has passed the check. The span is rounded out to pages. */
-enum lmi_verdict lmi_span_add(struct lmi_span *span, uintptr_t start, uintptr_t end);
+/* For a user of the monitor. Watches [start, end), which has passed the check, and keeps all of `needed` watched: the
+ * rest of that must be so already. Both are rounded out to pages. */
+enum lmi_verdict lmi_span_add(struct lmi_span *span, const struct lmi_range *needed, uintptr_t start, uintptr_t end);
 
 /* Does nothing to a zeroed span, or to one added before a fork. */
 void lmi_span_remove(struct lmi_span *span);

@@ -158,7 +158,7 @@ static enum lmi_verdict arm(lmngr_watch *watch)
         return LMI_NO_MONITOR;
     lmi_monitor_await_quiet(PATIENCE_NS); /* or an earlier mapping's release could be taken for this one's */
     lmi_alarm_set(&watch->alarm);
-    verdict = lmi_span_add(&watch->span, range->start, range->end);
+    verdict = lmi_span_add(&watch->span, range, range->start, range->end);
     if (verdict != LMI_WATCHED) {
         lmi_alarm_cancel(&watch->alarm);
         lmi_monitor_release();

@@ -123,16 +123,19 @@ Test(limits, a_context_that_is_full_costs_idle_entries_and_never_held_ones)
     rig_end();
 }
 
+/* For writing, since some kernels will pin an inaccessible page for reading. */
 Test(limits, overlapping_entries_merge_unless_a_neighbour_is_inaccessible)
 {
     START();
     char *pages = map_pages(8);
-    CHECK(!hits(pages, 2 * PAGE) && !hits(pages + PAGE, 2 * PAGE));
+    OK(try_get(pages, 2 * PAGE, READ_WRITE));
+    OK(try_get(pages + PAGE, 2 * PAGE, READ_WRITE));
     CHECK(hits(pages, 3 * PAGE) && rig.live == 1);
     CHECK(mprotect(pages, PAGE, PROT_NONE) == 0);
-    CHECK(!is_stale(pages + 2 * PAGE, 2 * PAGE));
-    lmngr_reg *reg = hold(pages + 2 * PAGE, 2 * PAGE);
-    CHECK(lmngr_reg_addr(reg) == pages + 2 * PAGE && lmngr_reg_len(reg) == 2 * PAGE && rig.made == 3);
+    lmngr_reg *reg = NULL;
+    OK(lmngr_rcache_get(rig.cache, pages + 2 * PAGE, 2 * PAGE, READ_WRITE, &reg));
+    CHECK(lmngr_reg_addr(reg) == pages + 2 * PAGE && lmngr_reg_len(reg) == 2 * PAGE);
+    CHECK(!is_stale(pages + 2 * PAGE, 2 * PAGE) && rig.made == 3);
     lmngr_rcache_put(reg);
     rig_end();
 }
@@ -206,7 +209,7 @@ Test(limits, another_owners_range_is_right_uncached_and_left_to_it)
     CHECK(is_watched(theirs) && is_watched(reused));
 }
 
-Test(limits, a_page_is_watched_until_its_last_entry_goes)
+Test(limits, a_run_of_pages_is_watched_until_its_last_entry_goes)
 {
     START(.max_entries = 2);
     char *pages = map_pages(8);
@@ -214,8 +217,10 @@ Test(limits, a_page_is_watched_until_its_last_entry_goes)
     CHECK(!hits(pages, 2 * PAGE));
     OK(try_get(pages + PAGE, 2 * PAGE, LMNGR_ACCESS_WRITE));
     CHECK(!hits(pages + 5 * PAGE, PAGE));
-    CHECK(!is_watched(pages) && is_watched(pages + PAGE) && is_watched(pages + 2 * PAGE));
+    CHECK(is_watched(pages) && is_watched(pages + 2 * PAGE) && !is_watched(pages + 3 * PAGE));
+    CHECK(!hits(pages + 7 * PAGE, PAGE));
+    CHECK(!is_watched(pages) && !is_watched(pages + 2 * PAGE) && is_watched(pages + 5 * PAGE));
     OK(lmngr_rcache_flush(rig.cache));
-    CHECK(!is_watched(pages + PAGE) && !is_watched(pages + 5 * PAGE));
+    CHECK(!is_watched(pages + 5 * PAGE));
     rig_end();
 }

@@ -79,6 +79,8 @@ static void operate(struct player *player, struct buffer *buffer)
         break;
     case 2:
         CHECK(madvise(addr, count * PAGE, MADV_DONTNEED) == 0);
+        for (size_t page = 0; page < count; page++)
+            CHECK(*(uint64_t *)(addr + page * PAGE) == 0);
         break;
     case 3:
         remap(player, addr);

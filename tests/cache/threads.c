@@ -169,6 +169,29 @@ Test(threads, a_child_that_keeps_the_monitors_descriptor_cannot_hang_an_unmap)
     CHECK(waitpid((pid_t)child, NULL, 0) == child);
 }
 
+static void clean_or_purge(void *arg, size_t thread)
+{
+    char *pages = arg;
+    while (thread > 0 && !finished)
+        OK(lmngr_rcache_cleanup(rig.cache));
+    for (size_t round = 0; thread == 0 && round < scaled(1000); round++) {
+        for (size_t i = 0; i < 3; i++)
+            CHECK(!is_stale(pages + i * PAGE, PAGE));
+        CHECK(madvise(pages, 3 * PAGE, MADV_DONTNEED) == 0);
+        for (size_t i = 0; i < 3; i++)
+            CHECK(*(uint64_t *)(pages + i * PAGE) == 0);
+    }
+    finished = true;
+}
+
+/* The kernel would skip pages if unwatching split the mapping while madvise() waits for the monitor. */
+Test(threads, a_purge_zeroes_every_page_while_its_entries_are_cleaned_up)
+{
+    START();
+    run_threads(2, clean_or_purge, map_pages(3));
+    rig_end();
+}
+
 static void restart_or_purge(void *page, size_t thread)
 {
     while (thread > 0 && !finished)
