@@ -1,5 +1,6 @@
 #include "coll/connect.h"
 
+#include "coll/request.h"
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
@@ -23,6 +24,17 @@ static void note_loss(struct coll_context *context, const char *what)
 {
     size_t used = strlen(context->notes);
     snprintf(context->notes + used, sizeof context->notes - used, "no %s: %s\n", what, lmngr_last_error());
+}
+
+static void note_guessed_node(struct coll_context *context)
+{
+    for (int rank = 0; rank < context->size; rank++) {
+        if (context->locations[rank].is_guess) {
+            lmi_set_error("rank %d cannot read /proc, and may seem to be on another node; mount it", rank);
+            note_loss(context, "certainty about nodes");
+            return;
+        }
+    }
 }
 
 static int count_ranks_on(const struct coll_context *context, uint64_t node)
@@ -161,6 +173,7 @@ lmngr_status coll_connect(struct coll_context *context, struct coll_exchange *ex
     if (count_ranks_on(context, context->locations[0].node) == context->size)
         return LMNGR_OK;
 
+    note_guessed_node(context);
     for (const struct network *network = networks; network < networks + LMI_COUNT(networks); network++) {
         if (!(context->settings.transports & network->bit))
             continue;
@@ -178,7 +191,8 @@ void coll_disconnect(struct coll_context *context)
     while (context->shm && !bcol_shm_drained(context->shm)) {
         if (context->progress)
             context->progress(context->progress_arg);
-        nanosleep(&(struct timespec){.tv_nsec = 500000}, NULL);
+        if (!coll_advance_others(NULL))
+            nanosleep(&(struct timespec){.tv_nsec = 500000}, NULL);
     }
     close_network(context);
     close_shm(context);

@@ -1,5 +1,6 @@
 #include "coll/exchange.h"
 
+#include "coll/request.h"
 #include <sched.h>
 #include <stdio.h>
 #include <stdlib.h>
@@ -60,7 +61,7 @@ lmngr_status coll_gather(struct coll_exchange *exchange, const void *record, siz
     lmngr_status status = host->allgather_start(host->arg, record, exchange->records, len, &request);
     for (unsigned polls = 1; status == LMNGR_PENDING && host->allgather_test; polls++) {
         status = host->allgather_test(host->arg, request);
-        if (polls % 16 == 0)
+        if (!coll_advance_others(NULL) && polls % 16 == 0)
             sched_yield();
     }
     if (status == LMNGR_OK)

@@ -22,22 +22,24 @@ static void read_file(const char *path, char *text, size_t room)
         close(fd);
 }
 
-static uint64_t machine_hash(void)
+static uint64_t machine_hash(struct coll_location *location)
 {
     struct utsname system = {0};
     read_file("/proc/sys/kernel/random/boot_id", system.nodename, sizeof system.nodename);
-    if (!system.nodename[0])
+    location->is_guess = !system.nodename[0];
+    if (location->is_guess)
         uname(&system);
     return coll_hash(COLL_HASH_START, system.nodename, strlen(system.nodename));
 }
 
 /* Memory is handed over by a socket, within one network namespace and one user. */
-static uint64_t node_hash(uint64_t machine, const char *node_id)
+static void find_node(struct coll_location *location, uint64_t machine, const char *node_id)
 {
     struct stat network = {0};
-    stat("/proc/self/ns/net", &network);
+    if (stat("/proc/self/ns/net", &network) != 0)
+        location->is_guess = true;
     const uint64_t parts[] = {network.st_ino, geteuid()};
-    return coll_hash(coll_hash(machine, parts, sizeof parts), node_id, strlen(node_id));
+    location->node = coll_hash(coll_hash(machine, parts, sizeof parts), node_id, strlen(node_id));
 }
 
 static void read_affinity(hwloc_bitmap_t set)
@@ -96,11 +98,11 @@ lmngr_status coll_locate(const char *node_id, const char *cpus, struct coll_loca
     hwloc_bitmap_t set = hwloc_bitmap_alloc();
     if (!set)
         return LMI_FAIL(LMNGR_ERR_NOMEM, "no memory for a set of CPUs; free some");
-    uint64_t machine = machine_hash();
+    uint64_t machine = machine_hash(location);
     read_affinity(set);
     *real = (struct coll_cpus){(uint32_t)machine, (uint16_t)hwloc_bitmap_first(set), (uint16_t)hwloc_bitmap_last(set),
                                (uint16_t)hwloc_bitmap_weight(set)};
-    location->node = node_hash(machine, node_id ? node_id : lmi_option_text(LMI_OPT_NODE_ID));
+    find_node(location, machine, node_id ? node_id : lmi_option_text(LMI_OPT_NODE_ID));
     if (!cpus)
         cpus = lmi_option_text(LMI_OPT_CPUS);
     lmngr_status status = *cpus ? parse_cpus(cpus, set) : LMNGR_OK;

@@ -9,6 +9,7 @@ enum { COLL_DOMAINS = 3, COLL_NO_DOMAIN = UINT16_MAX };
 
 struct coll_location {
     uint64_t node;                  /* equal for ranks that can share memory */
+    uint16_t is_guess;              /* /proc could not be read, so ranks of one node may seem apart */
     uint16_t domains[COLL_DOMAINS]; /* COLL_NO_DOMAIN where the rank is not bound inside one */
 };
 

@@ -14,7 +14,9 @@ enum {
     MILLISECOND = 1000000,
     SPIN_POLLS = 100,
     CHECK_EVERY_NS = 100 * MILLISECOND,
+    /* In case a peer shares our core after all. Under a host it comes late, as the host's traffic would suffer. */
     YIELD_AFTER_NS = 50 * MICROSECOND,
+    HOSTED_YIELD_AFTER_NS = 10 * MILLISECOND,
     SLEEP_AFTER_NS = 2 * MILLISECOND,
     /* Nothing but shared memory can wake a sleeper, so a sleep is a small part of the time already waited. */
     SLEEP_FRACTION = 32,
@@ -34,6 +36,13 @@ static bool may_sleep(const struct coll_context *context)
 {
     return context->settings.wait == COLL_WAIT_SLEEP ||
            (context->settings.wait == COLL_WAIT_AUTO && (!context->progress || context->crowded));
+}
+
+static uint64_t yield_after_ns(const struct coll_context *context)
+{
+    if (context->settings.wait == COLL_WAIT_SPIN)
+        return UINT64_MAX;
+    return context->progress ? HOSTED_YIELD_AFTER_NS : YIELD_AFTER_NS;
 }
 
 unsigned coll_spin_polls(const struct coll_context *context)
@@ -169,6 +178,6 @@ void coll_rest(lmcoll_team *team, const struct coll_wait *rest)
         return;
     if (sleeps)
         sleep_for(team, lmi_min(waited_ns / SLEEP_FRACTION, LONGEST_SLEEP_NS));
-    else if (yields || (waited_ns >= YIELD_AFTER_NS && rest->polls % POLLS_PER_YIELD == 0))
+    else if (yields || (rest->polls % POLLS_PER_YIELD == 0 && waited_ns >= yield_after_ns(context)))
         sched_yield();
 }

@@ -34,7 +34,8 @@ typedef struct lmcoll_bootstrap {
 
 /** The host's own messages, for the "p2p" transport. Peers are ranks of the first team, also for its subteams.
  *  Messages between two ranks with one tag arrive in order, and both ends give the same length, of 1 byte to 1 GiB.
- *  send and recv return as allgather_start does. Threads that use different teams call these at once. */
+ *  send and recv return as allgather_start does. Threads that use different teams call these at once.
+ *  Each lmcoll_team_create() needs a space of tags of its own, such as a communicator. */
 typedef struct lmcoll_p2p {
     size_t struct_size;
     void *arg;
