@@ -6,7 +6,6 @@ string(COMPARE EQUAL "${CMAKE_SOURCE_DIR}" "${PROJECT_SOURCE_DIR}" LMNGR_TOP_LEV
 option(LMNGR_WITH_VERBS "Use libibverbs" ON)
 option(LMNGR_WITH_URING "Use liburing" ON)
 option(LMNGR_WITH_MPI "Build the drop-in for each MPI found" ON)
-option(LMNGR_BUILD_TESTS "Build the tests and examples" ${LMNGR_TOP_LEVEL})
 option(LMNGR_WERROR "Treat warnings as errors" OFF)
 set(LMNGR_SANITIZE "" CACHE STRING "Sanitizers, as for -fsanitize=, such as address,undefined")
 
@@ -19,6 +18,12 @@ include(GNUInstallDirs)
 include(Compiler)
 include(Dependencies)
 include(Targets)
+
+if(LMNGR_TOP_LEVEL)
+  pkg_check_modules(CRITERION QUIET criterion)
+  set(tests_by_default ${CRITERION_FOUND})
+endif()
+option(LMNGR_BUILD_TESTS "Build the tests and examples" ${tests_by_default})
 
 add_subdirectory(lmngr)
 add_subdirectory(bcol)

@@ -1,14 +1,21 @@
 find_package(Threads REQUIRED)
 find_package(PkgConfig REQUIRED)
-pkg_check_modules(HWLOC REQUIRED IMPORTED_TARGET hwloc>=2.0)
-set(LMNGR_STATIC_LIBS ${HWLOC_LDFLAGS}) # What a program needs beside liblmngr.a.
+
+# Defines PkgConfig::<prefix>, and adds to LMNGR_STATIC_LIBS, which a program needs beside liblmngr.a.
+macro(lmngr_require prefix module remedy)
+  pkg_check_modules(${prefix} IMPORTED_TARGET ${module})
+  if(NOT ${prefix}_FOUND)
+    message(FATAL_ERROR "pkg-config does not find ${module}. ${remedy}")
+  endif()
+  list(APPEND LMNGR_STATIC_LIBS ${${prefix}_LDFLAGS})
+endmacro()
+
+lmngr_require(HWLOC hwloc>=2.0 "Install libhwloc-dev or its equivalent.")
 if(LMNGR_WITH_VERBS)
-  pkg_check_modules(VERBS REQUIRED IMPORTED_TARGET libibverbs)
-  list(APPEND LMNGR_STATIC_LIBS ${VERBS_LDFLAGS})
+  lmngr_require(VERBS libibverbs "Install libibverbs-dev or its equivalent, or pass -DLMNGR_WITH_VERBS=OFF.")
 endif()
 if(LMNGR_WITH_URING)
-  pkg_check_modules(URING REQUIRED IMPORTED_TARGET liburing)
-  list(APPEND LMNGR_STATIC_LIBS ${URING_LDFLAGS})
+  lmngr_require(URING liburing "Install liburing-dev or its equivalent, or pass -DLMNGR_WITH_URING=OFF.")
 endif()
 list(APPEND LMNGR_STATIC_LIBS -pthread -ldl -lm)
 add_compile_definitions(LMNGR_WITH_VERBS=$<BOOL:${LMNGR_WITH_VERBS}> LMNGR_WITH_URING=$<BOOL:${LMNGR_WITH_URING}>)
