@@ -100,9 +100,66 @@ INLINE int broadcast(void *buffer, count_type count, MPI_Datatype type, int root
     return move_in_general(LMCOLL_BCAST, buffer, count, type, buffer, count, type, root, handle);
 }
 
-static int move_placed(lmcoll_collective collective, struct dropin_buffer send, struct dropin_buffer recv, int root,
+/* The v-forms convert their arrays on the stack if there are few ranks. */
+enum { FEW_RANKS = 32, FEW_RANKS_WINDOW = DROPIN_ALL_WINDOWS / FEW_RANKS };
+
+struct flat_blocks {
+    size_t own, lengths[FEW_RANKS];
+    ptrdiff_t displs[FEW_RANKS];
+};
+
+/* Describes the buffer in bytes, if the native layer can take it as it is and in one window. */
+INLINE bool flatten(struct flat_blocks *flat, struct dropin_buffer buffer, bool has_arrays,
+                    const struct dropin_comm *comm)
+{
+    size_t size = dropin_type_find(buffer.type)->flat_size;
+    if (size == 0 || !is_ordinary(buffer.address))
+        return false;
+    if (!has_arrays) {
+        flat->own = (size_t)buffer.count * size;
+        return (size_t)buffer.count <= FEW_RANKS_WINDOW && flat->own <= FEW_RANKS_WINDOW;
+    }
+    const count_type *counts = buffer.counts;
+    const displ_type *displs = buffer.displs;
+    if (!counts || !displs)
+        return false;
+    size_t bits = 0;
+    for (int rank = 0; rank < comm->size; rank++) {
+        flat->lengths[rank] = (size_t)counts[rank] * size;
+        flat->displs[rank] = (ptrdiff_t)((size_t)displs[rank] * size);
+        bits |= (size_t)counts[rank] | flat->lengths[rank];
+    }
+    flat->own = (size_t)counts[comm->rank] * size;
+    return bits <= FEW_RANKS_WINDOW;
+}
+
+INLINE int move_placed(lmcoll_collective collective, struct dropin_buffer send, struct dropin_buffer recv, int root,
                        MPI_Comm handle)
 {
+    struct dropin_comm *comm = dropin_comm_cached(handle);
+    if (LMI_LIKELY(comm && comm->size <= FEW_RANKS && is_rank(comm, root))) {
+        bool scatters = collective == LMCOLL_SCATTERV;
+        bool receives = collective != LMCOLL_GATHERV || comm->rank == root;
+        bool in_place = !scatters && receives && send.address == MPI_IN_PLACE;
+        bool sends = !in_place && (!scatters || comm->rank == root);
+        struct flat_blocks from, to;
+        from.own = to.own = 0;
+        if (LMI_LIKELY((!sends || flatten(&from, send, scatters || collective == LMCOLL_ALLTOALLV, comm)) &&
+                       (!receives || flatten(&to, recv, !scatters, comm)) &&
+                       (!sends || !receives || from.own == to.own))) {
+            lmcoll_args args = {.struct_size = sizeof args,
+                                .collective = collective,
+                                .root = root,
+                                .send = in_place ? LMCOLL_IN_PLACE : send.address,
+                                .recv = (void *)recv.address,
+                                .count = sends ? from.own : to.own,
+                                .send_counts = from.lengths,
+                                .send_displs = from.displs,
+                                .recv_counts = to.lengths,
+                                .recv_displs = to.displs};
+            return finish(comm, collective, lmcoll_run(comm->team, &args));
+        }
+    }
     struct dropin_call call = {
         .collective = collective, .large = DROPIN_LARGE, .root = root, .send = send, .recv = recv};
     return dropin_call_run(&call, handle);
@@ -149,6 +206,17 @@ INLINE lmngr_status reduce_flat(lmcoll_team *team, lmcoll_collective collective,
     return lmcoll_run(team, &args);
 }
 
+INLINE bool is_native(const struct dropin_type *type, const struct dropin_op *op)
+{
+    return (type->ops & op->bit) && type->flat_size;
+}
+
+/* `send` may be MPI_IN_PLACE. */
+INLINE bool are_ordinary(const void *send, const void *recv)
+{
+    return send && send != recv && is_ordinary(recv);
+}
+
 /* All the reductions that take one count. */
 INLINE int reduce(lmcoll_collective collective, const void *send, void *recv, count_type count, MPI_Datatype datatype,
                   MPI_Op operation, int root, MPI_Comm handle)
@@ -158,13 +226,42 @@ INLINE int reduce(lmcoll_collective collective, const void *send, void *recv, co
         const struct dropin_type *type = dropin_type_find(datatype);
         const struct dropin_op *op = dropin_op_find(operation);
         bool receives = collective != LMCOLL_REDUCE || comm->rank == root;
-        if (LMI_LIKELY((type->ops & op->bit) && type->flat_size &&
-                       (receives ? send && send != recv && is_ordinary(recv) : is_ordinary(send))))
+        if (LMI_LIKELY(is_native(type, op) && (receives ? are_ordinary(send, recv) : is_ordinary(send))))
             return finish(comm, collective,
                           reduce_flat(comm->team, collective, send == MPI_IN_PLACE ? LMCOLL_IN_PLACE : send, recv,
                                       (size_t)count, (lmcoll_type)type->native, op->native, root));
     }
     return reduce_in_general(collective, send, recv, count, NULL, datatype, operation, root, handle);
+}
+
+INLINE bool widen_counts(size_t *wide, const count_type *counts, int size)
+{
+    count_type bits = 0;
+    for (int rank = 0; rank < size; rank++) {
+        wide[rank] = (size_t)counts[rank];
+        bits |= counts[rank];
+    }
+    return bits >= 0;
+}
+
+INLINE int reduce_scatter(const void *send, void *recv, const count_type *counts, MPI_Datatype datatype,
+                          MPI_Op operation, MPI_Comm handle)
+{
+    struct dropin_comm *comm = dropin_comm_cached(handle);
+    const struct dropin_type *type = dropin_type_find(datatype);
+    const struct dropin_op *op = dropin_op_find(operation);
+    size_t wide[FEW_RANKS];
+    if (LMI_UNLIKELY(!comm || comm->size > FEW_RANKS || !is_native(type, op) || !are_ordinary(send, recv) || !counts ||
+                     !widen_counts(wide, counts, comm->size)))
+        return reduce_in_general(LMCOLL_REDUCE_SCATTER, send, recv, 0, counts, datatype, operation, 0, handle);
+    lmcoll_args args = {.struct_size = sizeof args,
+                        .collective = LMCOLL_REDUCE_SCATTER,
+                        .send = send == MPI_IN_PLACE ? LMCOLL_IN_PLACE : send,
+                        .recv = recv,
+                        .type = (lmcoll_type)type->native,
+                        .op = op->native,
+                        .recv_counts = wide};
+    return finish(comm, LMCOLL_REDUCE_SCATTER, lmcoll_run(comm->team, &args));
 }
 
 #if !DROPIN_LARGE
@@ -278,8 +375,8 @@ ROOTLESS_REDUCTION(Exscan, LMCOLL_EXSCAN, count);
 LMI_SHARED int ENTRY(Reduce_scatter)(const void *sendbuf, void *recvbuf, const count_type recvcounts[],
                                      MPI_Datatype datatype, MPI_Op op, MPI_Comm comm)
 {
-    return OR_HOST(reduce_in_general(LMCOLL_REDUCE_SCATTER, sendbuf, recvbuf, 0, recvcounts, datatype, op, 0, comm),
-                   Reduce_scatter, sendbuf, recvbuf, recvcounts, datatype, op, comm);
+    return OR_HOST(reduce_scatter(sendbuf, recvbuf, recvcounts, datatype, op, comm), Reduce_scatter, sendbuf, recvbuf,
+                   recvcounts, datatype, op, comm);
 }
 DROPIN_EXPORT(FORM(Reduce_scatter));
 

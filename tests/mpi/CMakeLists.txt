@@ -48,12 +48,13 @@ set(beside_the_host messages_move_during_a_barrier one_sided_traffic_reaches_a_w
                     attribute_callbacks_may_call_collectives)
 set(errors bad_arguments_reach_the_error_handler a_null_communicator_is_the_hosts_to_refuse
            common_liberties_are_tolerated)
-set(allocation allocated_memory_is_shared_but_not_with_children allocation_hints_are_honoured_or_left_to_the_host)
+set(memory allocated_memory_is_shared_but_not_with_children allocation_hints_are_honoured_or_left_to_the_host
+           shmat_reaches_the_registration_cache)
 
 foreach(mpi ${LMNGR_MPIS})
-  add_library(mpi-cases-${mpi}_objects OBJECT datatypes.c errors.c harness.c host.c limits.c mixes.c operations.c
-                                              trial.c)
-  target_link_libraries(mpi-cases-${mpi}_objects PUBLIC lmngr_host_${mpi} Threads::Threads m)
+  add_library(mpi-cases-${mpi}_objects OBJECT datatypes.c errors.c harness.c host.c limits.c memory.c mixes.c
+                                              operations.c trial.c)
+  target_link_libraries(mpi-cases-${mpi}_objects PUBLIC lmngr_host_${mpi} Threads::Threads ${CMAKE_DL_LIBS} m)
   add_library(mock-profiler-${mpi} SHARED mocks/profiler.c)
   target_link_libraries(mock-profiler-${mpi} PRIVATE lmngr_host_${mpi})
   foreach(program cases linked profiled)
@@ -85,7 +86,8 @@ foreach(mpi ${LMNGR_MPIS})
   mpi_test(windows 3 COMMAND ${run} ${cases} blocks_beyond_a_window)
   mpi_test(linked 2 LABELS asan ENVIRONMENT TEST_TYPES=300 TEST_SEED=2
            COMMAND ${linked} ${values} ${errors} random_datatypes handles_may_be_reused)
-  mpi_test(beside-the-host 3 COMMAND ${run} ${cases} ${beside_the_host} ${errors} ${allocation})
+  mpi_test(beside-the-host 3 COMMAND ${run} ${cases} ${beside_the_host} ${errors} ${memory})
+  mpi_test(linked-memory 2 LABELS asan COMMAND ${linked} ${memory})
   mpi_test(threads 2 ENVIRONMENT TEST_THREADS=1 COMMAND ${run} ${cases} threads_on_different_communicators)
   mpi_test(io 2 ENVIRONMENT TEST_UNCOUNTED=1 COMMAND ${run} ${cases} collective_io)
   mpi_test(huge 2 COMMAND ${run} ${cases} totals_beyond_two_gibibytes)
