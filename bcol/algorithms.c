@@ -37,23 +37,23 @@ static bool knomial_allreduce(const struct bcol_task *task, int number, struct b
 }
 
 #define ALLGATHERS                                                                                                     \
-    [BCOL_DIRECT] = {bcol_direct_allgather, nothing}, [BCOL_RING] = {bcol_ring_allgather, nothing},                    \
-    [BCOL_BRUCK] = {bcol_bruck_allgather, all_blocks}
+    [BCOL_DIRECT] = {bcol_direct_allgather, nothing, false}, [BCOL_RING] = {bcol_ring_allgather, nothing, false},      \
+    [BCOL_BRUCK] = {bcol_bruck_allgather, all_blocks, false}
 #define ALLTOALLS                                                                                                      \
-    [BCOL_DIRECT] = {bcol_direct_alltoall, windows_if_in_place}, [BCOL_PAIRWISE] = {bcol_pairwise_alltoall,            \
-                                                                                    windows_if_in_place}
+    [BCOL_DIRECT] = {bcol_direct_alltoall, windows_if_in_place, false}, [BCOL_PAIRWISE] = {bcol_pairwise_alltoall,     \
+                                                                                           windows_if_in_place}
 #define REDUCE_SCATTERS                                                                                                \
     [BCOL_DIRECT] = {bcol_direct_reduce_scatter, vectors, true}, [BCOL_PAIRWISE] = {bcol_pairwise_reduce_scatter,      \
                                                                                     vectors, false}
 
 /* A barrier is an allreduce of one byte. */
 const struct bcol_algorithm bcol_algorithms[BCOL_COLLECTIVE_COUNT][BCOL_METHOD_COUNT] = {
-    [LMCOLL_BARRIER] = {[BCOL_DIRECT] = {bcol_direct_allreduce, vectors},
-                        [BCOL_KNOMIAL] = {knomial_allreduce, vectors},
-                        [BCOL_DISSEMINATION] = {bcol_dissemination, vectors}},
-    [LMCOLL_BCAST] = {[BCOL_DIRECT] = {bcol_direct_bcast, nothing},
-                      [BCOL_KNOMIAL] = {bcol_knomial_bcast, nothing},
-                      [BCOL_SCATTER_ALLGATHER] = {bcol_scatter_allgather, nothing}},
+    [LMCOLL_BARRIER] = {[BCOL_DIRECT] = {bcol_direct_allreduce, vectors, false},
+                        [BCOL_KNOMIAL] = {knomial_allreduce, vectors, false},
+                        [BCOL_DISSEMINATION] = {bcol_dissemination, vectors, false}},
+    [LMCOLL_BCAST] = {[BCOL_DIRECT] = {bcol_direct_bcast, nothing, false},
+                      [BCOL_KNOMIAL] = {bcol_knomial_bcast, nothing, false},
+                      [BCOL_SCATTER_ALLGATHER] = {bcol_scatter_allgather, nothing, false}},
     [LMCOLL_REDUCE] = {[BCOL_DIRECT] = {bcol_direct_reduce, vectors, true},
                        [BCOL_SPLIT] = {bcol_split_reduce, vectors, true},
                        [BCOL_KNOMIAL] = {bcol_knomial_reduce, vectors, false},
@@ -65,13 +65,13 @@ const struct bcol_algorithm bcol_algorithms[BCOL_COLLECTIVE_COUNT][BCOL_METHOD_C
                           [BCOL_DOUBLING] = {bcol_doubling_allreduce, vectors, true},
                           [BCOL_HALVING] = {bcol_halving_allreduce, vectors, false},
                           [BCOL_RING] = {bcol_ring_allreduce, vectors, false}},
-    [LMCOLL_GATHER] = {[BCOL_DIRECT] = {bcol_direct_gather, nothing}},
-    [LMCOLL_GATHERV] = {[BCOL_DIRECT] = {bcol_direct_gather, nothing}},
-    [LMCOLL_SCATTER] = {[BCOL_DIRECT] = {bcol_direct_scatter, nothing}},
-    [LMCOLL_SCATTERV] = {[BCOL_DIRECT] = {bcol_direct_scatter, nothing}},
+    [LMCOLL_GATHER] = {[BCOL_DIRECT] = {bcol_direct_gather, nothing, false}},
+    [LMCOLL_GATHERV] = {[BCOL_DIRECT] = {bcol_direct_gather, nothing, false}},
+    [LMCOLL_SCATTER] = {[BCOL_DIRECT] = {bcol_direct_scatter, nothing, false}},
+    [LMCOLL_SCATTERV] = {[BCOL_DIRECT] = {bcol_direct_scatter, nothing, false}},
     [LMCOLL_ALLGATHER] = {ALLGATHERS},
     [LMCOLL_ALLGATHERV] = {ALLGATHERS},
-    [LMCOLL_ALLTOALL] = {ALLTOALLS, [BCOL_BRUCK] = {bcol_bruck_alltoall, all_blocks_twice}},
+    [LMCOLL_ALLTOALL] = {ALLTOALLS, [BCOL_BRUCK] = {bcol_bruck_alltoall, all_blocks_twice, false}},
     [LMCOLL_ALLTOALLV] = {ALLTOALLS},
     [LMCOLL_REDUCE_SCATTER] = {REDUCE_SCATTERS},
     [LMCOLL_REDUCE_SCATTER_BLOCK] = {REDUCE_SCATTERS},

@@ -147,8 +147,9 @@ static lmngr_status no_transport(const struct coll_context *context)
     size_t len = 0;
     for (const char *letter = context->notes; *letter && len + 3 < sizeof reasons; letter++) {
         if (*letter == '\n')
-            reasons[len++] = ';';
-        reasons[len++] = *letter == '\n' ? ' ' : *letter;
+            len += (size_t)sprintf(reasons + len, "; ");
+        else
+            reasons[len++] = *letter;
     }
     return LMI_FAIL(LMNGR_ERR_UNSUPPORTED,
                     "no transport joins all %d ranks: %.*sLMNGR_TRANSPORTS must allow one that works", context->size,

@@ -39,7 +39,7 @@ struct coll_context {
 
 /* Collective over the exchange: all ranks succeed or fail. The caller holds the new context once. */
 lmngr_status coll_context_create(const lmcoll_team_params *params, struct coll_exchange *exchange,
-                                 struct coll_context **context);
+                                 struct coll_context **created);
 
 void coll_context_hold(struct coll_context *context);
 void coll_context_drop(struct coll_context *context);

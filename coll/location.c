@@ -38,8 +38,8 @@ static void find_node(struct coll_location *location, uint64_t machine, const ch
     struct stat network = {0};
     if (stat("/proc/self/ns/net", &network) != 0)
         location->is_guess = true;
-    const uint64_t parts[] = {network.st_ino, geteuid()};
-    location->node = coll_hash(coll_hash(machine, parts, sizeof parts), node_id, strlen(node_id));
+    uint64_t owner = (uint64_t)geteuid() << 32 ^ network.st_ino;
+    location->node = coll_hash(coll_hash(machine, &owner, sizeof owner), node_id, strlen(node_id));
 }
 
 static void read_affinity(hwloc_bitmap_t set)

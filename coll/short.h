@@ -162,7 +162,7 @@ BCOL_INLINE lmngr_status short_send_blocks(lmcoll_team *team, const struct bcol_
 
 BCOL_INLINE void short_copy_own(char *out, const char *in, size_t len)
 {
-    if (out != in && len > 0)
+    if (in && out != in && len > 0)
         bcol_copy_short(out, in, len);
 }
 

@@ -17,9 +17,10 @@ struct coll_way coll_usual_way(const lmcoll_team *team, const struct coll_call *
 struct coll_tuner;
 struct coll_contest;
 
-/* The way for this call. If *contest is set the call is a trial, to be started after a barrier, and timed. */
+/* The way for this call. If *trial is set the call is part of that contest, to be started after a barrier, and timed.
+ */
 lmngr_status coll_tuner_choose(struct coll_tuner **tuner, const lmcoll_team *team, const struct coll_call *call,
-                               struct coll_way *way, struct coll_contest **contest);
+                               struct coll_way *way, struct coll_contest **trial);
 
 /* True after the last trial, with `vote` to run before coll_tuner_decide(). */
 bool coll_tuner_record(struct coll_contest *contest, uint64_t ns, size_t len, lmcoll_args *vote);

@@ -189,8 +189,12 @@ void bcol_shm_finish_offer(struct shm_link *link, struct bcol_message *message)
 void bcol_shm_abandon_offer(struct shm_link *link, struct bcol_message *message)
 {
     uint64_t offer = link->taken + 1;
-    if (message->state == SHM_HELPED && !change_answer(link->receipt, offer, SHM_ASKED, SHM_NOT_PUSHED))
-        while (read_answer(link->receipt, offer) == SHM_PUSHING && lmngr_shm_owner_alive(&link->peer->address.areas))
-            nanosleep(&(struct timespec){.tv_nsec = 1000000}, NULL);
+    /* Between slices the answer is SHM_ASKED again, and only withdrawing it stops the sender. */
+    while (message->state == SHM_HELPED && !change_answer(link->receipt, offer, SHM_ASKED, SHM_NOT_PUSHED)) {
+        enum shm_answer answer = read_answer(link->receipt, offer);
+        if ((answer != SHM_PUSHING && answer != SHM_ASKED) || !lmngr_shm_owner_alive(&link->peer->address.areas))
+            break;
+        nanosleep(&(struct timespec){.tv_nsec = 1000000}, NULL);
+    }
     bcol_shm_finish_offer(link, message);
 }

@@ -25,7 +25,7 @@ extern const struct bcol_transport bcol_shm;
 
 /* `ranks` are the node's, ascending, this one included. The pool must outlive the endpoint. */
 lmngr_status bcol_shm_open(struct lmngr_pool *pool, const int *ranks, int count, int rank,
-                           struct bcol_shm_address *address, struct shm_endpoint **endpoint);
+                           struct bcol_shm_address *address, struct shm_endpoint **opened);
 
 /* Maps the peers' memory. `addresses` has one for each rank of the first team. */
 lmngr_status bcol_shm_join(struct shm_endpoint *endpoint, const struct bcol_shm_address *addresses);
@@ -40,7 +40,7 @@ void bcol_shm_close(struct shm_endpoint *endpoint);
 
 /* For a team with `count` ranks on this node, this one being the `me`th. Peers need `area`. */
 lmngr_status bcol_shm_port_open(struct shm_endpoint *endpoint, int count, int me, uint32_t *area,
-                                struct shm_port **port);
+                                struct shm_port **opened);
 
 /* Links to the `index`th of those ranks, which is `rank` in the first team. */
 lmngr_status bcol_shm_port_link(struct shm_port *port, int index, int rank, uint32_t area, struct bcol_link **link);
