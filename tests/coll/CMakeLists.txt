@@ -4,16 +4,14 @@ add_library(coll-harness STATIC harness/algorithms.c harness/cases.c harness/job
 target_compile_options(coll-harness PRIVATE -ffp-contract=off)
 target_link_libraries(coll-harness PUBLIC lmcoll Threads::Threads m)
 
-# Ranks are siblings, which Yama keeps from single copy unless they allow it.
-set(options LMNGR_TRANSPORTS=shm,p2p LMNGR_ALLOW_PTRACE=1)
-
 add_executable(coll-suite suite.c)
 target_link_libraries(coll-suite PRIVATE coll-harness)
 
 # suite_test(<name> <labels> <arguments> [<option=value>...])
 function(suite_test name labels arguments)
   separate_arguments(arguments)
-  lmngr_test(coll-${name} LABELS ${labels} ENVIRONMENT ${options} ${ARGN} COMMAND coll-suite ${arguments})
+  lmngr_test(coll-${name} LABELS ${labels} ENVIRONMENT LMNGR_TRANSPORTS=shm,p2p LMNGR_ALLOW_PTRACE=1 ${ARGN}
+             COMMAND coll-suite ${arguments})
 endfunction()
 
 suite_test(shm asan "--ranks 1-9 --rounds 50")
@@ -41,7 +39,7 @@ suite_test(soak-nodes "" "--ranks 5 --nodes 3,2 --soak 0 --rounds 500 --seed 510
 function(case_test name labels)
   add_executable(coll-${name} ${name}.c)
   target_link_libraries(coll-${name} PRIVATE coll-harness)
-  lmngr_test(coll-${name} LABELS ${labels} ENVIRONMENT ${options} COMMAND coll-${name})
+  lmngr_test(coll-${name} LABELS ${labels} COMMAND coll-${name})
 endfunction()
 
 case_test(arguments asan)
@@ -53,6 +51,7 @@ case_test(disagreements asan)
 case_test(failures asan)
 case_test(faults "")
 case_test(restricted "")
+case_test(semantics asan)
 case_test(scale "")
 target_link_libraries(coll-scale PRIVATE simulator)
 

@@ -92,6 +92,7 @@ static void run_until_a_death(struct rank *self)
     usage_require_released(&before);
 }
 
+/* DEATHS asks for a longer run. */
 static void every_survivor_names_a_rank_killed_at_any_point(void)
 {
     static const char *const copies[] = {"auto", "staged", "single"};

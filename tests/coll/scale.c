@@ -12,8 +12,20 @@ static size_t log_ceiling(size_t base, size_t value)
     return exponent;
 }
 
+static void check_barrier(const struct sim_rank *self)
+{
+    static int entered;
+    entered++;
+    MUST(lmcoll_barrier(self->team));
+    REQUIRE(entered == self->size, "a barrier ended when %d of %d ranks had entered it", entered, self->size);
+    sim_count();
+    entered = 0;
+    sim_count();
+}
+
 static void run_random(const struct sim_rank *self)
 {
+    check_barrier(self);
     uint64_t seed = scramble(*(const uint64_t *)self->arg, (uint64_t)self->size);
     for (int i = 0; i < 2 * COLLECTIVES; i++) {
         size_t most_bytes = i < COLLECTIVES ? 2 * KIB : 150 * KIB;
@@ -92,6 +104,7 @@ static bool joins_all_pairs(lmcoll_collective collective)
 
 static void run_large(const struct sim_rank *self)
 {
+    check_barrier(self);
     require_bounds(self, (size_t)self->size, self->size > 1024 ? 32 * KIB : 128 * KIB);
     for (lmcoll_collective collective = LMCOLL_BCAST; collective <= LMCOLL_EXSCAN; collective++) {
         struct shape shape = shape_of_bytes(collective, self->size, 1);

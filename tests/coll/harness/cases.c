@@ -29,6 +29,9 @@ static int run_case(const struct test_case *test)
 
 int run_cases(int argc, char **argv, const struct test_case *cases, size_t count)
 {
+    setenv("LMNGR_TRANSPORTS", "shm,p2p", 0);
+    /* Ranks are siblings, which Yama keeps from single copy unless they allow it. */
+    setenv("LMNGR_ALLOW_PTRACE", "1", 0);
     size_t passed = 0, skipped = 0, failed = 0;
     for (const struct test_case *test = cases; test < cases + count; test++) {
         bool chosen = argc == 1;
