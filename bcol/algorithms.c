@@ -36,15 +36,15 @@ static bool knomial_allreduce(const struct bcol_task *task, int number, struct b
     return number < 2 ? bcol_knomial_reduce(task, number, round) : bcol_knomial_bcast(task, number - 2, round);
 }
 
-#define ALLGATHERS                                                                                                     \
-    [BCOL_DIRECT] = {bcol_direct_allgather, nothing, false}, [BCOL_RING] = {bcol_ring_allgather, nothing, false},      \
-    [BCOL_BRUCK] = {bcol_bruck_allgather, all_blocks, false}
-#define ALLTOALLS                                                                                                      \
-    [BCOL_DIRECT] = {bcol_direct_alltoall, windows_if_in_place, false}, [BCOL_PAIRWISE] = {bcol_pairwise_alltoall,     \
-                                                                                           windows_if_in_place}
-#define REDUCE_SCATTERS                                                                                                \
-    [BCOL_DIRECT] = {bcol_direct_reduce_scatter, vectors, true}, [BCOL_PAIRWISE] = {bcol_pairwise_reduce_scatter,      \
-                                                                                    vectors, false}
+/* clang-format off */
+#define ALLGATHERS [BCOL_DIRECT] = {bcol_direct_allgather, nothing, false}, \
+                   [BCOL_RING] = {bcol_ring_allgather, nothing, false}, \
+                   [BCOL_BRUCK] = {bcol_bruck_allgather, all_blocks, false}
+#define ALLTOALLS [BCOL_DIRECT] = {bcol_direct_alltoall, windows_if_in_place, false}, \
+                  [BCOL_PAIRWISE] = {bcol_pairwise_alltoall, windows_if_in_place, false}
+#define REDUCE_SCATTERS [BCOL_DIRECT] = {bcol_direct_reduce_scatter, vectors, true}, \
+                        [BCOL_PAIRWISE] = {bcol_pairwise_reduce_scatter, vectors, false}
+/* clang-format on */
 
 /* A barrier is an allreduce of one byte. */
 const struct bcol_algorithm bcol_algorithms[BCOL_COLLECTIVE_COUNT][BCOL_METHOD_COUNT] = {
