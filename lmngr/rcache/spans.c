@@ -1,6 +1,7 @@
 /* Watched pages form islands, and an island is unwatched only as a whole, once its last span has gone. Unwatching a
  * part would split a mapping, and that is unsafe: madvise() lets go of the address space while it waits for the
- * monitor, and if its mapping is split meanwhile it skips the pages beyond the split, which then are not zeroed. */
+ * monitor, and if its mapping is split meanwhile, Linux 6.1 skips the pages beyond the split, which then are not
+ * zeroed. */
 #include "lmngr/rcache/spans.h"
 
 #include "lmngr/rcache/mappings.h"
