@@ -74,7 +74,7 @@ CASE(bad_arguments_reach_the_error_handler)
     REFUSED(MPI_ERR_ARG, MPI_Alltoallv(in, NULL, displs, MPI_INT, out, displs, displs, MPI_INT, comm));
     REFUSED(MPI_ERR_TRUNCATE, MPI_Allgather(in, 2, MPI_INT, out, 1, MPI_INT, comm));
     forwarded++;
-    CHECK(raised(MPI_Allreduce(in, out, 1, MPI_FLOAT, MPI_BAND, comm), MPI_ERR_OP, comm));
+    CHECK(raised(MPI_Allreduce(in, out, 1, MPI_FLOAT, MPI_MAXLOC, comm), MPI_ERR_OP, comm));
     expect_output("allreduce: 1 forwarded .the standard does not define");
     use_comm(comm, 1);
     MPI_Type_commit(&uncommitted);

@@ -55,7 +55,7 @@ CASE(non_blocking_collectives_move_during_a_barrier)
     expect_output("iallreduce: 1 forwarded .non-blocking");
 }
 
-#if MPI_VERSION < 4
+#if defined(OPEN_MPI) && OMPI_MAJOR_VERSION < 5
 #include <mpi-ext.h>
 #define MPI_Alltoallw_init MPIX_Alltoallw_init
 #endif
