@@ -258,7 +258,7 @@ LMI_SHARED int PMPI_Comm_disconnect(MPI_Comm *comm)
 }
 DROPIN_EXPORT(Comm_disconnect);
 
-#if MPI_VERSION >= 4
+#if DROPIN_HOST_HAS_SESSIONS
 /* A session's communicators may be in use before MPI_Init and after MPI_Finalize, when there is no world team. */
 static void mark_session(MPI_Comm handle)
 {

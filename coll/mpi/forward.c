@@ -18,6 +18,12 @@
 #define HOSTS(name, arity, reason) FORWARD(MPI_, name, arity, reason)
 
 #if MPI_VERSION >= 4
+#define LARGE(symbols) symbols
+#else
+#define LARGE(symbols)
+#endif
+
+#if DROPIN_HOST_HAS_SESSIONS
 #define MPI4(symbols) symbols
 #else
 #define MPI4(symbols)

@@ -6,6 +6,13 @@
 #include <mpi.h>
 #include <stdatomic.h>
 
+/* Open MPI 5 has sessions and persistent collectives, though not all of MPI 4. */
+#if MPI_VERSION >= 4 || OMPI_MAJOR_VERSION >= 5
+#define DROPIN_HOST_HAS_SESSIONS 1
+#else
+#define DROPIN_HOST_HAS_SESSIONS 0
+#endif
+
 /* Follows the body of PMPI_name. Fortran bindings and profilers call that name, and programs call MPI_name. */
 #define DROPIN_EXPORT(name) DROPIN_EXPORT_EXPANDED(name)
 #define DROPIN_EXPORT_EXPANDED(name) LMI_SHARED __typeof__(PMPI_##name) MPI_##name __attribute__((alias("PMPI_" #name)))

@@ -13,6 +13,8 @@ function(mpi_test name ranks)
   # Both hosts leak at exit. The tests in limits.c show that we do not.
   lmngr_test(${mpi}-${name} LABELS ${test_LABELS} ENVIRONMENT ASAN_OPTIONS=detect_leaks=0 ${test_ENVIRONMENT}
              COMMAND ${here}/launch.sh ${mpi} ${LMNGR_MPIRUN_${mpi}} ${ranks} ${test_EXPECT} ${test_COMMAND})
+  # Ranks that spin make little headway beside another job.
+  set_tests_properties(${mpi}-${name} PROPERTIES PROCESSORS 2)
 endfunction()
 
 # Builds a program in another language with the host's own compiler wrapper, and runs it on 2 ranks.

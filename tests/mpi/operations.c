@@ -124,6 +124,9 @@ static void check_reduction(const struct type *type, enum op op, int count, size
                                  MPI_LXOR, MPI_BAND, MPI_BOR, MPI_BXOR, MPI_MINLOC, MPI_MAXLOC};
     MPI_Aint lower_bound, signed_extent;
     MPI_Type_get_extent(type->handle, &lower_bound, &signed_extent);
+    /* A host may have the name of an optional Fortran type and not the type. */
+    if (signed_extent == 0)
+        return;
     size_t extent = (size_t)signed_extent, bytes = misalignment + ((size_t)count + 1) * extent;
     char *send = allocate(bytes), *recv = memset(allocate(bytes), GAP, bytes);
     for (int i = 0; i < count; i++) {

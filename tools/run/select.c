@@ -98,6 +98,7 @@ static void *resolve(const char *symbol)
 #define HOSTS(name, arity, reason) OURS(name, arity)
 #define HOSTS_X(name, arity, reason) STAND_IN(MPIX_##name, arity) STAND_IN(PMPIX_##name, arity)
 #define MPI4(symbols) symbols
+#define LARGE(symbols) symbols
 #include "coll/mpi/symbols.def"
 
 /* A library that is loaded late comes after libc, so liblmngr's own wrapper (lmngr/rcache/shmat.h) would be missed. */

@@ -7,7 +7,7 @@
 #include <stdio.h>
 #include <stdlib.h>
 
-enum { BATCHES = 31, ROUNDS = 200, DOUBLES = 8192 };
+enum { BATCHES = 31, DOUBLES = 8192 };
 
 struct side {
     __typeof__(&MPI_Barrier) barrier;
@@ -16,7 +16,7 @@ struct side {
     __typeof__(&MPI_Comm_free) comm_free;
 };
 
-static int rank;
+static int rank, rounds = 200;
 static MPI_Win window;
 static MPI_Datatype strided;
 static MPI_Op user_sum;
@@ -24,7 +24,7 @@ static double doubles[2 * DOUBLES];
 
 static void dup_and_free(const struct side *side)
 {
-    for (int round = 0; round < ROUNDS; round++) {
+    for (int round = 0; round < rounds; round++) {
         MPI_Comm comm;
         MPI_Comm_dup(MPI_COMM_WORLD, &comm);
         side->comm_free(&comm);
@@ -33,7 +33,7 @@ static void dup_and_free(const struct side *side)
 
 static void dup_use_and_free(const struct side *side)
 {
-    for (int round = 0; round < ROUNDS; round++) {
+    for (int round = 0; round < rounds; round++) {
         MPI_Comm comm;
         int sum;
         MPI_Comm_dup(MPI_COMM_WORLD, &comm);
@@ -45,7 +45,7 @@ static void dup_use_and_free(const struct side *side)
 static void reach_waiting_rank(const struct side *side)
 {
     long one = 1, before;
-    for (int round = 0; rank == 0 && round < ROUNDS; round++) {
+    for (int round = 0; rank == 0 && round < rounds; round++) {
         MPI_Win_lock(MPI_LOCK_EXCLUSIVE, 1, 0, window);
         MPI_Fetch_and_op(&one, &before, MPI_LONG, 1, 0, MPI_SUM, window);
         MPI_Win_unlock(1, window);
@@ -55,7 +55,7 @@ static void reach_waiting_rank(const struct side *side)
 
 static void reduce_alone(const struct side *side)
 {
-    for (int round = 0, sum; round < ROUNDS; round++)
+    for (int round = 0, sum; round < rounds; round++)
         side->allreduce(&round, &sum, 1, MPI_INT, MPI_SUM, MPI_COMM_SELF);
 }
 
@@ -65,7 +65,7 @@ static void locate_maximum(const struct side *side)
         double value;
         int index;
     } mine = {rank, rank}, most;
-    for (int round = 0; round < ROUNDS; round++)
+    for (int round = 0; round < rounds; round++)
         side->allreduce(&mine, &most, 1, MPI_DOUBLE_INT, MPI_MAXLOC, MPI_COMM_WORLD);
 }
 
@@ -78,19 +78,19 @@ static void add(void *in, void *inout, int *count, MPI_Datatype *type)
 
 static void reduce_one_by_user(const struct side *side)
 {
-    for (int round = 0; round < ROUNDS; round++)
+    for (int round = 0; round < rounds; round++)
         side->allreduce(doubles, doubles + DOUBLES, 1, MPI_DOUBLE, user_sum, MPI_COMM_WORLD);
 }
 
 static void reduce_many_by_user(const struct side *side)
 {
-    for (int round = 0; round < ROUNDS; round++)
+    for (int round = 0; round < rounds; round++)
         side->allreduce(doubles, doubles + DOUBLES, DOUBLES, MPI_DOUBLE, user_sum, MPI_COMM_WORLD);
 }
 
 static void broadcast_strided(const struct side *side)
 {
-    for (int round = 0; round < ROUNDS; round++)
+    for (int round = 0; round < rounds; round++)
         side->bcast(doubles, 1, strided, round % 2, MPI_COMM_WORLD);
 }
 
@@ -113,7 +113,7 @@ static void compare(const char *name, void (*batch)(const struct side *), const 
             sides[0].barrier(MPI_COMM_WORLD);
             uint64_t start = lmi_now_ns();
             batch(&sides[side]);
-            micros[side][i] = (double)(lmi_now_ns() - start) / 1e3 / ROUNDS;
+            micros[side][i] = (double)(lmi_now_ns() - start) / 1e3 / rounds;
         }
         ratios[i] = micros[1][i] / micros[0][i];
     }
@@ -150,6 +150,7 @@ int main(int argc, char **argv)
     compare("allreduce, MAXLOC of one pair", locate_maximum, sides);
     MPI_Op_create(add, 1, &user_sum);
     compare("allreduce, user's sum, 8 B", reduce_one_by_user, sides);
+    rounds = 20;
     compare("allreduce, user's sum, 64 KiB", reduce_many_by_user, sides);
     MPI_Op_free(&user_sum);
     MPI_Type_vector(DOUBLES, 1, 2, MPI_DOUBLE, &strided);
