@@ -133,14 +133,14 @@ static void collectives_complete_while_the_application_holds_every_block(void)
 /* The pool is shared with peers, so they map these buffers instead of staging them. */
 static void send_from_blocks(struct rank *self)
 {
-    enum { INTS = 20000 };
+    enum { INTS = 20000, BLOCKS = 40 };
     lmngr_pool *pool =
         make_pool(self, (lmngr_params){.block_size = INTS * sizeof(int), .list_size = 1, .max_list_size = 48});
     lmcoll_team *team = rank_join(self);
-    lmngr_block *blocks[40];
-    MUST(lmngr_alloc_bulk(pool, blocks, COUNT(blocks)));
+    lmngr_block *blocks[BLOCKS];
+    MUST(lmngr_alloc_bulk(pool, blocks, BLOCKS));
     for (int pass = 0; pass < 100; pass++) {
-        int *in = lmngr_block_addr(blocks[pass % 40]), *out = lmngr_block_addr(blocks[(pass + 7) % 40]);
+        int *in = lmngr_block_addr(blocks[pass % BLOCKS]), *out = lmngr_block_addr(blocks[(pass + 7) % BLOCKS]);
         for (int i = 0; i < INTS; i++)
             in[i] = i + pass * self->rank;
         MUST(lmcoll_allreduce(team, in, out, INTS, LMCOLL_INT32, LMCOLL_SUM));
@@ -148,12 +148,12 @@ static void send_from_blocks(struct rank *self)
         for (int i = 0; i < INTS; i++)
             REQUIRE(out[i] == 3 * (i + pass) && in[i] == i + pass, "element %d is wrong in pass %d", i, pass);
         if (pass % 30 == 29) {
-            MUST(lmngr_free_bulk(blocks, COUNT(blocks)));
+            MUST(lmngr_free_bulk(blocks, BLOCKS));
             MUST(lmngr_trim(pool, NULL));
-            MUST(lmngr_alloc_bulk(pool, blocks, COUNT(blocks)));
+            MUST(lmngr_alloc_bulk(pool, blocks, BLOCKS));
         }
     }
-    MUST(lmngr_free_bulk(blocks, COUNT(blocks)));
+    MUST(lmngr_free_bulk(blocks, BLOCKS));
     MUST(lmcoll_team_destroy(team));
     MUST(lmngr_destroy(pool));
 }
@@ -176,7 +176,7 @@ static void compete_for_blocks(struct rank *self)
         struct shape shape = shape_of_bytes(LMCOLL_BCAST, self->size, 4097 + draw(&seed, 60000));
         if (self->rank == 1 && one_in(&self->seed, 8))
             usleep(500);
-        trial_run(PICK(&seed, teams), &shape, self->rank, 1);
+        trial_run(teams[draw(&seed, TEAMS)], &shape, self->rank, 1);
     }
     for (int i = 0; i < TEAMS; i++)
         MUST(lmcoll_team_destroy(teams[i]));

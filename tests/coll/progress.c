@@ -77,8 +77,8 @@ static void settle(struct posted owed)
 static void wait_on_other_teams(struct rank *self)
 {
     lmcoll_team *world = rank_join(self);
-    lmcoll_team *others[] = {rank_subteam(self, world, self->world.ranks, self->size), join_again(self)};
-    for (size_t i = 0; i < COUNT(others); i++) {
+    lmcoll_team *others[2] = {rank_subteam(self, world, self->world.ranks, self->size), join_again(self)};
+    for (size_t i = 0; i < 2; i++) {
         struct posted owed = owe_the_others(self, world);
         MUST(lmcoll_barrier(others[i]));
         settle(owed);

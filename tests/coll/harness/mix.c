@@ -87,7 +87,8 @@ static bool prepare(struct mix *mix, struct flight *flight)
     int order[COLLECTIVES];
     uint64_t deck = scramble(mix->self->job->seed, mix->drawn / COLLECTIVES), *own = &mix->self->seed;
     shuffle(order, COLLECTIVES, &deck);
-    struct shape shape = shape_draw(order[mix->drawn++ % COLLECTIVES], slot->size, mix->most_bytes, &mix->seed);
+    lmcoll_collective collective = (lmcoll_collective)order[mix->drawn++ % COLLECTIVES];
+    struct shape shape = shape_draw(collective, slot->size, mix->most_bytes, &mix->seed);
     if (!slot->team)
         return false;
     *flight = (struct flight){slot->team, trial_create(&shape, slot->rank, *own, mix->allocator),

@@ -46,10 +46,10 @@ void sandbox_unshare(int namespaces)
         skip_case("this process may not make namespaces");
 }
 
-void sandbox_limit(int resource, size_t limit)
+void sandbox_limit(unsigned resource, size_t limit)
 {
     struct rlimit limits;
     getrlimit(resource, &limits);
     limits.rlim_cur = limit;
-    REQUIRE(setrlimit(resource, &limits) == 0, "cannot set limit %d to %zu: %m", resource, limit);
+    REQUIRE(setrlimit(resource, &limits) == 0, "cannot set limit %u to %zu: %m", resource, limit);
 }

@@ -11,7 +11,7 @@ int sandbox_filter(const int *calls, size_t count, uint32_t listed, uint32_t oth
 /* unshare(2), inside a new user namespace if that takes one. Skips the case if the machine allows neither. */
 void sandbox_unshare(int namespaces);
 
-void sandbox_limit(int resource, size_t limit);
+void sandbox_limit(unsigned resource, size_t limit);
 
 bool write_file(const char *path, const char *format, ...) __attribute__((format(printf, 2, 3)));
 

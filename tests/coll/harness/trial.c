@@ -260,7 +260,7 @@ static void fill_moved(struct trial *trial, uint64_t seed)
     const struct shape *shape = &trial->shape;
     struct buffer *send = &trial->send, *recv = &trial->recv;
     int me = trial->rank;
-    bool in_recv = is_in_place(trial) && !IS(shape->collective, SCATTERS);
+    bool in_send = is_in_place(trial) && IS(shape->collective, SCATTERS), in_recv = is_in_place(trial) && !in_send;
     for (int peer = 0; peer < shape->ranks; peer++) {
         if (!has_many(trial, send) && peer != shape->root)
             continue;
@@ -269,7 +269,7 @@ static void fill_moved(struct trial *trial, uint64_t seed)
                    in_recv ? block_in(trial, recv, recv->memory, slot) : block_in(trial, send, send->memory, peer));
     }
     memcpy(recv->wanted, recv->memory, recv->len);
-    for (int peer = 0; peer < shape->ranks && trial->args.recv != LMCOLL_IN_PLACE; peer++)
+    for (int peer = 0; peer < shape->ranks && !in_send; peer++)
         if (has_many(trial, recv) || peer == shape->root)
             fill_block(trial, seed, peer, me, block_in(trial, recv, recv->wanted, peer));
 }
