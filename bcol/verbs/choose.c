@@ -12,7 +12,7 @@ static enum reach gid_reach(const struct ibv_gid_entry *entry)
     struct in6_addr ip;
     memcpy(&ip, entry->gid.raw, sizeof ip);
     const uint8_t *ipv4 = &ip.s6_addr[12];
-    if (entry->gid.global.interface_id == 0)
+    if (entry->gid.global.interface_id == 0 || entry->gid_index > UINT8_MAX) /* a path has 8 bits for the index */
         return REACH_NONE;
     if (entry->gid_type == IBV_GID_TYPE_IB)
         return REACH_INFINIBAND;

@@ -196,7 +196,7 @@ static inline lmngr_status drive(struct bcol_message *message, lmngr_status (*ad
     if (LMI_LIKELY(status != LMNGR_PENDING || !lost))
         return status;
     link->hopeless = true;
-    if (link->peer->fate != VERBS_SEVERED)
+    if (link->peer->fate != VERBS_SEVERED || link->peer->suspect_until)
         return LMNGR_PENDING; /* broken() names the rank that is gone */
     bcol_verbs_explain(link->peer);
     return LMNGR_ERR_SYSTEM;

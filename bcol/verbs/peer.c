@@ -9,7 +9,7 @@ enum {
     ACK_TIMEOUT = 15,   /* 134 ms, so that 7 tries take about a second */
     RETRIES = 6,        /* Soft-RoCE takes 7 to mean for ever */
     RETRY_FOR_EVER = 7, /* while the peer has no receive buffer */
-    BUFFER_WAIT = 12,   /* 0.64 ms between those tries */
+    BUFFER_WAIT = 8,    /* 0.16 ms between those tries */
     PSN_MASK = 0xffffff
 };
 

@@ -7,6 +7,7 @@
 enum { BATCH = 16 };
 
 #define SETTLE_TIME (1500 * VERBS_MS)
+#define SUSPECT_TIME (1400 * VERBS_MS)
 
 /* A note that found its queue full. Credits bound how many there are. */
 struct verbs_deferred {
@@ -126,6 +127,9 @@ void bcol_verbs_probe(struct verbs_peer *peer, unsigned rail)
 static void failed(struct verbs_peer *peer, unsigned rail, enum ibv_wc_status status)
 {
     bool silent = status == IBV_WC_RETRY_EXC_ERR;
+    /* A dying process loses its keys a moment before its queue pairs. */
+    if (status == IBV_WC_REM_ACCESS_ERR && peer->fate == VERBS_ALIVE)
+        peer->suspect_until = lmi_now_ns() + SUSPECT_TIME;
     bcol_verbs_lose(peer, silent ? VERBS_DEAD : VERBS_SEVERED, "%s rank %d on %s: %s (status %d)",
                     silent ? "no answer from" : "a transfer failed with", peer->rank, peer->endpoint->rails[rail].name,
                     ibv_wc_status_str(status), status);

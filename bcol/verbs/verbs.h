@@ -77,10 +77,11 @@ struct verbs_peer {
     int rank;
     enum verbs_stage stage;
     enum verbs_fate fate;
-    char *why;      /* it is not alive; may be NULL */
-    bool answered;  /* its device has, at least once */
-    bool announced; /* every rank is being told of its death */
-    bool flushed;   /* its queue pairs are in the error state */
+    char *why;              /* it is not alive; may be NULL */
+    bool answered;          /* its device has, at least once */
+    bool announced;         /* every rank is being told of its death */
+    bool flushed;           /* its queue pairs are in the error state */
+    uint64_t suspect_until; /* if not 0: it refused a key, and has not been heard from since */
     uint64_t next_greeting, greeting_gap;
     struct ibv_ah *ah;
     unsigned rail_count;

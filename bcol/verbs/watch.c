@@ -130,6 +130,7 @@ void bcol_verbs_read_mail(struct verbs_endpoint *ep)
         struct verbs_peer *sender = bcol_verbs_peer(ep, (int)datagram.sender);
         if (!sender)
             continue;
+        sender->suspect_until = 0;
         if (datagram.news.kind == VERBS_GREETING)
             bcol_verbs_greeted(sender, &datagram);
         else if (datagram.news.kind == VERBS_RECEIPT)
@@ -284,11 +285,12 @@ bool bcol_verbs_broken(struct bcol_link *base, struct bcol_failure *failure)
     pthread_mutex_lock(&ep->lock);
     bcol_verbs_read_mail(ep);
     find_dead_member(link->port);
-    bool broken = link->port->failed || (link->hopeless && is_gone(peer));
+    bool gone = is_gone(peer) || (peer->suspect_until && lmi_now_ns() > peer->suspect_until);
+    bool broken = link->port->failed || (link->hopeless && gone);
     if (broken) {
         *failure = link->port->failed ? link->port->failure : (struct bcol_failure){peer->rank, LMNGR_ERR_PEER};
         const struct verbs_peer *culprit = ep->peers[failure->rank];
-        if (is_gone(culprit) && failure->status == LMNGR_ERR_PEER)
+        if (culprit && culprit->fate != VERBS_ALIVE && failure->status == LMNGR_ERR_PEER)
             bcol_verbs_explain(culprit);
         else
             lmi_set_error("another rank reported it");

@@ -49,11 +49,34 @@ static void death_in_mid_transfer(void)
     while (!job->moment)
         nap(1);
     nap(300);
-    lmngr_status status = receive_from(&team, 1, data, LARGE);
-    /* The dead rank's device may have refused the key before it fell silent. */
-    CHECK(status == LMNGR_ERR_PEER || status == LMNGR_ERR_SYSTEM);
+    expect_death(&team, receive_from(&team, 1, data, LARGE), 1);
     CHECK_ERROR("rank 1 on rxe");
     CHECK_ERROR("(status ");
+    finish_team(&team);
+}
+
+/* Draws out the moment in which a killed process has lost its keys and its device still answers. */
+static void death_that_takes_the_keys_first(void)
+{
+    struct team team;
+    setenv("LMNGR_LEAVE_PINNED", "0", 1);
+    start_team(&team);
+    if (rank == 1) {
+        struct bcol_message message = message_for(&team, 0, data, LARGE);
+        while (message.done < LARGE)
+            CHECK(bcol_verbs.send(&message) == LMNGR_PENDING);
+        pthread_mutex_lock(&inside()->lock);
+        for (unsigned i = 0; i < VERBS_WINDOW; i++)
+            lmngr_rcache_put(((struct verbs_link *)message.link)->offered[i]);
+        job->flag = 1;
+        await_flag(2);
+        die();
+    }
+    await_flag(1);
+    CHECK(receive_from(&team, 1, data, LARGE) == LMNGR_ERR_PEER && team.failure.rank == 1);
+    CHECK(team.failure.status == LMNGR_ERR_PEER);
+    CHECK_ERROR("remote access error");
+    job->flag = 2;
     finish_team(&team);
 }
 
@@ -271,6 +294,7 @@ static void stray_datagrams_are_ignored(void)
 const struct job_case failure_cases[] = {
     {"death reaches every survivor", 6, death_reaches_every_survivor},
     {"death in mid transfer", 2, death_in_mid_transfer},
+    {"death that takes the keys first", 2, death_that_takes_the_keys_first},
     {"a stopped rank is not dead", 4, a_stopped_rank_is_not_dead},
     {"leaving fails only those who wait", 4, leaving_fails_only_those_who_wait},
     {"the ring closes over those who left", 6, the_ring_closes_over_those_who_left},

@@ -23,7 +23,7 @@ with_usual_lock_limit() {
     prlimit --memlock=$((8 << 20)) setpriv --bounding-set -ipc_lock "$@"
 }
 
-"$seam"
+GLIBC_TUNABLES=glibc.malloc.tcache_count=0:glibc.malloc.arena_max=1 "$seam"
 
 export LMNGR_TRANSPORTS=shm,verbs
 on_both_rails "$suite" --ranks 4 --nodes 2,2 --rounds 30 --bytes 300000 --verbose

@@ -82,10 +82,11 @@ static lmngr_status set_up_and_close(void)
     return status;
 }
 
-/* Rank 0 fails at each call in turn. A build with AddressSanitizer also shows that no memory leaks. */
+/* Rank 0 fails at each call in turn. The count of heap bytes is exact only without the allocator's caches, which
+ * guest.sh turns off. */
 static void every_step_fails_cleanly(void)
 {
-    size_t descriptors = 0;
+    size_t descriptors = 0, heap = 0, slack = getenv("GLIBC_TUNABLES") ? 64 : 100000;
     int failures = 0;
     setenv("LMNGR_VERBS_DEVICES", "rxe0,rxe1", 1);
     for (int step = -1; !job->moment; step++) {
@@ -96,6 +97,8 @@ static void every_step_fails_cleanly(void)
             stand_by();
         descriptors = descriptors ? descriptors : entries_in("/proc/self/fd");
         CHECK(entries_in("/proc/self/fd") == descriptors);
+        heap = heap ? heap : heap_bytes();
+        CHECK(rank == 1 || heap_bytes() <= heap + slack);
         barrier();
         if (calls_before_fault >= 0)
             job->moment = lmi_now_ns();
