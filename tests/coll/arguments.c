@@ -11,7 +11,7 @@ static void combine_nothing(void *out, const void *left, const void *right, size
 static void refuse_bad_collectives(lmcoll_team *team)
 {
     static int in[4], out[4];
-    static const size_t counts[] = {1, 1}, huge[] = {1, SIZE_MAX};
+    static const size_t counts[] = {1, 1}, none[] = {0, 0}, huge[] = {1, SIZE_MAX};
     static const ptrdiff_t displs[] = {0, 1};
     static const lmcoll_user_op no_function = {sizeof no_function, NULL, NULL, 4, 0},
                                 no_size = {sizeof no_size, combine_nothing, NULL, 0, 0},
@@ -45,6 +45,13 @@ static void refuse_bad_collectives(lmcoll_team *team)
         {"displacements", {.collective = LMCOLL_ALLGATHERV, .send = in, .recv = out, .recv_counts = counts}},
         {"send_counts", {.collective = LMCOLL_SCATTERV, .send = in, .recv = out, .count = 1}},
         {"negative", {.collective = LMCOLL_GATHERV, .recv = out, .recv_counts = huge, .recv_displs = displs}},
+        {"sends itself",
+         {.collective = LMCOLL_ALLTOALLV,
+          .send = in,
+          .send_counts = counts,
+          .send_displs = displs,
+          .recv_counts = none,
+          .recv_displs = displs}},
         {"own count",
          {.collective = LMCOLL_GATHERV, .send = in, .recv = out, .recv_counts = counts, .recv_displs = displs}},
     };
@@ -60,6 +67,7 @@ static void refuse_bad_collectives(lmcoll_team *team)
     MUST_FAIL(lmcoll_allreduce(team, in, NULL, 1, LMCOLL_INT32, LMCOLL_SUM), LMNGR_ERR_ARG, "allreduce: `recv`");
     MUST_FAIL(lmcoll_alltoall(team, in, out, SIZE_MAX), LMNGR_ERR_ARG, "negative");
     MUST_FAIL(lmcoll_run(team, &(lmcoll_args){0}), LMNGR_ERR_ARG, "struct_size");
+    MUST_FAIL(lmcoll_post(team, &(lmcoll_args){.struct_size = sizeof(lmcoll_args)}, NULL), LMNGR_ERR_ARG, "NULL");
     MUST_FAIL(lmcoll_run(team, NULL), LMNGR_ERR_ARG, "arguments");
 }
 

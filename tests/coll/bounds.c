@@ -175,6 +175,31 @@ static void two_thousand_live_subteams_fit_in_64_mib(void)
     job_run(&(struct job){.ranks = 3, .layout.nodes = "2,1"}, keep_subteams);
 }
 
+static void make_too_many_subteams(struct rank *self)
+{
+    enum { MOST_TEAMS = 100000 };
+    static lmcoll_team *teams[MOST_TEAMS];
+    lmcoll_team *world = rank_join(self);
+    int count = 0;
+    lmngr_status status = LMNGR_OK;
+    while (count < MOST_TEAMS && (status = lmcoll_team_create_subset(world, self->world.ranks, self->size,
+                                                                     &self->bootstrap, &teams[count])) == LMNGR_OK)
+        count++;
+    MUST_FAIL(status, LMNGR_ERR_LIMIT, "destroy some");
+    MUST(lmcoll_team_destroy(teams[0]));
+    sum_ranks(self, world, count);
+    sum_ranks(self, teams[0] = duplicate(self, world), count);
+    while (count > 0)
+        MUST(lmcoll_team_destroy(teams[--count]));
+    MUST(lmcoll_team_destroy(world));
+}
+
+static void one_team_too_many_is_refused_until_another_goes(void)
+{
+    job_run(&(struct job){.ranks = 2}, make_too_many_subteams);
+    job_run(&(struct job){.ranks = 2, .layout.nodes = "1"}, make_too_many_subteams);
+}
+
 static void wait_long(struct rank *self)
 {
     enum { NAP_US = 600000 };
@@ -202,9 +227,12 @@ static void a_long_wait_leaves_the_core_alone(void)
 
 int main(int argc, char **argv)
 {
-    static const struct test_case cases[] = {
-        CASE(a_million_broadcasts_wait_for_a_slow_receiver),      CASE(more_than_2_gib_arrive_to_the_last_byte),
-        CASE(large_results_are_right_when_they_bypass_the_cache), CASE(subteams_come_and_go_100000_times),
-        CASE(two_thousand_live_subteams_fit_in_64_mib),           CASE(a_long_wait_leaves_the_core_alone)};
+    static const struct test_case cases[] = {CASE(a_million_broadcasts_wait_for_a_slow_receiver),
+                                             CASE(more_than_2_gib_arrive_to_the_last_byte),
+                                             CASE(large_results_are_right_when_they_bypass_the_cache),
+                                             CASE(subteams_come_and_go_100000_times),
+                                             CASE(two_thousand_live_subteams_fit_in_64_mib),
+                                             CASE(one_team_too_many_is_refused_until_another_goes),
+                                             CASE(a_long_wait_leaves_the_core_alone)};
     return run_cases(argc, argv, cases, COUNT(cases));
 }

@@ -142,11 +142,23 @@ static void rank_order_is_kept_on_nodes_of_3_1_and_2(void)
         job_run(&(struct job){.ranks = 6, .layout = {"3,1,2", order, BIND_NONE}}, reduce_in_order);
 }
 
+static void join_with_caches_above_numa_nodes(struct rank *self)
+{
+    set_option("HWLOC_SYNTHETIC", "package:2 l3:2 numa:2 core:2 pu:1");
+    run_mix(self, rank_join(self), 20, 300000);
+}
+
+static void levels_nest_when_a_cache_spans_numa_nodes(void)
+{
+    job_run(&(struct job){.ranks = 10, .layout.binding = BIND_PACKED}, join_with_caches_above_numa_nodes);
+}
+
 int main(int argc, char **argv)
 {
     static const struct test_case cases[] = {CASE(no_rank_leaves_a_barrier_before_all_have_entered),
                                              CASE(every_type_reduces_with_every_operation_that_applies),
                                              CASE(every_collective_is_right_on_both_sides_of_every_threshold),
+                                             CASE(levels_nest_when_a_cache_spans_numa_nodes),
                                              CASE(in_place_works_at_every_root),
                                              CASE(rank_order_is_kept_on_nodes_of_3_1_and_2)};
     return run_cases(argc, argv, cases, COUNT(cases));
