@@ -1,8 +1,12 @@
 #include "bcol/shm/reach.h"
 
+#include "lmngr/nc/shm_link.h"
 #include <errno.h>
 #include <string.h>
 #include <sys/uio.h>
+
+/* A collective must go on watching its clock, and has other ways to the bytes. */
+enum { LONGEST_ATTACH_MS = 500 };
 
 struct shm_place bcol_shm_place_of(const void *data, size_t len)
 {
@@ -34,7 +38,7 @@ static void attach(const struct shm_peer *peer, const struct shm_place *place, s
     entry->key.id = place->region_id;
     entry->key.len = place->region_len;
     void *base;
-    entry->base = lmngr_shm_attach(&entry->key, &base) == LMNGR_OK ? base : NULL;
+    entry->base = lmi_shm_attach_within(&entry->key, LONGEST_ATTACH_MS, &base) == LMNGR_OK ? base : NULL;
 }
 
 char *bcol_shm_map(struct shm_endpoint *endpoint, struct shm_peer *peer, const struct shm_place *place, size_t len,

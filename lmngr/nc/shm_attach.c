@@ -70,7 +70,7 @@ static lmngr_status map_grant(int fd, struct lmi_shm_grant grant, struct attachm
     return LMNGR_OK;
 }
 
-lmngr_status lmngr_shm_attach(const lmngr_shm_key *key, void **addr)
+lmngr_status lmi_shm_attach_within(const lmngr_shm_key *key, unsigned limit_ms, void **addr)
 {
     if (!key || !addr)
         return LMI_FAIL(LMNGR_ERR_ARG, "lmngr_shm_attach: the key or the output is NULL");
@@ -80,7 +80,7 @@ lmngr_status lmngr_shm_attach(const lmngr_shm_key *key, void **addr)
     *attachment = (struct attachment){.key = *key, .forks = lmi_fork_count()};
     struct lmi_shm_grant grant;
     int fd;
-    lmngr_status status = lmi_shm_ask(key, &grant, &fd);
+    lmngr_status status = lmi_shm_ask(key, limit_ms, &grant, &fd);
     if (status == LMNGR_OK) {
         status = map_grant(fd, grant, attachment);
         close(fd);
@@ -95,6 +95,11 @@ lmngr_status lmngr_shm_attach(const lmngr_shm_key *key, void **addr)
     *bucket_of(*addr) = attachment;
     drop_lock();
     return LMNGR_OK;
+}
+
+lmngr_status lmngr_shm_attach(const lmngr_shm_key *key, void **addr)
+{
+    return lmi_shm_attach_within(key, 0, addr);
 }
 
 lmngr_status lmngr_shm_detach(const lmngr_shm_key *key, void *addr)

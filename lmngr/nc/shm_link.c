@@ -158,12 +158,15 @@ static lmngr_status receive_grant(int connection, struct lmi_shm_grant *grant, i
                     len == 0 ? "hung up without an answer" : "no longer has the region");
 }
 
-lmngr_status lmi_shm_ask(const lmngr_shm_key *key, struct lmi_shm_grant *grant, int *fd)
+lmngr_status lmi_shm_ask(const lmngr_shm_key *key, unsigned limit_ms, struct lmi_shm_grant *grant, int *fd)
 {
     int connection = socket_asking_for(key->id);
     if (connection < 0)
         return LMI_FAIL(LMNGR_ERR_SYSTEM, "cannot make a socket to ask for shared memory: %m%s",
                         errno == EMFILE ? "; raise `ulimit -n`" : "");
+    const struct timeval limit = {limit_ms / 1000, limit_ms % 1000 * 1000};
+    setsockopt(connection, SOL_SOCKET, SO_SNDTIMEO, &limit, sizeof limit);
+    setsockopt(connection, SOL_SOCKET, SO_RCVTIMEO, &limit, sizeof limit);
     lmngr_status status;
     if (connect_to_owner(connection, key) != 0)
         status = LMI_FAIL(errno == ECONNREFUSED ? LMNGR_ERR_PEER : LMNGR_ERR_SYSTEM,
