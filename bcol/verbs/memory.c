@@ -93,7 +93,8 @@ int bcol_verbs_post_receive(struct verbs_endpoint *ep, unsigned rail, struct ver
 
 static lmngr_status deal_slots(struct verbs_endpoint *ep, size_t slots_each)
 {
-    size_t wanted = RECEIVES * ep->rail_count + SPARES, count = lmi_min(wanted, ep->block_count * slots_each);
+    size_t wanted = RECEIVES * (size_t)ep->rail_count + SPARES;
+    size_t count = lmi_min(wanted, ep->block_count * slots_each);
     size_t receives = count * RECEIVES / wanted;
     if (!(ep->slots = calloc(wanted, sizeof *ep->slots)))
         return LMI_FAIL(LMNGR_ERR_NOMEM, "no memory to describe %zu buffers", count);
@@ -104,7 +105,7 @@ static lmngr_status deal_slots(struct verbs_endpoint *ep, size_t slots_each)
         for (unsigned rail = 0; rail < ep->rail_count; rail++)
             lmngr_block_keys(block, ep->rails[rail].nc, &slot->keys[rail], NULL);
         if (i < receives * ep->rail_count) {
-            unsigned rail = (unsigned)(i % ep->rail_count);
+            unsigned rail = (unsigned)(i / receives);
             ep->rails[rail].holdable = (unsigned)receives / 2;
             if ((errno = bcol_verbs_post_receive(ep, rail, slot)) != 0)
                 return bcol_verbs_refused(&ep->rails[rail], "ibv_post_srq_recv");

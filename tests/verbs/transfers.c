@@ -1,6 +1,7 @@
 /* Messages between healthy ranks. */
 #include "tests/verbs/job.h"
 #include <sys/mman.h>
+#include <unistd.h>
 
 enum { KIB = 1024, MIB = 1024 * 1024 };
 
@@ -213,6 +214,8 @@ static void slow_receiver_keeps_memory_flat(void)
     const char *asked = getenv("VERBS_TEST_MESSAGES");
     size_t count = asked ? strtoul(asked, NULL, 10) : 10000, heap = 0;
     struct team team;
+    if (asked)
+        alarm(0); /* a long run by hand has no time limit */
     start_team(&team);
     for (size_t i = 0; i < count; i++) {
         size_t value = rank ? 0 : i;
