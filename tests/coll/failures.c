@@ -2,6 +2,7 @@
 #include "harness/cases.h"
 #include "harness/usage.h"
 
+#include <lmngr/mpool.h>
 #include <signal.h>
 #include <stdatomic.h>
 #include <sys/mman.h>
@@ -262,6 +263,50 @@ static void a_push_ends_when_its_receiver_gives_up(void)
     job_run(&(struct job){.ranks = 2, .limit_s = 60}, time_out_during_push);
 }
 
+static atomic_bool *has_timed_out;
+
+static void resume_after_timeout(const struct job *job, const pid_t *pids)
+{
+    (void)job;
+    if (*has_timed_out && pids[0])
+        kill(pids[0], SIGCONT);
+}
+
+/* To map a shared buffer, its receiver must ask the owner, which cannot answer while it is stopped. */
+static void offer_and_stop(struct rank *self)
+{
+    enum { LEN = 100000 };
+    self->params.timeout_ms = self->rank == 1 ? TIMEOUT_MS : 0;
+    struct mix mix;
+    mix_open(&mix, self, rank_join(self), 0, true);
+    lmcoll_team *team = mix.teams[0].team;
+    void *data;
+    MUST(lmngr_mem_alloc(mix.allocator, LEN, 0, &data));
+    lmcoll_request *request = NULL;
+    if (self->rank == 0)
+        MUST(
+            lmcoll_post(team, &(lmcoll_args){sizeof(lmcoll_args), LMCOLL_BCAST, .recv = data, .count = LEN}, &request));
+    rank_meet(self);
+    if (request) {
+        raise(SIGSTOP);
+        lmcoll_request_wait(request);
+        MUST(lmcoll_request_free(request));
+    } else {
+        usleep(100000);
+        lmngr_status status = lmcoll_bcast(team, data, LEN, 0);
+        MUST_FAIL(status == LMNGR_OK ? lmcoll_barrier(team) : status, LMNGR_ERR_TIMEOUT, "rank 0");
+        *has_timed_out = true;
+    }
+    MUST(lmngr_mem_free(mix.allocator, data));
+    mix_close(&mix);
+}
+
+static void a_stopped_rank_cannot_hold_a_peer_past_its_timeout(void)
+{
+    has_timed_out = job_share(sizeof *has_timed_out);
+    job_run(&(struct job){.ranks = 2, .limit_s = 60, .watch = resume_after_timeout}, offer_and_stop);
+}
+
 static int warnings;
 
 static void come_late(void)
@@ -318,9 +363,9 @@ static void a_stall_is_reported_once_and_the_wait_goes_on(void)
 int main(int argc, char **argv)
 {
     static const struct test_case cases[] = {
-        CASE(every_survivor_names_a_rank_killed_at_any_point), CASE(a_death_fails_only_the_teams_that_had_the_rank),
-        CASE(a_rank_that_has_done_its_part_is_not_missed),     CASE(destroy_does_not_wait_for_the_dead),
-        CASE(a_timeout_fails_the_team_and_frees_the_buffers),  CASE(a_push_ends_when_its_receiver_gives_up),
-        CASE(a_stall_is_reported_once_and_the_wait_goes_on)};
+        CASE(every_survivor_names_a_rank_killed_at_any_point),    CASE(a_death_fails_only_the_teams_that_had_the_rank),
+        CASE(a_rank_that_has_done_its_part_is_not_missed),        CASE(destroy_does_not_wait_for_the_dead),
+        CASE(a_timeout_fails_the_team_and_frees_the_buffers),     CASE(a_push_ends_when_its_receiver_gives_up),
+        CASE(a_stopped_rank_cannot_hold_a_peer_past_its_timeout), CASE(a_stall_is_reported_once_and_the_wait_goes_on)};
     return run_cases(argc, argv, cases, COUNT(cases));
 }
