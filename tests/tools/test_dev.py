@@ -15,7 +15,7 @@ add_test(good true)
 add_test(bad false)
 add_test(absent no-such-program)
 add_test(skips sh -c "exit 77")
-add_test(hides echo "[SKIP] one case")
+add_test(hides printf "[SKIP] a::b: why\\\\n[SKIP] a::filtered: Test is disabled\\\\n")
 set_tests_properties(good PROPERTIES LABELS asan)
 set_tests_properties(skips PROPERTIES SKIP_RETURN_CODE 77)
 """
