@@ -11,11 +11,14 @@ enum {
     USUAL_STREAMING_FROM = 32 << 20,
 
     MOST_WAYS = 6,
-    TRIALS_PER_WAY = 2,
+    /* Shorter calls are noisier, and cheaper to try. */
+    FEW_TRIALS = 2,
+    MOST_TRIALS = 5,
+    FEW_TRIALS_FROM = 512 * 1024,
     /* Contests get rarer, but never stop: the machine's load and the buffers' pages change. */
     FIRST_CONTEST_AFTER = 3,
     SHORTEST_TRUCE = 64,
-    LONGEST_TRUCE = 1024
+    LONGEST_TRUCE = 4096
 };
 
 #define STAGED                                                                                                         \
@@ -47,11 +50,11 @@ enum { COPY_WAYS = 3, FEW_RANKS = 4 };
 
 struct coll_contest {
     const struct coll_way *ways;
-    unsigned way_count;
+    unsigned way_count, trials_per_way;
     struct coll_way winner;
     unsigned calls_left; /* before the next trials */
     unsigned truce, trials_run;
-    uint64_t costs[MOST_WAYS * TRIALS_PER_WAY]; /* in nanoseconds for a MiB */
+    uint64_t costs[MOST_WAYS * MOST_TRIALS]; /* in nanoseconds for a MiB */
 };
 
 struct coll_tuner {
@@ -104,6 +107,7 @@ static void enter(struct coll_contest *contest, const lmcoll_team *team, const s
         contest->ways = moving_ways;
         contest->way_count = result_len(team, call) >= TRY_STREAMING_FROM ? MOST_WAYS : COPY_WAYS;
     }
+    contest->trials_per_way = call->largest < FEW_TRIALS_FROM ? MOST_TRIALS : FEW_TRIALS;
     contest->winner = coll_usual_way(team, call);
     contest->calls_left = FIRST_CONTEST_AFTER;
     contest->truce = SHORTEST_TRUCE;
@@ -126,7 +130,7 @@ lmngr_status coll_tuner_choose(struct coll_tuner **tuner, const lmcoll_team *tea
         contest->calls_left--;
         *way = contest->winner;
     } else {
-        *way = contest->ways[contest->trials_run / TRIALS_PER_WAY];
+        *way = contest->ways[contest->trials_run / contest->trials_per_way];
         *trial = contest;
     }
     return LMNGR_OK;
@@ -135,7 +139,7 @@ lmngr_status coll_tuner_choose(struct coll_tuner **tuner, const lmcoll_team *tea
 bool coll_tuner_record(struct coll_contest *contest, uint64_t ns, size_t len, lmcoll_args *vote)
 {
     contest->costs[contest->trials_run++] = ns * 1024 / (len / 1024);
-    if (contest->trials_run < contest->way_count * TRIALS_PER_WAY)
+    if (contest->trials_run < contest->way_count * contest->trials_per_way)
         return false;
     /* Summed, since a rank that can leave early gets on with its work. */
     *vote = (lmcoll_args){.collective = LMCOLL_ALLREDUCE,
@@ -147,19 +151,28 @@ bool coll_tuner_record(struct coll_contest *contest, uint64_t ns, size_t len, lm
     return true;
 }
 
+static int by_cost(const void *left, const void *right)
+{
+    uint64_t a = *(const uint64_t *)left, b = *(const uint64_t *)right;
+    return (a > b) - (a < b);
+}
+
 void coll_tuner_decide(struct coll_contest *contest)
 {
-    /* Noise only ever adds time, so the fastest trial says most. */
     uint64_t least = UINT64_MAX;
-    for (unsigned trial = 0; trial < contest->trials_run; trial++) {
-        if (contest->costs[trial] < least) {
-            least = contest->costs[trial];
-            contest->winner = contest->ways[trial / TRIALS_PER_WAY];
+    for (size_t way = 0; way < contest->way_count; way++) {
+        uint64_t *costs = contest->costs + way * contest->trials_per_way;
+        qsort(costs, contest->trials_per_way, sizeof *costs, by_cost);
+        /* The lower median, since noise only ever adds time. */
+        uint64_t cost = costs[(contest->trials_per_way - 1) / 2];
+        if (cost < least) {
+            least = cost;
+            contest->winner = contest->ways[way];
         }
     }
     contest->trials_run = 0;
     contest->calls_left = contest->truce;
-    contest->truce = (unsigned)lmi_min(2 * contest->truce, LONGEST_TRUCE);
+    contest->truce = (unsigned)lmi_min(4 * contest->truce, LONGEST_TRUCE);
 }
 
 void coll_tuner_free(struct coll_tuner *tuner)
