@@ -4,6 +4,7 @@
 #include "lmngr/nc/nc.h"
 #include <stdlib.h>
 #include <string.h>
+#include <sys/mman.h>
 #include <unistd.h>
 
 enum { AREA_ALIGNMENT = 4096 };
@@ -39,9 +40,12 @@ static lmngr_status open_areas(struct shm_endpoint *endpoint)
     lmngr_status status = lmngr_create(&params, &endpoint->areas);
     if (status == LMNGR_OK)
         status = share_pool(endpoint, endpoint->areas, &info, &endpoint->address.areas);
-    if (status == LMNGR_OK)
-        endpoint->areas_base = info.base;
-    return status;
+    if (status != LMNGR_OK)
+        return status;
+    endpoint->areas_base = info.base;
+    /* Nearly all of it is holes, which a core dump would fill. */
+    madvise(info.base, endpoint->address.areas.len, MADV_DONTDUMP);
+    return LMNGR_OK;
 }
 
 /* Staging takes at most half of the blocks; networks and the caller need the rest. */

@@ -8,6 +8,3 @@ add_executable(lmngr-bench ${sources})
 target_link_libraries(lmngr-bench PRIVATE lmngr Threads::Threads $<TARGET_NAME_IF_EXISTS:PkgConfig::UCS>
                                           $<TARGET_NAME_IF_EXISTS:PkgConfig::URING>)
 target_compile_definitions(lmngr-bench PRIVATE BENCH_WITH_UCX=$<BOOL:${UCS_FOUND}>)
-if(${CMAKE_CURRENT_SOURCE_DIR}/cache.c IN_LIST sources)
-  target_compile_definitions(lmngr-bench PRIVATE BENCH_WITH_CACHE)
-endif()

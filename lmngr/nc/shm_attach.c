@@ -59,6 +59,8 @@ static lmngr_status map_grant(int fd, struct lmi_shm_grant grant, struct attachm
     char *mapping = mmap(NULL, len, PROT_READ | PROT_WRITE, MAP_SHARED | MAP_NORESERVE, fd, (off_t)start);
     if (mapping == MAP_FAILED)
         return LMI_FAIL(LMNGR_ERR_NOMEM, "cannot map %zu bytes of a peer's shared memory: %m", len);
+    /* A core dump would fill in every hole of every peer's sparse regions. */
+    madvise(mapping, len, MADV_DONTDUMP);
     if (madvise(mapping, len, MADV_DONTFORK) != 0) {
         lmi_set_error("cannot keep a peer's shared memory from forked children: %m");
         munmap(mapping, len);
