@@ -118,8 +118,9 @@ static lmngr_status reduce_flat_window(struct reduction *reduction, size_t *coun
 static bool needs_staging(const struct reduction *reduction)
 {
     const struct dropin_view *input = &reduction->input;
-    return input->element_size > 0 && (!dropin_layout_is_flat(input->layout, SIZE_MAX) ||
-                                       (input->blocks > 1 && input->longest > reduction->window));
+    if (!input->layout || input->element_size == 0)
+        return false;
+    return !dropin_layout_is_flat(input->layout, SIZE_MAX) || (input->blocks > 1 && input->longest > reduction->window);
 }
 
 static int reduce_windows(struct reduction *reduction)
