@@ -24,6 +24,7 @@ static void kill_when_due(const struct job *job, const pid_t *pids)
 {
     if (death->ready < job->ranks || death->killed_at > 0 || seconds_now() < death->ready_at + death->kill_after)
         return;
+    REQUIRE(pids[death->victim] > 0, "rank %d ended before it was killed", death->victim);
     death->killed_at = seconds_now();
     kill(pids[death->victim], SIGKILL);
 }
