@@ -56,7 +56,7 @@ check 125 '*cannot read *liblmngr-select.so*' "$moved/lmngr-run" true
 cp "$(dirname "$run")/$bin_to_lib/liblmngr-select.so" "$moved/$bin_to_lib"
 check 0 '*runs untouched; reinstall*' "$here/launch.sh" "$mpi" "$mpirun" 1 -e ^passed \
     env TEST_UNCOUNTED=1 "$moved/lmngr-run" "$cases" empty_datatypes
-cp -P "$(dirname "$run")/$bin_to_lib/liblmngr-mpi-$mpi".so* "$moved/$bin_to_lib"
+cp -P "$(dirname "$run")/$bin_to_lib"/lib{lmngr,lmcoll,"lmngr-mpi-$mpi"}.so* "$moved/$bin_to_lib"
 ln -s "$moved/lmngr-run" "$folder/link"
 job "$folder/link" "$cases"
 
