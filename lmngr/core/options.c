@@ -221,7 +221,8 @@ static void check_names_once(void)
     static atomic_bool checked;
     if (atomic_load_explicit(&checked, memory_order_relaxed) || atomic_exchange(&checked, true))
         return;
-    for (char **entry = environ; entry && *entry; entry++)
+    /* topology.c may be swapping the pointer in another thread. */
+    for (char **entry = __atomic_load_n(&environ, __ATOMIC_ACQUIRE); entry && *entry; entry++)
         if (strncasecmp(*entry, PREFIX, strlen(PREFIX)) == 0)
             warn_if_unknown((struct span){*entry, strcspn(*entry, "=")});
 }
