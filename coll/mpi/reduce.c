@@ -96,7 +96,7 @@ static lmngr_status reduce_staged_window(struct reduction *reduction, size_t *co
 
 static void *flat_address(const struct dropin_view *view, size_t done)
 {
-    if (view->element_size == 0)
+    if (!view->layout || view->element_size == 0)
         return NULL;
     return (void *)((uintptr_t)view->buffer->address + (uintptr_t)view->layout->parts[0].offset +
                     done * view->element_size);
