@@ -8,6 +8,7 @@
 #include <sys/mman.h>
 #include <sys/syscall.h>
 #include <sys/uio.h>
+#include <sys/wait.h>
 
 /* The promise is 2 s; the rest allows for a loaded machine. */
 enum { LONGEST_DELAY_S = 45 };
@@ -266,10 +267,12 @@ static void a_push_ends_when_its_receiver_gives_up(void)
 
 static atomic_bool *has_timed_out;
 
+/* Only once: a later SIGCONT could cancel the stop that LeakSanitizer waits for at exit. */
 static void resume_after_timeout(const struct job *job, const pid_t *pids)
 {
     (void)job;
-    if (*has_timed_out && pids[0])
+    siginfo_t stopped = {0};
+    if (*has_timed_out && pids[0] && waitid(P_PID, (id_t)pids[0], &stopped, WSTOPPED | WNOHANG) == 0 && stopped.si_pid)
         kill(pids[0], SIGCONT);
 }
 
