@@ -21,6 +21,7 @@ struct bench_case {
     /* Does the operation `count` times. All threads call it at once. */
     void (*run)(void *arg, size_t thread, size_t count);
     void *arg;
+    size_t warm_up; /* operations that each thread does before any is timed */
     double ns; /* the result: what one operation takes, as one thread sees it */
 };
 

@@ -97,6 +97,9 @@ static void compare_hits(const struct bench_settings *settings, lmngr_nc *nc, si
     struct bench_pages theirs = trusted;
     cases[count++] = bench_ucx_cache_start(&theirs);
 #endif
+    /* A thread's first get of an entry is no plain hit, so each thread draws until it has met them all. */
+    for (size_t i = 0; i < count; i++)
+        cases[i].warm_up = 16 * entries;
     bench_compare(settings, threads, cases, count);
     bench_report(settings, entries == 1 ? "Get + put, 1 entry" : "Get + put, 65536 entries at random", threads, cases,
                  count);

@@ -90,9 +90,11 @@ static double time_once(struct crew *crew, const struct bench_case *job, size_t 
     return (double)(ended - began);
 }
 
-/* How many operations fill a round. This is also the warm-up. */
+/* How many operations fill a round. */
 static size_t calibrate(struct crew *crew, const struct bench_case *job, double round_ns)
 {
+    if (job->warm_up)
+        time_once(crew, job, job->warm_up);
     size_t count = 1;
     double ns = time_once(crew, job, count);
     for (ns = ns > 10 * round_ns ? ns : time_once(crew, job, count); ns < round_ns / 4;)
