@@ -22,7 +22,7 @@ struct bench_case {
     void (*run)(void *arg, size_t thread, size_t count);
     void *arg;
     size_t warm_up; /* operations that each thread does before any is timed */
-    double ns; /* the result: what one operation takes, as one thread sees it */
+    double ns;      /* the result: what one operation takes, as one thread sees it */
 };
 
 /* Times the cases in turn, round after round, so that a change in the machine's speed touches all alike. The same

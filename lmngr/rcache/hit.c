@@ -6,14 +6,17 @@
 
 /* A request is hinted by the 4 KiB that it starts in. A large entry is hinted by the 2 MiB as well, so that a request
  * at a new offset finds it. */
-enum { FINE = 12, COARSE = 21, LARGE_ENTRY = 32 * 1024, WAYS = 4, FIRST_TICKETS = 64 };
+enum { FINE = 12, COARSE = 21, LARGE_ENTRY = 32 * 1024, WAYS = 8, TICKETS_PER_BUCKET = 4, FIRST_TICKETS = 64 };
+
+/* A hint is one word, since a hit in a large cache waits mostly for memory: a ticket's line number above a tag. Keys
+ * that share a bucket and a tag only displace each other. */
+enum { TAG_BITS = 16, TAG_MASK = (1 << TAG_BITS) - 1 };
 
 struct bucket {
-    _Alignas(LMI_CACHE_LINE) _Atomic uint64_t keys[WAYS];
-    lmngr_reg *_Atomic tickets[WAYS];
+    _Alignas(LMI_CACHE_LINE) _Atomic uint64_t hints[WAYS];
 };
 
-/* Each shelf doubles the cache's tickets, and brings a bucket of hints for every ticket so far. Older shelves stay
+/* Each shelf doubles the cache's tickets, and brings room for the hints of all tickets so far. Older shelves stay
  * until the cache is destroyed, since a hit may still be reading them. */
 struct shelf {
     struct shelf *older;
@@ -52,22 +55,34 @@ static inline uint64_t hint_key(const struct request *request, unsigned grain)
     return place * 0x9e3779b97f4a7c15U + kind * 0xd6e8feb86659fd93U;
 }
 
+static inline uint64_t tag_of(uint64_t key)
+{
+    return key >> 24 & TAG_MASK;
+}
+
+static inline lmngr_reg *ticket_of(uint64_t hint)
+{
+    return (lmngr_reg *)(uintptr_t)((hint >> TAG_BITS) * LMI_CACHE_LINE);
+}
+
 static inline lmngr_reg *hinted(struct shelf *shelf, uint64_t key)
 {
     struct bucket *bucket = &shelf->table[key >> shelf->shift];
-    for (unsigned way = 0; way < WAYS; way++)
-        if (atomic_load_explicit(&bucket->keys[way], memory_order_relaxed) == key)
-            return atomic_load_explicit(&bucket->tickets[way], memory_order_acquire);
+    for (unsigned way = 0; way < WAYS; way++) {
+        uint64_t hint = atomic_load_explicit(&bucket->hints[way], memory_order_acquire);
+        if ((hint & TAG_MASK) == tag_of(key))
+            return ticket_of(hint);
+    }
     return NULL;
 }
 
 static unsigned way_for(struct shelf *shelf, struct bucket *bucket, uint64_t key)
 {
     for (unsigned way = 0; way < WAYS; way++)
-        if (bucket->keys[way] == key)
+        if ((bucket->hints[way] & TAG_MASK) == tag_of(key))
             return way;
     for (unsigned way = 0; way < WAYS; way++) {
-        lmngr_reg *ticket = bucket->tickets[way];
+        lmngr_reg *ticket = ticket_of(bucket->hints[way]);
         if (!ticket || !(ticket->state & TICKET_USABLE))
             return way;
     }
@@ -77,10 +92,9 @@ static unsigned way_for(struct shelf *shelf, struct bucket *bucket, uint64_t key
 static void add_hint(struct shelf *shelf, uint64_t key, lmngr_reg *ticket)
 {
     struct bucket *bucket = &shelf->table[key >> shelf->shift];
-    unsigned way = way_for(shelf, bucket, key);
+    uint64_t hint = (uint64_t)((uintptr_t)ticket / LMI_CACHE_LINE) << TAG_BITS | tag_of(key);
     /* Publishes the ticket's shelf; pairs with hinted(). */
-    atomic_store_explicit(&bucket->tickets[way], ticket, memory_order_release);
-    atomic_store_explicit(&bucket->keys[way], key, memory_order_relaxed);
+    atomic_store_explicit(&bucket->hints[way_for(shelf, bucket, key)], hint, memory_order_release);
 }
 
 void lmi_hint_add(lmngr_rcache *cache, const struct request *request, lmngr_reg *ticket)
@@ -110,10 +124,10 @@ lmngr_status lmi_cache_lock_with_spare(lmngr_rcache *cache)
 {
     for (lmi_cache_lock(cache); !cache->spares; lmi_cache_lock(cache)) {
         struct shelf *older = cache->shelf;
-        size_t count = older ? older->buckets : FIRST_TICKETS;
+        size_t count = older ? older->buckets * TICKETS_PER_BUCKET : FIRST_TICKETS;
         lmi_cache_unlock(cache);
         lmngr_reg *tickets;
-        struct shelf *shelf = new_shelf(older ? 2 * count : count, count, &tickets);
+        struct shelf *shelf = new_shelf((older ? 2 * count : count) / TICKETS_PER_BUCKET, count, &tickets);
         if (!shelf)
             return LMI_FAIL(LMNGR_ERR_NOMEM, "no memory for %zu more cache entries", count);
         lmi_cache_lock(cache);
