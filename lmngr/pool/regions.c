@@ -179,10 +179,12 @@ static void plan_batch(struct batch *batch, struct lmi_binding *const *bindings,
 /* Idle entries of registration caches give way to a pool. */
 static lmngr_status make_room(const lmngr_pool *pool, size_t cost)
 {
-    lmngr_status status;
-    while ((status = lmi_budget_check(pool->pinned_bytes, cost)) == LMNGR_ERR_EXHAUSTED && lmi_rcache_reclaim())
-        ;
-    return status;
+    for (struct lmi_reap_wait wait = {0};;) {
+        lmi_reap_mark(&wait);
+        lmngr_status status = lmi_budget_check(pool->pinned_bytes, cost);
+        if (status != LMNGR_ERR_EXHAUSTED || !(lmi_rcache_reclaim() || lmi_reap_await(&wait)))
+            return status;
+    }
 }
 
 static lmngr_status register_all(lmngr_pool *pool, struct lmi_binding *const *bindings, size_t count, size_t from,

@@ -203,9 +203,6 @@ struct harvest {
 };
 struct harvest lmi_cache_unlock_with_dead(lmngr_rcache *cache);
 bool lmi_reap(struct harvest harvest);
-/* Waits for reaping, in any cache, that had not finished when the mark was taken. False if there was none. */
-uint64_t lmi_reap_mark(void);
-bool lmi_reap_await(uint64_t mark);
 
 /* miss.c */
 lmngr_status lmi_cache_miss(lmngr_rcache *cache, const void *addr, size_t len, unsigned access,

@@ -1,11 +1,13 @@
 /* An entry's registrations: making, reading and undoing them, always with no lock held. */
 #include "lmngr/rcache/cache.h"
+#include "lmngr/rcache/reclaim.h"
 #include "lmngr/rcache/releases.h"
 #include <errno.h>
 #include <stdlib.h>
 
-/* A wait for other threads' deregistrations is bounded, in case a context's callback is itself waiting for us. */
-enum { REAP_PATIENCE_NS = 1000000000 };
+/* A wait for other threads' deregistrations is bounded, in case a context's callback is itself waiting for us. So are
+ * the retries after ones that had already ended, or a full cache would keep trying while another one is busy. */
+enum { REAP_PATIENCE_NS = 1000000000, MOST_RETRIES = 8 };
 
 static atomic_size_t budget_cost;
 static _Atomic uint64_t reaps_begun, reaps_ended;
@@ -113,21 +115,24 @@ bool lmi_cache_unlock_and_reap(lmngr_rcache *cache)
     return lmi_reap(lmi_cache_unlock_with_dead(cache));
 }
 
-uint64_t lmi_reap_mark(void)
+void lmi_reap_mark(struct lmi_reap_wait *wait)
 {
-    return reaps_ended;
+    wait->mark = reaps_ended;
 }
 
-bool lmi_reap_await(uint64_t mark)
+/* Reaps end in any order, so the one that has our room may outlast this wait. Hence waits are not counted. */
+bool lmi_reap_await(struct lmi_reap_wait *wait)
 {
+    uint64_t ended = reaps_ended;
     uint64_t begun = reaps_begun;
-    if (begun == mark)
-        return false;
-    uint64_t deadline = lmi_now_ns() + REAP_PATIENCE_NS;
-    for (unsigned round = 0; reaps_ended < begun; lmi_give_way(&round))
-        if (lmi_now_ns() > deadline)
-            return false;
-    return true;
+    if (begun == ended)
+        return begun != wait->mark && wait->retries++ < MOST_RETRIES;
+    if (!wait->deadline)
+        wait->deadline = lmi_now_ns() + REAP_PATIENCE_NS;
+    for (unsigned round = 0; lmi_now_ns() < wait->deadline; lmi_give_way(&round))
+        if (reaps_ended >= begun)
+            return true;
+    return false;
 }
 
 static const struct pin *find_pin(const lmngr_reg *reg, const lmngr_nc *nc)

@@ -2,8 +2,19 @@
 #define LMI_RECLAIM_H
 
 #include <stdbool.h>
+#include <stdint.h>
 
 /* Deregisters at least one idle entry of some cache, to make room in the pinned budget. False if there is none. */
 bool lmi_rcache_reclaim(void);
+
+/* One search for room. Zero it, and mark it before each attempt. */
+struct lmi_reap_wait {
+    uint64_t mark, deadline;
+    unsigned retries;
+};
+void lmi_reap_mark(struct lmi_reap_wait *wait);
+/* Waits for deregistrations, in any cache, that had not ended at the mark. False if there were none, or if the search
+ * has gone on too long. */
+bool lmi_reap_await(struct lmi_reap_wait *wait);
 
 #endif

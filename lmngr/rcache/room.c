@@ -6,7 +6,7 @@
 #include <errno.h>
 
 /* Widening is bounded, or a buffer sent piece by piece would be registered again from its start for each piece. */
-enum { WIDEN_FACTOR = 4, WIDEN_FREELY = 1024 * 1024, MOST_WAITS = 8 };
+enum { WIDEN_FACTOR = 4, WIDEN_FREELY = 1024 * 1024 };
 
 static size_t saturating_product(size_t a, size_t b)
 {
@@ -77,8 +77,7 @@ bool lmi_cache_shed(lmngr_rcache *cache)
 struct search {
     lmngr_rcache *cache;
     bool may_evict;
-    unsigned waits;
-    uint64_t mark; /* from before the attempt that found no room */
+    struct lmi_reap_wait wait; /* marked before the attempt that found no room */
 };
 
 /* True if another attempt is worth making. Room may also be on its way from another thread's deregistration. */
@@ -86,9 +85,9 @@ static bool make_room(struct search *search, bool in_any_cache)
 {
     if (!search->may_evict)
         return false;
-    bool hopeful = lmi_cache_shed(search->cache) || (in_any_cache && lmi_rcache_reclaim()) ||
-                   (search->waits++ < MOST_WAITS && lmi_reap_await(search->mark));
-    search->mark = lmi_reap_mark();
+    bool hopeful =
+        lmi_cache_shed(search->cache) || (in_any_cache && lmi_rcache_reclaim()) || lmi_reap_await(&search->wait);
+    lmi_reap_mark(&search->wait);
     return hopeful;
 }
 
@@ -165,7 +164,8 @@ static lmngr_status add_pins(const struct job *job, struct search *search, const
 
 lmngr_status lmi_job_pin(struct job *job, struct entry *entry, uint32_t contexts, bool may_evict, struct pin **pins)
 {
-    struct search search = {.cache = job->cache, .may_evict = may_evict, .mark = lmi_reap_mark()};
+    struct search search = {.cache = job->cache, .may_evict = may_evict};
+    lmi_reap_mark(&search.wait);
     size_t bytes = cache_cost(contexts, entry_len(entry));
     lmngr_status status = reserve(&search, entry, bytes, budget_cost(job, contexts, entry_len(entry)));
     if (status != LMNGR_OK)

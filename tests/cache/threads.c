@@ -1,6 +1,7 @@
 /* Deadlocks, forks, and starting and stopping. */
 #include "tests/cache/rig.h"
 #include <signal.h>
+#include <stdio.h>
 #include <stdlib.h>
 #include <sys/syscall.h>
 #include <sys/wait.h>
@@ -214,4 +215,84 @@ Test(threads, the_monitor_starts_when_needed_and_stops_while_others_release_memo
     run_threads(3, restart_or_purge, page);
     CHECK(count_entries("/proc/self/fd") == with_device + 2);
     rig_end();
+}
+
+static atomic_bool slow_one_began, room_found;
+
+static void dawdle_once(void)
+{
+    if (!atomic_exchange(&slow_one_began, true))
+        usleep(50000);
+}
+
+static void churn_another_cache(void)
+{
+    struct mock mock;
+    mock_start(&mock, 0, 0);
+    lmngr_rcache *cache;
+    OK(lmngr_rcache_create(&(lmngr_rcache_params){sizeof(lmngr_rcache_params), .flags = LMNGR_RCACHE_BY_HAND}, &cache));
+    OK(lmngr_rcache_append_nc(cache, mock.nc));
+    for (char *page = map_pages(1); !room_found;) {
+        lmngr_reg *reg;
+        OK(lmngr_rcache_get(cache, page, PAGE, READ, &reg));
+        lmngr_rcache_put(reg);
+        OK(lmngr_rcache_flush(cache));
+    }
+    OK(lmngr_rcache_destroy(cache));
+    mock_end(&mock);
+}
+
+static void (*need_room)(void);
+
+/* One thread is slow to deregister the only entry, whose room a second needs, while a third deregisters quickly. */
+static void race_for_room(void *arg, size_t thread)
+{
+    (void)arg;
+    if (thread == 0) {
+        OK(lmngr_rcache_flush(rig.cache));
+    } else if (thread == 1) {
+        while (!slow_one_began)
+            usleep(100);
+        need_room();
+        room_found = true;
+    } else {
+        churn_another_cache();
+    }
+}
+
+static void run_race_for_room(void (*need)(void))
+{
+    CHECK(!hits(map_pages(1), PAGE));
+    need_room = need;
+    rig.inside = dawdle_once;
+    run_threads(3, race_for_room, NULL);
+    rig_end();
+}
+
+static void get_a_page(void)
+{
+    CHECK(!hits(map_pages(1), PAGE));
+}
+
+Test(threads, a_get_waits_for_room_that_is_being_deregistered)
+{
+    START(.max_entries = 1);
+    run_race_for_room(get_a_page);
+}
+
+static void pin_a_pool(void)
+{
+    lmngr_pool *pool = MAKE_POOL(.block_size = PAGE, .list_size = 1);
+    OK(lmngr_append_nc(pool, rig.nc));
+    OK(lmngr_init(pool));
+    OK(lmngr_destroy(pool));
+}
+
+Test(threads, a_pool_waits_for_room_that_is_being_deregistered)
+{
+    char one_page[32];
+    snprintf(one_page, sizeof one_page, "%zu", PAGE);
+    setenv("LMNGR_MAX_PINNED", one_page, 1);
+    START();
+    run_race_for_room(pin_a_pool);
 }
