@@ -220,7 +220,9 @@ bool lmi_cache_evict(lmngr_rcache *cache)
         if (used <= age->start) {
             lmi_entry_retire(cache, entry);
             cache->evictions++;
-            return true;
+            if (!entry->busy)
+                return true;
+            continue; /* a hit took it just now, so it makes no room yet */
         }
         lmi_ranges_remove(&cache->ages, age);
         lmi_ranges_insert_key(&cache->ages, age, used);

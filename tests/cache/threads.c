@@ -296,3 +296,33 @@ Test(threads, a_pool_waits_for_room_that_is_being_deregistered)
     START();
     run_race_for_room(pin_a_pool);
 }
+
+enum { CROWD_THREADS = 2, CROWD_PAGES = 10 };
+
+static char *crowd_pages;
+
+static void get_at_random(void *cache, size_t thread)
+{
+    uint64_t seed = thread + 1;
+    for (size_t i = 0; i < scaled(300000); i++) {
+        lmngr_reg *reg;
+        OK(lmngr_rcache_get(cache, crowd_pages + draw(&seed, CROWD_PAGES) * PAGE, PAGE, READ, &reg));
+        lmngr_rcache_put(reg);
+    }
+}
+
+/* A hit may take an entry just as it is evicted, and then another must go. */
+Test(threads, a_cache_with_room_for_every_hold_is_never_exhausted)
+{
+    struct mock mock;
+    mock_start(&mock, 0, LMNGR_NC_THREAD_SAFE);
+    lmngr_rcache *cache;
+    lmngr_rcache_params params = {sizeof params, .max_entries = CROWD_PAGES - 1, .flags = LMNGR_RCACHE_BY_HAND};
+    OK(lmngr_rcache_create(&params, &cache));
+    OK(lmngr_rcache_append_nc(cache, mock.nc));
+    crowd_pages = map_pages(CROWD_PAGES);
+    run_threads(CROWD_THREADS, get_at_random, cache);
+    CHECK(stats_of(cache).evictions > 0);
+    OK(lmngr_rcache_destroy(cache));
+    mock_end(&mock);
+}
