@@ -155,8 +155,7 @@ bool lmi_rcache_reclaim(void)
     pthread_mutex_lock(&caches_lock);
     for (lmngr_rcache *cache = caches; cache && !harvest.entries && !harvest.pins; cache = cache->next) {
         lmi_cache_lock(cache);
-        if (!cache->dead_entries && !cache->dead_pins)
-            lmi_cache_evict(cache);
+        lmi_cache_evict(cache);
         harvest = lmi_cache_unlock_with_dead(cache);
     }
     pthread_mutex_unlock(&caches_lock);

@@ -181,8 +181,8 @@ void lmi_entry_retire(lmngr_rcache *cache, struct entry *entry);
 /* Does what is left of a put that took the ticket's last hold; `state` is from just before. */
 void lmi_ticket_idle(lmngr_rcache *cache, lmngr_reg *ticket, uint64_t state);
 void lmi_cache_invalidate(lmngr_rcache *cache, uintptr_t start, uintptr_t end, bool by_hand_too);
-/* Retires the idle entry that was put longest ago, if there is one. */
-bool lmi_cache_evict(lmngr_rcache *cache);
+/* Retires idle entries, the one put longest ago first, until there is something to reap or none is left. */
+void lmi_cache_evict(lmngr_rcache *cache);
 
 /* pins.c */
 struct pin *lmi_pin_new(lmngr_nc *nc, size_t len, size_t segment_len);

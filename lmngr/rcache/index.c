@@ -202,6 +202,11 @@ void lmi_cache_invalidate(lmngr_rcache *cache, uintptr_t start, uintptr_t end, b
     }
 }
 
+static bool has_dead(const lmngr_rcache *cache)
+{
+    return cache->dead_entries || cache->dead_pins;
+}
+
 static uint64_t last_put(const struct entry *entry)
 {
     uint64_t latest = 0;
@@ -210,24 +215,22 @@ static uint64_t last_put(const struct entry *entry)
     return latest;
 }
 
-/* A put leaves its entry's place among the ages as it was, so the oldest are first moved to where they belong. */
-bool lmi_cache_evict(lmngr_rcache *cache)
+/* A put leaves its entry's place among the ages as it was, so the oldest are first moved to where they belong. A hit
+ * may take an entry just as it is retired, and then the next must go. */
+void lmi_cache_evict(lmngr_rcache *cache)
 {
     uint64_t now = tick(cache);
-    for (struct lmi_range *age; (age = lmi_ranges_next(&cache->ages, 0, now, NULL));) {
+    for (struct lmi_range *age; !has_dead(cache) && (age = lmi_ranges_next(&cache->ages, 0, now, NULL));) {
         struct entry *entry = LMI_CONTAINER(age, struct entry, age);
         uint64_t used = lmi_entry_held(entry) ? now : lmi_min(last_put(entry), now - 1);
         if (used <= age->start) {
             lmi_entry_retire(cache, entry);
             cache->evictions++;
-            if (!entry->busy)
-                return true;
-            continue; /* a hit took it just now, so it makes no room yet */
+        } else {
+            lmi_ranges_remove(&cache->ages, age);
+            lmi_ranges_insert_key(&cache->ages, age, used);
         }
-        lmi_ranges_remove(&cache->ages, age);
-        lmi_ranges_insert_key(&cache->ages, age, used);
     }
-    return false;
 }
 
 /* The parent's registrations pin the parent's pages, and deregistering them here would take them from the parent. */
@@ -271,7 +274,7 @@ void lmi_cache_lock(lmngr_rcache *cache)
 
 void lmi_cache_unlock(lmngr_rcache *cache)
 {
-    uint64_t tidy = cache->dead_entries || cache->dead_pins ? UINT64_MAX : cache->seen;
+    uint64_t tidy = has_dead(cache) ? UINT64_MAX : cache->seen;
     if (tidy != cache->tidy) /* Publishes the closing of tickets; pairs with take() in hit.c. */
         atomic_store_explicit(&cache->tidy, tidy, memory_order_release);
     pthread_mutex_unlock(&cache->lock);

@@ -68,8 +68,7 @@ size_t lmi_job_widest(const struct job *job)
 bool lmi_cache_shed(lmngr_rcache *cache)
 {
     lmi_cache_lock(cache);
-    if (!cache->dead_entries && !cache->dead_pins)
-        lmi_cache_evict(cache);
+    lmi_cache_evict(cache);
     return lmi_cache_unlock_and_reap(cache);
 }
 
