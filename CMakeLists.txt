@@ -1,10 +1,12 @@
 cmake_minimum_required(VERSION 3.20)
-project(lmngr VERSION 0.1.0 LANGUAGES C
+project(lmngr VERSION 0.2.0 LANGUAGES C
         DESCRIPTION "Registered memory, a registration cache and collectives over shared memory and RDMA")
 
 string(COMPARE EQUAL "${CMAKE_SOURCE_DIR}" "${PROJECT_SOURCE_DIR}" LMNGR_TOP_LEVEL)
 option(LMNGR_WITH_VERBS "Use libibverbs" ON)
 option(LMNGR_WITH_URING "Use liburing" ON)
+option(LMNGR_WITH_FABRIC "Use libfabric" ON)
+option(LMNGR_WITH_PMIX "Use PMIx" ON)
 option(LMNGR_WITH_MPI "Build the drop-in for each MPI found" ON)
 option(LMNGR_WERROR "Treat warnings as errors" OFF)
 set(LMNGR_SANITIZE "" CACHE STRING "Sanitizers, as for -fsanitize=, such as address,undefined")
@@ -28,6 +30,7 @@ option(LMNGR_BUILD_TESTS "Build the tests and examples" ${tests_by_default})
 add_subdirectory(lmngr)
 add_subdirectory(bcol)
 add_subdirectory(coll)
+add_subdirectory(hosts)
 add_subdirectory(tools)
 add_subdirectory(bench)
 include(Install)

@@ -5,8 +5,8 @@
 #ifndef BCOL_ROUND_H
 #define BCOL_ROUND_H
 
+#include "bcol/modules.h"
 #include "bcol/task.h"
-#include "bcol/transport.h"
 
 /* Lists round `number`, counted from 0, or returns false if the pattern has ended before it. */
 struct bcol_round;
@@ -15,7 +15,7 @@ typedef bool bcol_pattern(const struct bcol_task *task, int number, struct bcol_
 enum bcol_step_kind { BCOL_SEND, BCOL_RECEIVE, BCOL_FOLD, BCOL_COPY, BCOL_LOCAL_FOLD };
 
 struct bcol_step {
-    struct bcol_message message;
+    lmcoll_message message;
     enum bcol_step_kind kind;
     int peer;
     char *out;
@@ -38,7 +38,7 @@ static inline struct bcol_step *bcol_add_step(struct bcol_round *round, enum bco
     if (len == 0 || (round->count == round->capacity && !bcol_round_grow(round)))
         return &round->discarded;
     struct bcol_step *step = &round->steps[round->count++];
-    step->message = (struct bcol_message){.len = len};
+    step->message = (lmcoll_message){.len = len};
     step->kind = kind;
     step->peer = peer;
     step->folded = 0;

@@ -20,10 +20,10 @@ static lmngr_status connect_step(struct bcol_walk *walk, struct bcol_step *step)
 {
     if (walk->group->members)
         step->peer = walk->group->members[step->peer];
-    struct bcol_link **link = &walk->routes->links[step->peer];
+    lmcoll_link **link = &walk->routes->links[step->peer];
     if (LMI_UNLIKELY(!*link)) {
-        struct bcol_port *port = walk->routes->network;
-        lmngr_status status = port->endpoint->transport->link_open(port, step->peer, link);
+        lmcoll_port *port = walk->routes->network;
+        lmngr_status status = port->endpoint->module->link_open(port, step->peer, link);
         if (status != LMNGR_OK)
             return status;
     }
@@ -36,14 +36,14 @@ static lmngr_status prepare_round(struct bcol_walk *walk)
     struct bcol_round *round = &walk->round;
     if (LMI_UNLIKELY(round->out_of_memory))
         return LMI_FAIL(LMNGR_ERR_NOMEM, "no memory for the steps to %d ranks; free some", walk->task.size);
-    struct bcol_message *last_send = NULL;
+    lmcoll_message *last_send = NULL;
     for (struct bcol_step *step = round->steps; step != round->steps + round->count; step++) {
         if (step->kind == BCOL_COPY || step->kind == BCOL_LOCAL_FOLD)
             continue;
         lmngr_status status = connect_step(walk, step);
         if (LMI_UNLIKELY(status != LMNGR_OK))
             return status;
-        struct bcol_message *message = &step->message;
+        lmcoll_message *message = &step->message;
         message->streaming = walk->streaming;
         if (step->kind == BCOL_FOLD) {
             message->is_operand = true;
@@ -51,7 +51,7 @@ static lmngr_status prepare_round(struct bcol_walk *walk)
             message->data = step->out == step->left || step->out == step->right ? walk->task.scratch : step->out;
         } else if (step->kind == BCOL_SEND) {
             if (last_send && last_send->data == message->data && last_send->len == message->len &&
-                last_send->link->transport == message->link->transport)
+                last_send->link->module == message->link->module)
                 last_send->twin = message;
             last_send = message;
         }
@@ -62,7 +62,7 @@ static lmngr_status prepare_round(struct bcol_walk *walk)
 /* Folds the whole elements among the bytes at message.done. Those cut in two by a transport are joined first. */
 static void fold_piece(const struct bcol_task *task, struct bcol_step *step, const char *bytes, size_t len)
 {
-    struct bcol_message *message = &step->message;
+    lmcoll_message *message = &step->message;
     size_t start = step->folded, count = (message->done + len - start) / task->unit;
     if (LMI_UNLIKELY(start != message->done || count * task->unit != len)) {
         if (bytes != message->data + message->done)
@@ -77,8 +77,8 @@ static void fold_piece(const struct bcol_task *task, struct bcol_step *step, con
 
 static lmngr_status take_piece(const struct bcol_walk *walk, struct bcol_step *step)
 {
-    struct bcol_message *message = &step->message;
-    const struct bcol_transport *transport = message->link->transport;
+    lmcoll_message *message = &step->message;
+    const lmcoll_module *transport = message->link->module;
     const char *bytes;
     size_t len;
     lmngr_status status = transport->peek(message, &bytes, &len);
@@ -95,7 +95,7 @@ static lmngr_status take_piece(const struct bcol_walk *walk, struct bcol_step *s
 
 static lmngr_status copy_slice(const struct bcol_walk *walk, struct bcol_step *step)
 {
-    struct bcol_message *message = &step->message;
+    lmcoll_message *message = &step->message;
     size_t len = lmi_min(message->len - message->done, walk->copy_slice);
     bcol_copy_bytes(step->out + message->done, step->left + message->done, len, walk->streaming);
     message->done += len;
@@ -107,7 +107,7 @@ static lmngr_status advance_step(const struct bcol_walk *walk, struct bcol_step 
     const struct bcol_task *task = &walk->task;
     switch (step->kind) {
     case BCOL_SEND:
-        return step->message.link->transport->send(&step->message);
+        return step->message.link->module->send(&step->message);
     case BCOL_COPY:
         return copy_slice(walk, step);
     case BCOL_LOCAL_FOLD:
@@ -165,7 +165,7 @@ void bcol_walk_cancel(struct bcol_walk *walk)
     for (size_t i = 0; i < walk->round.count; i++) {
         struct bcol_step *step = &walk->round.steps[i];
         if (step->begun && !step->finished && step->message.link)
-            step->message.link->transport->cancel(&step->message);
+            step->message.link->module->cancel(&step->message);
     }
     walk->pattern = NULL;
     walk->round.count = 0;

@@ -6,8 +6,8 @@
 
 /* A team's ways to its ranks. */
 struct bcol_routes {
-    struct bcol_link **links;  /* by rank; NULL until a peer on another node is first needed */
-    struct bcol_port *network; /* opens those */
+    lmcoll_link **links;  /* by rank; NULL until a peer on another node is first needed */
+    lmcoll_port *network; /* opens those */
 };
 
 /* The ranks that take part in a task. */

@@ -10,14 +10,18 @@
 static const struct network {
     size_t bit;
     const char *name;
-    const struct bcol_transport *transport; /* NULL if it is not in this build */
+    const lmcoll_module *transport; /* NULL if it is not in this build */
 } networks[] = {
 #ifdef BCOL_HAS_VERBS
     {COLL_VERBS, "verbs", &bcol_verbs},
 #else
     {COLL_VERBS, "verbs", NULL},
 #endif
-    {COLL_P2P, "p2p", &bcol_p2p}};
+    {COLL_P2P, "p2p", &bcol_p2p},
+#ifdef BCOL_HAS_OFI
+    {8, "ofi", &bcol_ofi},
+#endif
+};
 
 /* Keeps the last error for the report. */
 static void note_loss(struct coll_context *context, const char *what)
@@ -91,18 +95,32 @@ static lmngr_status connect_shm(struct coll_context *context, struct coll_exchan
     return status;
 }
 
-static lmngr_status open_network(struct coll_context *context, const struct bcol_transport *transport, char **address)
+static lmngr_status open_network(struct coll_context *context, const lmcoll_module *transport, char **address)
 {
     *address = calloc(1, transport->address_len + 1);
     if (!*address)
         return LMI_FAIL(LMNGR_ERR_NOMEM, "no memory for an address; free some");
-    const struct bcol_setup setup = {context->rank, context->size, context->pool,
-                                     context->p2p.send ? &context->p2p : NULL};
+    lmcoll_place *places = context->places ? context->places : calloc((size_t)context->size, sizeof *places);
+    if (!(context->places = places))
+        return LMI_FAIL(LMNGR_ERR_NOMEM, "no memory for an address; free some");
+    int nodes = 0;
+    for (int rank = 0; rank < context->size; rank++) {
+        int other = rank - 1;
+        while (other >= 0 && context->locations[other].node != context->locations[rank].node)
+            other--;
+        places[rank].node = other < 0 ? nodes++ : places[other].node;
+        places[rank].local_rank = other < 0 ? 0 : places[other].local_rank + 1;
+        memcpy(places[rank].domains, context->locations[rank].domains, sizeof places->domains);
+    }
+    bool has_p2p = context->p2p.send && (context->settings.transports & COLL_P2P);
+    const lmcoll_setup setup = {context->rank,  context->size, nodes,
+                                places,         context->pool, has_p2p ? &context->p2p : NULL,
+                                context->flags, transport->arg};
     return transport->open(&setup, *address, &context->network);
 }
 
 static lmngr_status connect_network(struct coll_context *context, struct coll_exchange *exchange,
-                                    const struct bcol_transport *transport)
+                                    const lmcoll_module *transport)
 {
     char *address = NULL;
     lmngr_status status = transport ? coll_exchange_reserve(exchange, transport->address_len)
@@ -113,8 +131,9 @@ static lmngr_status connect_network(struct coll_context *context, struct coll_ex
     if (transport && status == LMNGR_OK) {
         if (transport->address_len > 0)
             status = coll_gather(exchange, address, transport->address_len);
-        if (status == LMNGR_OK)
-            status = transport->join(context->network, exchange->records);
+        while (status == LMNGR_OK && transport->join &&
+               (status = transport->join(context->network, exchange->records)) == LMNGR_PENDING)
+            status = LMNGR_OK;
         status = coll_agree(exchange, status);
     }
     free(address);
@@ -131,7 +150,7 @@ static void close_shm(struct coll_context *context)
 static void close_network(struct coll_context *context)
 {
     if (context->network)
-        context->network->transport->close(context->network);
+        context->network->module->close(context->network);
     context->network = NULL;
 }
 
@@ -195,6 +214,9 @@ void coll_disconnect(struct coll_context *context)
         if (!coll_advance_others(NULL))
             nanosleep(&(struct timespec){.tv_nsec = 500000}, NULL);
     }
+    while (context->network && context->network->module->drained &&
+           !context->network->module->drained(context->network))
+        continue;
     close_network(context);
     close_shm(context);
 }

@@ -62,6 +62,7 @@ static lmngr_status prepare(struct coll_context *context, const lmcoll_team_para
     atomic_init(&context->teams, 1);
     context->rank = params->rank;
     context->size = params->size;
+    context->flags = params->flags;
     context->progress = params->progress;
     context->progress_arg = params->progress_arg;
     context->locations = malloc((size_t)params->size * sizeof *context->locations);
@@ -165,6 +166,7 @@ void coll_context_drop(struct coll_context *context)
     if (context->owns_pool)
         lmngr_destroy(context->pool);
     free(atomic_load(&context->idle_scratch));
+    free(context->places);
     free(context->locations);
     pthread_mutex_destroy(&context->lock);
     free(context);
@@ -181,7 +183,7 @@ lmngr_status coll_take_port_id(struct coll_context *context, uint32_t *id)
     if (found) {
         unsigned bit = (unsigned)__builtin_ctzll(~context->taken_indices[word]);
         context->taken_indices[word] |= UINT64_C(1) << bit;
-        *id = ++context->generation << BCOL_PORT_INDEX_BITS | (uint32_t)(word * 64 + bit);
+        *id = ++context->generation << LMCOLL_PORT_INDEX_BITS | (uint32_t)(word * 64 + bit);
     }
     pthread_mutex_unlock(&context->lock);
     return found ? LMNGR_OK

@@ -10,7 +10,7 @@
 #include <pthread.h>
 #include <stdatomic.h>
 
-enum { COLL_PORT_INDICES = 1 << BCOL_PORT_INDEX_BITS, COLL_NOTES_BYTES = 2048 };
+enum { COLL_PORT_INDICES = 1 << LMCOLL_PORT_INDEX_BITS, COLL_NOTES_BYTES = 2048 };
 
 struct coll_context {
     /* Constant once the first team exists. */
@@ -18,15 +18,17 @@ struct coll_context {
     struct coll_settings settings;
     const struct bcol_kernels *kernels;
     struct coll_location *locations; /* by rank */
-    bool crowded;                    /* ranks outnumber the cores that this one may use */
+    lmcoll_place *places;
+    size_t flags;
+    bool crowded; /* ranks outnumber the cores that this one may use */
     lmngr_pool *pool;
     bool owns_pool;
     size_t block_size;
     lmcoll_p2p p2p;
     void (*progress)(void *arg);
     void *progress_arg;
-    struct shm_endpoint *shm;      /* NULL if this rank is alone on its node */
-    struct bcol_endpoint *network; /* NULL if there is one node */
+    struct shm_endpoint *shm; /* NULL if this rank is alone on its node */
+    lmcoll_endpoint *network; /* NULL if there is one node */
     char notes[COLL_NOTES_BYTES];
 
     atomic_size_t teams;

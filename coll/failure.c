@@ -5,7 +5,7 @@
 #include <stdlib.h>
 #include <string.h>
 
-static lmngr_status end_team(lmcoll_team *team, lmngr_status status, struct bcol_failure failure, const char *cause)
+static lmngr_status end_team(lmcoll_team *team, lmngr_status status, lmcoll_failure failure, const char *cause)
 {
     char text[LMI_ERROR_BYTES];
     snprintf(text, sizeof text, "%s: %.470s", bcol_collective_names[team->wait.collective], cause);
@@ -16,14 +16,14 @@ static lmngr_status end_team(lmcoll_team *team, lmngr_status status, struct bcol
     /* Peers must know before the buffers that they may be reading go back to the caller. */
     if (team->shm)
         bcol_shm_fail(team->shm, failure);
-    struct bcol_port *network = team->routes.network;
-    if (network && network->endpoint->transport->fail)
-        network->endpoint->transport->fail(network, failure);
+    lmcoll_port *network = team->routes.network;
+    if (network && network->endpoint->module->fail)
+        network->endpoint->module->fail(network, failure);
     coll_engine_cancel(team);
     return LMI_FAIL(status, "%s", text);
 }
 
-lmngr_status coll_fail_with(lmcoll_team *team, struct bcol_failure failure, const char *detail)
+lmngr_status coll_fail_with(lmcoll_team *team, lmcoll_failure failure, const char *detail)
 {
     int rank = 0;
     while (rank < team->size && team->ranks[rank] != failure.rank)
@@ -42,12 +42,12 @@ lmngr_status coll_fail(lmcoll_team *team, lmngr_status status, int peer)
 {
     char cause[LMI_ERROR_BYTES];
     snprintf(cause, sizeof cause, "%s", lmngr_last_error());
-    struct bcol_link *link = peer >= 0 ? team->routes.links[peer] : NULL;
-    struct bcol_failure failure;
-    if (link && link->transport->broken && link->transport->broken(link, &failure))
+    lmcoll_link *link = peer >= 0 ? team->routes.links[peer] : NULL;
+    lmcoll_failure failure;
+    if (link && link->module->broken && link->module->broken(link, &failure))
         return coll_fail_with(team, failure, cause);
     /* To others, LMNGR_ERR_PEER would mean that this rank died. */
-    failure = (struct bcol_failure){team->context->rank, status == LMNGR_ERR_PEER ? LMNGR_ERR_SYSTEM : status};
+    failure = (lmcoll_failure){team->context->rank, status == LMNGR_ERR_PEER ? LMNGR_ERR_SYSTEM : status};
     return end_team(team, status == LMNGR_ERR_MISMATCH || status == LMNGR_ERR_ARG ? LMNGR_ERR_PEER : status, failure,
                     cause);
 }

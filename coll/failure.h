@@ -8,7 +8,7 @@
 lmngr_status coll_fail(lmcoll_team *team, lmngr_status status, int peer);
 
 /* For a rank's death, or an error that another met. `detail` may be empty. */
-lmngr_status coll_fail_with(lmcoll_team *team, struct bcol_failure failure, const char *detail);
+lmngr_status coll_fail_with(lmcoll_team *team, lmcoll_failure failure, const char *detail);
 
 /* What every later call on a failed team gives. */
 lmngr_status coll_repeat_failure(const lmcoll_team *team);

@@ -24,7 +24,8 @@ static __attribute__((noinline)) lmngr_status run_form_by_plan(lmcoll_team *team
                                                                const void *send, void *recv, size_t count,
                                                                lmcoll_type type, lmcoll_op op, int root)
 {
-    const lmcoll_args args = {sizeof args, collective, root, send, recv, count, type, op, NULL, NULL, NULL, NULL, NULL};
+    const lmcoll_args args = {sizeof args, collective, root, send, recv, count, type, op,
+                              NULL,        NULL,       NULL, NULL, NULL, NULL,  NULL};
     struct coll_call call;
     if (!team)
         return run_by_plan(team, &args);

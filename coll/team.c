@@ -21,12 +21,12 @@ static lmngr_status no_memory(int size)
 
 static void close_network(lmcoll_team *team)
 {
-    struct bcol_port *port = team->routes.network;
+    lmcoll_port *port = team->routes.network;
     if (!port)
         return;
-    const struct bcol_transport *transport = port->endpoint->transport;
+    const lmcoll_module *transport = port->endpoint->module;
     for (int rank = 0; rank < team->size; rank++)
-        if (team->routes.links[rank] && team->routes.links[rank]->transport == transport)
+        if (team->routes.links[rank] && team->routes.links[rank]->module == transport)
             transport->link_close(team->routes.links[rank]);
     transport->port_close(port);
     /* Messages for a failed team may still come, and must never meet another under the same id. */
@@ -54,7 +54,7 @@ static lmcoll_team *allocate_team(struct coll_context *context, int size, int ra
     lmcoll_team *team = calloc(1, sizeof *team + (size_t)size * (sizeof(void *) + sizeof(int) + sizeof(uint32_t)));
     if (!team)
         return NULL;
-    team->routes.links = (struct bcol_link **)(team + 1);
+    team->routes.links = (lmcoll_link **)(team + 1);
     team->ranks = (int *)(team->routes.links + size);
     team->ids = (uint32_t *)(team->ranks + size);
     team->rank = rank;
@@ -80,8 +80,8 @@ static lmngr_status open_ports(lmcoll_team *team, struct ticket *ticket)
     if (status != LMNGR_OK)
         return status;
     team->ids[team->rank] = ticket->id;
-    status = context->network->transport->port_open(context->network, ticket->id, team->size, team->ranks, team->ids,
-                                                    &team->routes.network);
+    status = context->network->module->port_open(context->network, &ticket->id, team->size, team->ranks, team->ids,
+                                                 &team->routes.network);
     if (status != LMNGR_OK)
         coll_return_port_id(context, ticket->id);
     return status;
@@ -228,13 +228,13 @@ lmngr_status lmcoll_team_query(lmcoll_team *team, lmcoll_team_info *info)
     if (!team->description && !(team->description = malloc(ROOM)))
         return no_memory(team->size);
     char *transports = team->description, *notes = transports + TRANSPORTS_BYTES;
-    struct bcol_endpoint *network = team->routes.network ? team->context->network : NULL;
+    lmcoll_endpoint *network = team->routes.network ? team->context->network : NULL;
     bool has_shm = team->hierarchy.nodes < team->size;
     snprintf(transports, TRANSPORTS_BYTES, "%s%s%s", has_shm ? "shm" : "", has_shm && network ? "," : "",
-             network ? network->transport->name : "");
+             network ? network->module->name : "");
     size_t used = (size_t)snprintf(notes, COLL_NOTES_BYTES, "%s", team->context->notes);
-    if (network && network->transport->describe)
-        network->transport->describe(network, notes + used, COLL_NOTES_BYTES);
+    if (network && network->module->describe)
+        network->module->describe(network, notes + used, COLL_NOTES_BYTES);
     const lmcoll_team_info ours = {.rank = team->rank,
                                    .size = team->size,
                                    .nodes = team->hierarchy.nodes,

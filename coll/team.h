@@ -13,7 +13,7 @@ struct coll_wait {
     unsigned spin_polls;
     bool warned;
     bool doomed; /* a peer is lost, and one more poll will show whether its last message came */
-    struct bcol_failure doom;
+    lmcoll_failure doom;
     uint64_t since_ns, now_ns, checked_ns;
     lmcoll_collective collective;
     uint32_t short_peers; /* on the short path, a bit for each rank that is still to be dealt with; else 0 */

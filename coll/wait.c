@@ -55,10 +55,10 @@ typedef void peer_visitor(lmcoll_team *team, int peer, void *arg);
 /* A step that is not yet due counts only where we can see that its message is missing. */
 static bool is_awaited(const struct bcol_step *step)
 {
-    struct bcol_link *link = step->message.link;
+    lmcoll_link *link = step->message.link;
     if (step->finished || !link)
         return false;
-    return link->transport == &bcol_shm && step->kind == BCOL_FOLD ? !bcol_shm_has_arrival(link) : step->begun;
+    return link->module == &bcol_shm && step->kind == BCOL_FOLD ? !bcol_shm_has_arrival(link) : step->begun;
 }
 
 static void visit_awaited(lmcoll_team *team, peer_visitor *visit, void *arg)
@@ -78,13 +78,13 @@ static void visit_awaited(lmcoll_team *team, peer_visitor *visit, void *arg)
 static void check_peer(lmcoll_team *team, int peer, void *arg)
 {
     (void)arg;
-    struct bcol_link *link = team->routes.links[peer];
-    if (team->wait.doomed || !link->transport->broken)
+    lmcoll_link *link = team->routes.links[peer];
+    if (team->wait.doomed || !link->module->broken)
         return;
-    team->wait.doomed = link->transport->broken(link, &team->wait.doom);
+    team->wait.doomed = link->module->broken(link, &team->wait.doom);
     if (team->wait.doomed) {
         free(team->failure_text);
-        team->failure_text = link->transport == &bcol_shm ? NULL : strdup(lmngr_last_error());
+        team->failure_text = link->module == &bcol_shm ? NULL : strdup(lmngr_last_error());
     }
 }
 

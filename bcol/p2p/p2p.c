@@ -1,5 +1,5 @@
 /* The transport over the host's own send and receive. A message's tag is the index of its receiver's port. */
-#include "bcol/transport.h"
+#include "bcol/modules.h"
 
 #include <stdlib.h>
 
@@ -11,19 +11,19 @@ enum {
 };
 
 struct p2p_endpoint {
-    struct bcol_endpoint base;
+    lmcoll_endpoint base;
     lmcoll_p2p host;
 };
 
 struct p2p_port {
-    struct bcol_port base;
+    lmcoll_port base;
     uint32_t id;
     const int *ranks;
     const uint32_t *ids;
 };
 
 struct p2p_link {
-    struct bcol_link base;
+    lmcoll_link base;
     const lmcoll_p2p *host;
     int peer, send_tag, receive_tag;
     size_t unconfirmed;
@@ -35,10 +35,10 @@ enum { IDLE, SENDING, RECEIVING };
 
 static int tag_of(uint32_t id)
 {
-    return (int)(id & ((1U << BCOL_PORT_INDEX_BITS) - 1));
+    return (int)(id & ((1U << LMCOLL_PORT_INDEX_BITS) - 1));
 }
 
-static size_t piece_len(const struct bcol_message *message)
+static size_t piece_len(const lmcoll_message *message)
 {
     return lmi_min(message->len - message->done, LARGEST_PIECE);
 }
@@ -49,7 +49,7 @@ static lmngr_status host_failed(const struct p2p_link *link, const char *what, l
                     lmngr_status_name(status));
 }
 
-static lmngr_status start_send(struct p2p_link *link, const struct bcol_message *message)
+static lmngr_status start_send(struct p2p_link *link, const lmcoll_message *message)
 {
     unsigned flags = 0;
     if (link->unconfirmed >= UNCONFIRMED_BYTES) {
@@ -61,7 +61,7 @@ static lmngr_status start_send(struct p2p_link *link, const struct bcol_message 
                             piece_len(message), flags, &link->send_request);
 }
 
-static lmngr_status p2p_send(struct bcol_message *message)
+static lmngr_status p2p_send(lmcoll_message *message)
 {
     struct p2p_link *link = (struct p2p_link *)message->link;
     lmngr_status status =
@@ -73,7 +73,7 @@ static lmngr_status p2p_send(struct bcol_message *message)
     return message->done < message->len ? LMNGR_PENDING : LMNGR_OK;
 }
 
-static lmngr_status p2p_peek(struct bcol_message *message, const char **bytes, size_t *len)
+static lmngr_status p2p_peek(lmcoll_message *message, const char **bytes, size_t *len)
 {
     struct p2p_link *link = (struct p2p_link *)message->link;
     const lmcoll_p2p *host = link->host;
@@ -87,13 +87,13 @@ static lmngr_status p2p_peek(struct bcol_message *message, const char **bytes, s
     return status < 0 ? host_failed(link, "receive from", status) : status;
 }
 
-static lmngr_status p2p_release(struct bcol_message *message)
+static lmngr_status p2p_release(lmcoll_message *message)
 {
     (void)message;
     return LMNGR_OK;
 }
 
-static void p2p_cancel(struct bcol_message *message)
+static void p2p_cancel(lmcoll_message *message)
 {
     struct p2p_link *link = (struct p2p_link *)message->link;
     if (message->state != IDLE && link->host->cancel)
@@ -105,7 +105,7 @@ static lmngr_status no_memory(void)
     return LMI_FAIL(LMNGR_ERR_NOMEM, "no memory for the p2p transport; free some");
 }
 
-static lmngr_status p2p_open(const struct bcol_setup *setup, void *address, struct bcol_endpoint **opened)
+static lmngr_status p2p_open(const lmcoll_setup *setup, void *address, lmcoll_endpoint **opened)
 {
     (void)address;
     if (!setup->p2p)
@@ -118,40 +118,40 @@ static lmngr_status p2p_open(const struct bcol_setup *setup, void *address, stru
     return LMNGR_OK;
 }
 
-static lmngr_status p2p_join(struct bcol_endpoint *endpoint, const void *addresses)
+static lmngr_status p2p_join(lmcoll_endpoint *endpoint, const void *addresses)
 {
     (void)endpoint;
     (void)addresses;
     return LMNGR_OK;
 }
 
-static void p2p_close(struct bcol_endpoint *endpoint)
+static void p2p_close(lmcoll_endpoint *endpoint)
 {
     free(endpoint);
 }
 
-static lmngr_status p2p_port_open(struct bcol_endpoint *endpoint, uint32_t id, int size, const int *ranks,
-                                  const uint32_t *ids, struct bcol_port **opened)
+static lmngr_status p2p_port_open(lmcoll_endpoint *endpoint, uint32_t *id, int size, const int *ranks,
+                                  const uint32_t *ids, lmcoll_port **opened)
 {
     (void)size;
     size_t max_tag = ((struct p2p_endpoint *)endpoint)->host.max_tag;
-    if (max_tag != 0 && (size_t)tag_of(id) > max_tag)
+    if (max_tag != 0 && (size_t)tag_of(*id) > max_tag)
         return LMI_FAIL(LMNGR_ERR_LIMIT, "each team needs a tag, and the host's end at %zu; destroy some teams",
                         max_tag);
     struct p2p_port *port = malloc(sizeof *port);
     if (!port)
         return no_memory();
-    *port = (struct p2p_port){{endpoint}, id, ranks, ids};
+    *port = (struct p2p_port){{endpoint}, *id, ranks, ids};
     *opened = &port->base;
     return LMNGR_OK;
 }
 
-static void p2p_port_close(struct bcol_port *port)
+static void p2p_port_close(lmcoll_port *port)
 {
     free(port);
 }
 
-static lmngr_status p2p_link_open(struct bcol_port *base, int member, struct bcol_link **opened)
+static lmngr_status p2p_link_open(lmcoll_port *base, int member, lmcoll_link **opened)
 {
     const struct p2p_port *port = (struct p2p_port *)base;
     struct p2p_link *link = malloc(sizeof *link);
@@ -166,20 +166,20 @@ static lmngr_status p2p_link_open(struct bcol_port *base, int member, struct bco
     return LMNGR_OK;
 }
 
-static void p2p_link_close(struct bcol_link *link)
+static void p2p_link_close(lmcoll_link *link)
 {
     free(link);
 }
 
-const struct bcol_transport bcol_p2p = {.name = "p2p",
-                                        .send = p2p_send,
-                                        .peek = p2p_peek,
-                                        .release = p2p_release,
-                                        .cancel = p2p_cancel,
-                                        .open = p2p_open,
-                                        .join = p2p_join,
-                                        .close = p2p_close,
-                                        .port_open = p2p_port_open,
-                                        .port_close = p2p_port_close,
-                                        .link_open = p2p_link_open,
-                                        .link_close = p2p_link_close};
+const lmcoll_module bcol_p2p = {.name = "p2p",
+                                .send = p2p_send,
+                                .peek = p2p_peek,
+                                .release = p2p_release,
+                                .cancel = p2p_cancel,
+                                .open = p2p_open,
+                                .join = p2p_join,
+                                .close = p2p_close,
+                                .port_open = p2p_port_open,
+                                .port_close = p2p_port_close,
+                                .link_open = p2p_link_open,
+                                .link_close = p2p_link_close};

@@ -25,7 +25,7 @@ enum {
 struct shm_header {
     _Alignas(LMI_CACHE_LINE) _Atomic uint32_t asleep; /* a futex: the owner sets it, and whoever has news clears it */
     _Atomic uint32_t readers;                         /* peers that may still touch this area */
-    _Atomic uint64_t failure;                         /* a struct bcol_failure, or 0 */
+    _Atomic uint64_t failure;                         /* a lmcoll_failure, or 0 */
 };
 
 /* A buffer as a peer can reach it: by system call at `address`, or by mapping the region if region_len is not 0. */

@@ -6,7 +6,7 @@
 /* The receiver starts on one chunk while the sender writes the next. */
 enum { SHORTEST_CHUNK = BCOL_SHM_SHORT_BYTES, CHUNKS_PER_MESSAGE = 2 };
 
-static struct shm_link *link_of(const struct bcol_message *message)
+static struct shm_link *link_of(const lmcoll_message *message)
 {
     return (struct shm_link *)message->link;
 }
@@ -19,15 +19,15 @@ lmngr_status bcol_shm_bad_line(const struct shm_link *link)
                     link->peer->rank);
 }
 
-static struct bcol_message *next_reader(const struct bcol_message *first, const struct bcol_message *reader)
+static lmcoll_message *next_reader(const lmcoll_message *first, const lmcoll_message *reader)
 {
     return first->state == SHM_STAGING_FOR_TWINS ? reader->twin : NULL;
 }
 
 /* Copies one chunk into staging, once for all who get the same bytes. */
-static void stage_chunk(struct bcol_message *message, struct shm_staging *staging)
+static void stage_chunk(lmcoll_message *message, struct shm_staging *staging)
 {
-    for (struct bcol_message *reader = message; reader; reader = next_reader(message, reader))
+    for (lmcoll_message *reader = message; reader; reader = next_reader(message, reader))
         if (!shm_has_room(link_of(reader)))
             return;
     size_t chunk = lmi_align_up(message->len / CHUNKS_PER_MESSAGE, SHORTEST_CHUNK);
@@ -38,13 +38,13 @@ static void stage_chunk(struct bcol_message *message, struct shm_staging *stagin
         return;
     bcol_copy_to_shared(room, message->data + message->done, len);
     shm_use_staging(staging, len);
-    for (struct bcol_message *reader = message; reader; reader = next_reader(message, reader)) {
+    for (lmcoll_message *reader = message; reader; reader = next_reader(message, reader)) {
         shm_post_staged(link_of(reader), staging, room, len);
         reader->done += len;
     }
 }
 
-static lmngr_status stage(struct bcol_message *message, bool is_new)
+static lmngr_status stage(lmcoll_message *message, bool is_new)
 {
     struct shm_port *port = link_of(message)->port;
     if (message->len <= BCOL_SHM_SHORT_BYTES) {
@@ -57,7 +57,7 @@ static lmngr_status stage(struct bcol_message *message, bool is_new)
     return message->done == message->len ? LMNGR_OK : LMNGR_PENDING;
 }
 
-static lmngr_status begin_send(struct shm_link *link, struct bcol_message *message)
+static lmngr_status begin_send(struct shm_link *link, lmcoll_message *message)
 {
     if (!shm_has_room(link))
         return LMNGR_PENDING;
@@ -68,7 +68,7 @@ static lmngr_status begin_send(struct shm_link *link, struct bcol_message *messa
     if (message->len > BCOL_SHM_SHORT_BYTES && bcol_shm_offer(link, message))
         return LMNGR_PENDING;
     /* Twins that went ahead while this link had no room stay on their own. */
-    for (struct bcol_message *reader = message; reader->twin; reader = reader->twin) {
+    for (lmcoll_message *reader = message; reader->twin; reader = reader->twin) {
         if (reader->twin->state != SHM_NEW) {
             reader->twin = NULL;
             break;
@@ -79,7 +79,7 @@ static lmngr_status begin_send(struct shm_link *link, struct bcol_message *messa
     return stage(message, true);
 }
 
-static lmngr_status shm_send(struct bcol_message *message)
+static lmngr_status shm_send(lmcoll_message *message)
 {
     switch (message->state) {
     case SHM_NEW:
@@ -93,7 +93,7 @@ static lmngr_status shm_send(struct bcol_message *message)
     }
 }
 
-static lmngr_status shm_peek(struct bcol_message *message, const char **bytes, size_t *len)
+static lmngr_status shm_peek(lmcoll_message *message, const char **bytes, size_t *len)
 {
     struct shm_link *link = link_of(message);
     unsigned kind = message->state == SHM_NEW ? shm_arrival(link) : SHM_OFFER;
@@ -112,7 +112,7 @@ static void shm_order_reads(void)
 #endif
 }
 
-static lmngr_status shm_release(struct bcol_message *message)
+static lmngr_status shm_release(lmcoll_message *message)
 {
     struct shm_link *link = link_of(message);
     if (message->state != SHM_NEW) {
@@ -128,13 +128,13 @@ static lmngr_status shm_release(struct bcol_message *message)
     return LMNGR_OK;
 }
 
-static void shm_cancel(struct bcol_message *message)
+static void shm_cancel(lmcoll_message *message)
 {
     if (message->state == SHM_READING || message->state == SHM_HELPED)
         bcol_shm_abandon_offer(link_of(message), message);
 }
 
-static bool shm_broken(struct bcol_link *base, struct bcol_failure *failure)
+static bool shm_broken(lmcoll_link *base, lmcoll_failure *failure)
 {
     const struct shm_link *link = (struct shm_link *)base;
     const struct shm_link *blocker = link->port->blocker;
@@ -146,18 +146,18 @@ static bool shm_broken(struct bcol_link *base, struct bcol_failure *failure)
     if (reported != 0)
         memcpy(failure, &reported, sizeof *failure);
     else if (dead)
-        *failure = (struct bcol_failure){dead->peer->rank, LMNGR_ERR_PEER};
+        *failure = (lmcoll_failure){dead->peer->rank, LMNGR_ERR_PEER};
     return reported != 0 || dead;
 }
 
-bool bcol_shm_has_arrival(struct bcol_link *link)
+bool bcol_shm_has_arrival(lmcoll_link *link)
 {
     return shm_arrival((struct shm_link *)link) != 0;
 }
 
-const struct bcol_transport bcol_shm = {.name = "shm",
-                                        .send = shm_send,
-                                        .peek = shm_peek,
-                                        .release = shm_release,
-                                        .cancel = shm_cancel,
-                                        .broken = shm_broken};
+const lmcoll_module bcol_shm = {.name = "shm",
+                                .send = shm_send,
+                                .peek = shm_peek,
+                                .release = shm_release,
+                                .cancel = shm_cancel,
+                                .broken = shm_broken};

@@ -29,7 +29,7 @@ static bool change_answer(struct shm_receipt *receipt, uint64_t offer, enum shm_
     return atomic_compare_exchange_strong(&receipt->answer, &expected, answer_to(offer, to));
 }
 
-bool bcol_shm_offer(struct shm_link *link, struct bcol_message *message)
+bool bcol_shm_offer(struct shm_link *link, lmcoll_message *message)
 {
     bool by_single_copy = message->len >= link->port->way.single_copy_from &&
                           !atomic_load_explicit(&link->peer->refuses_private, memory_order_relaxed);
@@ -46,7 +46,7 @@ bool bcol_shm_offer(struct shm_link *link, struct bcol_message *message)
     return true;
 }
 
-static bool write_range(struct shm_link *link, const struct bcol_message *message, size_t from, size_t len)
+static bool write_range(struct shm_link *link, const lmcoll_message *message, size_t from, size_t len)
 {
     struct shm_place target = link->peer_receipt->target;
     struct shm_mapping *mapping;
@@ -59,7 +59,7 @@ static bool write_range(struct shm_link *link, const struct bcol_message *messag
 }
 
 /* A slice at a time, so that pushes to several peers read their source while it is in cache. */
-static enum shm_answer push_slice(struct shm_link *link, struct bcol_message *message)
+static enum shm_answer push_slice(struct shm_link *link, lmcoll_message *message)
 {
     size_t from = lmi_max(link->peer_receipt->from, message->done);
     if (from >= message->len)
@@ -71,7 +71,7 @@ static enum shm_answer push_slice(struct shm_link *link, struct bcol_message *me
     return message->done == message->len ? SHM_PUSHED : SHM_ASKED;
 }
 
-lmngr_status bcol_shm_serve_offer(struct shm_link *link, struct bcol_message *message)
+lmngr_status bcol_shm_serve_offer(struct shm_link *link, lmcoll_message *message)
 {
     struct shm_receipt *receipt = link->peer_receipt;
     /* In this order, since a refusal is written before the offer is taken. */
@@ -95,7 +95,7 @@ lmngr_status bcol_shm_serve_offer(struct shm_link *link, struct bcol_message *me
     return LMNGR_PENDING;
 }
 
-static lmngr_status refuse(struct shm_link *link, struct bcol_message *message)
+static lmngr_status refuse(struct shm_link *link, lmcoll_message *message)
 {
     link->receipt->from = message->done;
     atomic_store_explicit(&link->receipt->answer, answer_to(link->taken + 1, SHM_REFUSED), memory_order_release);
@@ -104,7 +104,7 @@ static lmngr_status refuse(struct shm_link *link, struct bcol_message *message)
     return LMNGR_PENDING;
 }
 
-static bool read_range(struct shm_link *link, const struct bcol_message *message, size_t from, size_t len)
+static bool read_range(struct shm_link *link, const lmcoll_message *message, size_t from, size_t len)
 {
     if (link->mapped_source)
         bcol_copy_bytes(message->data + from, link->mapped_source + from, len, message->streaming);
@@ -113,12 +113,12 @@ static bool read_range(struct shm_link *link, const struct bcol_message *message
 }
 
 /* The bytes that the receiver copies when the sender helps. */
-static size_t own_share(const struct bcol_message *message)
+static size_t own_share(const lmcoll_message *message)
 {
     return lmi_align_down(message->len - message->len / message->sender_share, PAGE_BYTES);
 }
 
-static void ask_for_help(struct shm_link *link, struct bcol_message *message)
+static void ask_for_help(struct shm_link *link, lmcoll_message *message)
 {
     struct shm_place target = bcol_shm_place_of(message->data, message->len);
     /* A system call is no help against a plain copy. */
@@ -132,7 +132,7 @@ static void ask_for_help(struct shm_link *link, struct bcol_message *message)
     message->state = SHM_HELPED;
 }
 
-static lmngr_status accept(struct shm_link *link, struct bcol_message *message)
+static lmngr_status accept(struct shm_link *link, lmcoll_message *message)
 {
     const struct shm_line *line = shm_next_arrival(link);
     if (line->offer.len != message->len || message->done != 0)
@@ -147,7 +147,7 @@ static lmngr_status accept(struct shm_link *link, struct bcol_message *message)
     return LMNGR_OK;
 }
 
-static lmngr_status await_help(struct shm_link *link, struct bcol_message *message)
+static lmngr_status await_help(struct shm_link *link, lmcoll_message *message)
 {
     enum shm_answer answer = read_answer(link->receipt, link->taken + 1);
     if (answer != SHM_PUSHED && answer != SHM_NOT_PUSHED)
@@ -158,7 +158,7 @@ static lmngr_status await_help(struct shm_link *link, struct bcol_message *messa
     return refuse(link, message);
 }
 
-lmngr_status bcol_shm_peek_offer(struct shm_link *link, struct bcol_message *message, const char **bytes, size_t *len)
+lmngr_status bcol_shm_peek_offer(struct shm_link *link, lmcoll_message *message, const char **bytes, size_t *len)
 {
     if (message->state == SHM_NEW) {
         lmngr_status status = accept(link, message);
@@ -178,7 +178,7 @@ lmngr_status bcol_shm_peek_offer(struct shm_link *link, struct bcol_message *mes
     return read_range(link, message, message->done, *len) ? LMNGR_OK : refuse(link, message);
 }
 
-void bcol_shm_finish_offer(struct shm_link *link, struct bcol_message *message)
+void bcol_shm_finish_offer(struct shm_link *link, lmcoll_message *message)
 {
     if (link->mapped_source)
         bcol_shm_unmap(link->port->endpoint, link->mapping);
@@ -186,7 +186,7 @@ void bcol_shm_finish_offer(struct shm_link *link, struct bcol_message *message)
     message->state = SHM_NEW;
 }
 
-void bcol_shm_abandon_offer(struct shm_link *link, struct bcol_message *message)
+void bcol_shm_abandon_offer(struct shm_link *link, lmcoll_message *message)
 {
     uint64_t offer = link->taken + 1;
     /* Between slices the answer is SHM_ASKED again, and only withdrawing it stops the sender. */

@@ -7,14 +7,14 @@
 #include "bcol/shm/state.h"
 
 /* Offers a new message if that is worth while; the link has room. */
-bool bcol_shm_offer(struct shm_link *link, struct bcol_message *message);
+bool bcol_shm_offer(struct shm_link *link, lmcoll_message *message);
 
 /* For a send in SHM_OFFERED, which a refusal turns into SHM_STAGING. */
-lmngr_status bcol_shm_serve_offer(struct shm_link *link, struct bcol_message *message);
+lmngr_status bcol_shm_serve_offer(struct shm_link *link, lmcoll_message *message);
 
 /* For a receive whose next line is an offer. After a refusal it is SHM_NEW again. */
-lmngr_status bcol_shm_peek_offer(struct shm_link *link, struct bcol_message *message, const char **bytes, size_t *len);
-void bcol_shm_finish_offer(struct shm_link *link, struct bcol_message *message);
-void bcol_shm_abandon_offer(struct shm_link *link, struct bcol_message *message);
+lmngr_status bcol_shm_peek_offer(struct shm_link *link, lmcoll_message *message, const char **bytes, size_t *len);
+void bcol_shm_finish_offer(struct shm_link *link, lmcoll_message *message);
+void bcol_shm_abandon_offer(struct shm_link *link, lmcoll_message *message);
 
 #endif

@@ -115,7 +115,7 @@ static int by_rank(const void *rank, const void *peer)
     return *(const int *)rank - ((const struct shm_peer *)peer)->rank;
 }
 
-lmngr_status bcol_shm_port_link(struct shm_port *port, int index, int rank, uint32_t area, struct bcol_link **linked)
+lmngr_status bcol_shm_port_link(struct shm_port *port, int index, int rank, uint32_t area, lmcoll_link **linked)
 {
     struct shm_endpoint *endpoint = port->endpoint;
     struct shm_peer *peer = bsearch(&rank, endpoint->peers, (size_t)endpoint->count, sizeof *peer, by_rank);

@@ -2,7 +2,7 @@
 #ifndef BCOL_SHM_H
 #define BCOL_SHM_H
 
-#include "bcol/transport.h"
+#include "bcol/modules.h"
 #include <lmngr/shm.h>
 
 struct shm_endpoint;
@@ -20,8 +20,6 @@ struct bcol_shm_address {
     uint64_t token_address; /* where the process keeps areas.owner, to prove that `pid` is still it */
     int64_t pid;
 };
-
-extern const struct bcol_transport bcol_shm;
 
 /* `ranks` are the node's, ascending, this one included. The pool must outlive the endpoint. */
 lmngr_status bcol_shm_open(struct lmngr_pool *pool, const int *ranks, int count, int rank,
@@ -43,12 +41,12 @@ lmngr_status bcol_shm_port_open(struct shm_endpoint *endpoint, int count, int me
                                 struct shm_port **opened);
 
 /* Links to the `index`th of those ranks, which is `rank` in the first team. */
-lmngr_status bcol_shm_port_link(struct shm_port *port, int index, int rank, uint32_t area, struct bcol_link **link);
+lmngr_status bcol_shm_port_link(struct shm_port *port, int index, int rank, uint32_t area, lmcoll_link **link);
 
 /* Never waits: the area goes back once peers have finished with it, or at once if `announced` is false. */
 void bcol_shm_port_close(struct shm_port *port, bool announced);
 
-void bcol_shm_fail(struct shm_port *port, struct bcol_failure failure);
+void bcol_shm_fail(struct shm_port *port, lmcoll_failure failure);
 
 /* How a port moves long messages. Those in shared memory are never staged. */
 struct bcol_shm_way {
@@ -58,7 +56,7 @@ struct bcol_shm_way {
 void bcol_shm_set_way(struct shm_port *port, struct bcol_shm_way way);
 
 /* Whether the link's next message has begun to arrive. */
-bool bcol_shm_has_arrival(struct bcol_link *link);
+bool bcol_shm_has_arrival(lmcoll_link *link);
 
 /* Sleeps until a peer has news, for at most `ns`. The caller polls between calls. */
 void bcol_shm_sleep(struct shm_port *port, uint64_t ns);

@@ -32,7 +32,7 @@ void bcol_shm_sleep(struct shm_port *port, uint64_t ns)
     syscall(SYS_futex, &port->header->asleep, FUTEX_WAIT, 1, &limit, NULL, 0);
 }
 
-static void report_failure(struct shm_header *header, struct bcol_failure failure)
+static void report_failure(struct shm_header *header, lmcoll_failure failure)
 {
     uint64_t none = 0, word;
     memcpy(&word, &failure, sizeof word);
@@ -40,7 +40,7 @@ static void report_failure(struct shm_header *header, struct bcol_failure failur
     bcol_shm_wake(header);
 }
 
-void bcol_shm_fail(struct shm_port *port, struct bcol_failure failure)
+void bcol_shm_fail(struct shm_port *port, lmcoll_failure failure)
 {
     report_failure(port->header, failure);
     for (int i = 0; i < port->peer_count; i++)

@@ -32,7 +32,7 @@ struct shm_peer {
 };
 
 struct shm_endpoint {
-    struct bcol_endpoint base;
+    lmcoll_endpoint base;
     lmngr_nc *nc;
     lmngr_pool *areas, *pool;
     bool appended;                /* `pool` has `nc` */
@@ -59,7 +59,7 @@ struct shm_staging {
 };
 
 struct shm_link {
-    struct bcol_link base;
+    lmcoll_link base;
     struct shm_line *out, *in;
     uint64_t ring_mask;
     uint64_t sent, acknowledged, taken; /* lines; acknowledged <= sent <= acknowledged + ring depth */

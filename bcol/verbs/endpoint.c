@@ -34,7 +34,7 @@ static lmngr_status allocate_tables(struct verbs_endpoint *ep)
 {
     ep->addresses = calloc((size_t)ep->size, sizeof *ep->addresses);
     ep->peers = calloc((size_t)ep->size, sizeof(struct verbs_peer *));
-    ep->ports = calloc((size_t)1 << BCOL_PORT_INDEX_BITS, sizeof(struct verbs_port *));
+    ep->ports = calloc((size_t)1 << LMCOLL_PORT_INDEX_BITS, sizeof(struct verbs_port *));
     if (!ep->addresses || !ep->peers || !ep->ports)
         return LMI_FAIL(LMNGR_ERR_NOMEM, "no memory for the addresses of %d ranks", ep->size);
     return LMNGR_OK;
@@ -49,7 +49,7 @@ static uint32_t random_token(void)
 }
 
 /* Whatever a limit could refuse is taken now, while the team can still choose another transport. */
-static lmngr_status endpoint_open(const struct bcol_setup *setup, void *address, struct bcol_endpoint **endpoint)
+static lmngr_status endpoint_open(const lmcoll_setup *setup, void *address, lmcoll_endpoint **endpoint)
 {
     struct verbs_endpoint *ep = malloc(sizeof *ep);
     if (!ep)
@@ -119,7 +119,7 @@ static lmngr_status reach(struct verbs_endpoint *ep, int rank)
     return LMI_FAIL(LMNGR_ERR_PEER, "%s; %s", lmngr_last_error(), remedy);
 }
 
-static lmngr_status endpoint_join(struct bcol_endpoint *endpoint, const void *addresses)
+static lmngr_status endpoint_join(lmcoll_endpoint *endpoint, const void *addresses)
 {
     struct verbs_endpoint *ep = (struct verbs_endpoint *)endpoint;
     memcpy(ep->addresses, addresses, (size_t)ep->size * sizeof *ep->addresses);
@@ -145,7 +145,7 @@ static void describe_rail(const struct verbs_rail *rail, FILE *out)
             128 << rail->attr.active_mtu);
 }
 
-static void endpoint_describe(struct bcol_endpoint *endpoint, char *text, size_t room)
+static void endpoint_describe(lmcoll_endpoint *endpoint, char *text, size_t room)
 {
     struct verbs_endpoint *ep = (struct verbs_endpoint *)endpoint;
     if (room == 0)
@@ -195,7 +195,7 @@ static void say_farewell(struct verbs_endpoint *ep)
     }
 }
 
-static void endpoint_close(struct bcol_endpoint *endpoint)
+static void endpoint_close(lmcoll_endpoint *endpoint)
 {
     struct verbs_endpoint *ep = (struct verbs_endpoint *)endpoint;
     pthread_mutex_lock(&ep->lock);
@@ -212,19 +212,19 @@ static void endpoint_close(struct bcol_endpoint *endpoint)
     destroy(ep);
 }
 
-const struct bcol_transport bcol_verbs = {.name = "verbs",
-                                          .send = bcol_verbs_send,
-                                          .peek = bcol_verbs_peek,
-                                          .release = bcol_verbs_release,
-                                          .cancel = bcol_verbs_cancel,
-                                          .broken = bcol_verbs_broken,
-                                          .fail = bcol_verbs_fail,
-                                          .address_len = sizeof(struct verbs_address),
-                                          .open = endpoint_open,
-                                          .join = endpoint_join,
-                                          .describe = endpoint_describe,
-                                          .close = endpoint_close,
-                                          .port_open = bcol_verbs_port_open,
-                                          .port_close = bcol_verbs_port_close,
-                                          .link_open = bcol_verbs_link_open,
-                                          .link_close = bcol_verbs_link_close};
+const lmcoll_module bcol_verbs = {.name = "verbs",
+                                  .send = bcol_verbs_send,
+                                  .peek = bcol_verbs_peek,
+                                  .release = bcol_verbs_release,
+                                  .cancel = bcol_verbs_cancel,
+                                  .broken = bcol_verbs_broken,
+                                  .fail = bcol_verbs_fail,
+                                  .address_len = sizeof(struct verbs_address),
+                                  .open = endpoint_open,
+                                  .join = endpoint_join,
+                                  .describe = endpoint_describe,
+                                  .close = endpoint_close,
+                                  .port_open = bcol_verbs_port_open,
+                                  .port_close = bcol_verbs_port_close,
+                                  .link_open = bcol_verbs_link_open,
+                                  .link_close = bcol_verbs_link_close};

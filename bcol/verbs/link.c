@@ -3,16 +3,16 @@
 #include <stdlib.h>
 #include <string.h>
 
-lmngr_status bcol_verbs_port_open(struct bcol_endpoint *endpoint, uint32_t id, int size, const int *ranks,
-                                  const uint32_t *ids, struct bcol_port **port)
+lmngr_status bcol_verbs_port_open(lmcoll_endpoint *endpoint, uint32_t *id, int size, const int *ranks,
+                                  const uint32_t *ids, lmcoll_port **port)
 {
     struct verbs_endpoint *ep = (struct verbs_endpoint *)endpoint;
     struct verbs_port *new = malloc(sizeof *new);
     if (!new)
         return LMI_FAIL(LMNGR_ERR_NOMEM, "no memory for a team's port");
-    *new = (struct verbs_port){.base = {endpoint}, .id = id, .size = size, .self = -1, .ranks = ranks, .ids = ids};
+    *new = (struct verbs_port){.base = {endpoint}, .id = *id, .size = size, .self = -1, .ranks = ranks, .ids = ids};
     pthread_mutex_lock(&ep->lock);
-    *verbs_port_entry(ep, id) = new;
+    *verbs_port_entry(ep, *id) = new;
     pthread_mutex_unlock(&ep->lock);
     *port = &new->base;
     return LMNGR_OK;
@@ -30,7 +30,7 @@ void bcol_verbs_fragment_free(struct verbs_endpoint *ep, struct verbs_fragment *
     }
 }
 
-void bcol_verbs_port_close(struct bcol_port *base)
+void bcol_verbs_port_close(lmcoll_port *base)
 {
     struct verbs_port *port = (struct verbs_port *)base;
     struct verbs_endpoint *ep = verbs_endpoint_of(port);
@@ -65,7 +65,7 @@ static struct verbs_link *find_link(struct verbs_port *port, size_t member, stru
     return port->links[member];
 }
 
-lmngr_status bcol_verbs_link_open(struct bcol_port *base, int member, struct bcol_link **opened)
+lmngr_status bcol_verbs_link_open(lmcoll_port *base, int member, lmcoll_link **opened)
 {
     struct verbs_port *port = (struct verbs_port *)base;
     struct verbs_endpoint *ep = verbs_endpoint_of(port);
@@ -87,7 +87,7 @@ lmngr_status bcol_verbs_link_open(struct bcol_port *base, int member, struct bco
 }
 
 /* Its state lasts as long as the port, since fragments may still come. */
-void bcol_verbs_link_close(struct bcol_link *link)
+void bcol_verbs_link_close(lmcoll_link *link)
 {
     (void)link;
 }

@@ -16,7 +16,7 @@ static unsigned rail_for(const struct verbs_peer *peer, size_t offset, size_t st
 /* ---- Sending ---- */
 
 /* False if it must wait for room. */
-static bool send_bytes(struct verbs_link *link, struct bcol_message *message)
+static bool send_bytes(struct verbs_link *link, lmcoll_message *message)
 {
     struct verbs_peer *peer = link->peer;
     struct verbs_endpoint *ep = peer->endpoint;
@@ -51,7 +51,7 @@ static bool send_bytes(struct verbs_link *link, struct bcol_message *message)
 }
 
 /* Each stripe is registered only on the rail that carries it. False if it must be staged. */
-static bool send_offer(struct verbs_link *link, struct bcol_message *message)
+static bool send_offer(struct verbs_link *link, lmcoll_message *message)
 {
     struct verbs_peer *peer = link->peer;
     size_t share = lmi_align_up((message->len - 1) / peer->rail_count + 1, 4096);
@@ -87,7 +87,7 @@ static void retire_offers(struct verbs_link *link)
     link->retired = link->credited;
 }
 
-static bool is_staged(struct verbs_endpoint *ep, const struct bcol_message *message)
+static bool is_staged(struct verbs_endpoint *ep, const lmcoll_message *message)
 {
     uint32_t key;
     /* The pool's own key would open every block to the peer. */
@@ -95,7 +95,7 @@ static bool is_staged(struct verbs_endpoint *ep, const struct bcol_message *mess
            bcol_verbs_pool_key(ep, 0, message->data, message->len, &key);
 }
 
-static lmngr_status advance_send(struct bcol_message *message)
+static lmngr_status advance_send(lmcoll_message *message)
 {
     struct verbs_link *link = (struct verbs_link *)message->link;
     struct verbs_peer *peer = link->peer;
@@ -158,7 +158,7 @@ static void read_offer(struct verbs_link *link, struct verbs_fragment *fragment,
 }
 
 /* Checks this message's fragments against its length, and reads all that is offered, so that rails work at once. */
-static lmngr_status advance_receive(struct bcol_message *message)
+static lmngr_status advance_receive(lmcoll_message *message)
 {
     struct verbs_link *link = (struct verbs_link *)message->link;
     struct verbs_fragment *fragment;
@@ -184,7 +184,7 @@ static lmngr_status advance_receive(struct bcol_message *message)
 /* ---- The seam ---- */
 
 /* Polls only if the message cannot move without. */
-static inline lmngr_status drive(struct bcol_message *message, lmngr_status (*advance)(struct bcol_message *))
+static inline lmngr_status drive(lmcoll_message *message, lmngr_status (*advance)(lmcoll_message *))
 {
     struct verbs_link *link = (struct verbs_link *)message->link;
     lmngr_status status = advance(message);
@@ -202,12 +202,12 @@ static inline lmngr_status drive(struct bcol_message *message, lmngr_status (*ad
     return LMNGR_ERR_SYSTEM;
 }
 
-static pthread_mutex_t *lock_of(const struct bcol_message *message)
+static pthread_mutex_t *lock_of(const lmcoll_message *message)
 {
     return &((struct verbs_link *)message->link)->peer->endpoint->lock;
 }
 
-lmngr_status bcol_verbs_send(struct bcol_message *message)
+lmngr_status bcol_verbs_send(lmcoll_message *message)
 {
     pthread_mutex_lock(lock_of(message));
     lmngr_status status = drive(message, advance_send);
@@ -215,7 +215,7 @@ lmngr_status bcol_verbs_send(struct bcol_message *message)
     return status;
 }
 
-lmngr_status bcol_verbs_peek(struct bcol_message *message, const char **bytes, size_t *len)
+lmngr_status bcol_verbs_peek(lmcoll_message *message, const char **bytes, size_t *len)
 {
     struct verbs_link *link = (struct verbs_link *)message->link;
     pthread_mutex_lock(lock_of(message));
@@ -229,7 +229,7 @@ lmngr_status bcol_verbs_peek(struct bcol_message *message, const char **bytes, s
     return status;
 }
 
-lmngr_status bcol_verbs_release(struct bcol_message *message)
+lmngr_status bcol_verbs_release(lmcoll_message *message)
 {
     struct verbs_link *link = (struct verbs_link *)message->link;
     pthread_mutex_lock(lock_of(message));
@@ -260,7 +260,7 @@ static void withdraw_offers(struct verbs_link *link)
     link->offers = 0;
 }
 
-void bcol_verbs_cancel(struct bcol_message *message)
+void bcol_verbs_cancel(lmcoll_message *message)
 {
     struct verbs_link *link = (struct verbs_link *)message->link;
     pthread_mutex_lock(lock_of(message));

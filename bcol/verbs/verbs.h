@@ -93,7 +93,7 @@ struct verbs_peer {
 };
 
 struct verbs_link {
-    struct bcol_link base;
+    lmcoll_link base;
     struct verbs_port *port;
     struct verbs_peer *peer;
     uint32_t remote_port;
@@ -110,18 +110,18 @@ struct verbs_link {
 };
 
 struct verbs_port {
-    struct bcol_port base;
+    lmcoll_port base;
     uint32_t id;
     int size, self; /* self is -1 until the first link opens */
     const int *ranks;
     const uint32_t *ids;
     struct verbs_link **links; /* by member; made by the first use or arrival */
     bool failed;
-    struct bcol_failure failure;
+    lmcoll_failure failure;
 };
 
 struct verbs_endpoint {
-    struct bcol_endpoint base;
+    lmcoll_endpoint base;
     pthread_mutex_t lock;
     int rank, size;
     struct verbs_address address, *addresses;
@@ -164,7 +164,7 @@ static inline struct verbs_endpoint *verbs_endpoint_of(const struct verbs_port *
 
 static inline struct verbs_port **verbs_port_entry(struct verbs_endpoint *ep, uint32_t id)
 {
-    return &ep->ports[id & ((1U << BCOL_PORT_INDEX_BITS) - 1)];
+    return &ep->ports[id & ((1U << LMCOLL_PORT_INDEX_BITS) - 1)];
 }
 
 /* NULL if it has closed since the peer learnt the id. */
@@ -243,11 +243,11 @@ void bcol_verbs_settle(struct verbs_peer *peer, const unsigned *busy);
 void bcol_verbs_drop_deferred(struct verbs_endpoint *ep);
 
 /* link.c: ports and links. */
-lmngr_status bcol_verbs_port_open(struct bcol_endpoint *endpoint, uint32_t id, int size, const int *ranks,
-                                  const uint32_t *ids, struct bcol_port **port);
-void bcol_verbs_port_close(struct bcol_port *base);
-lmngr_status bcol_verbs_link_open(struct bcol_port *base, int member, struct bcol_link **opened);
-void bcol_verbs_link_close(struct bcol_link *link);
+lmngr_status bcol_verbs_port_open(lmcoll_endpoint *endpoint, uint32_t *id, int size, const int *ranks,
+                                  const uint32_t *ids, lmcoll_port **port);
+void bcol_verbs_port_close(lmcoll_port *base);
+lmngr_status bcol_verbs_link_open(lmcoll_port *base, int member, lmcoll_link **opened);
+void bcol_verbs_link_close(lmcoll_link *link);
 /* Takes in a message of `len` bytes. True if a fragment keeps the slot. */
 bool bcol_verbs_arrived(struct verbs_peer *peer, unsigned rail, struct verbs_slot *slot, uint32_t len);
 void bcol_verbs_fragment_free(struct verbs_endpoint *ep, struct verbs_fragment *fragment);
@@ -255,10 +255,10 @@ void bcol_verbs_fragment_free(struct verbs_endpoint *ep, struct verbs_fragment *
 struct verbs_header bcol_verbs_header(struct verbs_link *link, enum verbs_kind kind);
 
 /* message.c: these take the lock themselves, as do those of link.c that the seam names. */
-lmngr_status bcol_verbs_send(struct bcol_message *message);
-lmngr_status bcol_verbs_peek(struct bcol_message *message, const char **bytes, size_t *len);
-lmngr_status bcol_verbs_release(struct bcol_message *message);
-void bcol_verbs_cancel(struct bcol_message *message);
+lmngr_status bcol_verbs_send(lmcoll_message *message);
+lmngr_status bcol_verbs_peek(lmcoll_message *message, const char **bytes, size_t *len);
+lmngr_status bcol_verbs_release(lmcoll_message *message);
+void bcol_verbs_cancel(lmcoll_message *message);
 
 /* watch.c: who lives, and the thread that keeps track. */
 lmngr_status bcol_verbs_watch_start(struct verbs_endpoint *ep);
@@ -270,7 +270,7 @@ void bcol_verbs_notify(struct verbs_peer *peer, struct verbs_news news);
 /* Asks those who were connected to it from the start whether it has gone. */
 void bcol_verbs_inquire(struct verbs_peer *peer);
 void bcol_verbs_farewell(struct verbs_peer *peer, const uint32_t neighbours[2]);
-bool bcol_verbs_broken(struct bcol_link *base, struct bcol_failure *failure);
-void bcol_verbs_fail(struct bcol_port *base, struct bcol_failure failure);
+bool bcol_verbs_broken(lmcoll_link *base, lmcoll_failure *failure);
+void bcol_verbs_fail(lmcoll_port *base, lmcoll_failure failure);
 
 #endif

@@ -81,7 +81,7 @@ static void send_notices(struct verbs_endpoint *ep)
     }
 }
 
-static void fail_port(struct verbs_port *port, struct bcol_failure failure)
+static void fail_port(struct verbs_port *port, lmcoll_failure failure)
 {
     if (!port->failed)
         port->failure = failure;
@@ -114,7 +114,7 @@ static void hear(struct verbs_peer *sender, struct verbs_news news)
     if (!subject)
         return;
     if (news.kind == VERBS_TEAM_FAILED && port && news.what < 0)
-        fail_port(port, (struct bcol_failure){news.rank, news.what});
+        fail_port(port, (lmcoll_failure){news.rank, news.what});
     else if (news.kind == VERBS_FATE)
         hear_fate(sender, subject, news.what);
     else if (news.kind == VERBS_INQUIRY && (subject->fate == VERBS_CLOSED || subject->announced))
@@ -273,11 +273,11 @@ static void find_dead_member(struct verbs_port *port)
     for (int member = 0; ep->deaths && !port->failed && member < port->size; member++) {
         const struct verbs_peer *peer = ep->peers[port->ranks[member]];
         if (peer && peer->announced)
-            fail_port(port, (struct bcol_failure){peer->rank, LMNGR_ERR_PEER});
+            fail_port(port, (lmcoll_failure){peer->rank, LMNGR_ERR_PEER});
     }
 }
 
-bool bcol_verbs_broken(struct bcol_link *base, struct bcol_failure *failure)
+bool bcol_verbs_broken(lmcoll_link *base, lmcoll_failure *failure)
 {
     struct verbs_link *link = (struct verbs_link *)base;
     struct verbs_peer *peer = link->peer;
@@ -288,7 +288,7 @@ bool bcol_verbs_broken(struct bcol_link *base, struct bcol_failure *failure)
     bool gone = is_gone(peer) || (peer->suspect_until && lmi_now_ns() > peer->suspect_until);
     bool broken = link->port->failed || (link->hopeless && gone);
     if (broken) {
-        *failure = link->port->failed ? link->port->failure : (struct bcol_failure){peer->rank, LMNGR_ERR_PEER};
+        *failure = link->port->failed ? link->port->failure : (lmcoll_failure){peer->rank, LMNGR_ERR_PEER};
         const struct verbs_peer *culprit = ep->peers[failure->rank];
         if (culprit && culprit->fate != VERBS_ALIVE && failure->status == LMNGR_ERR_PEER)
             bcol_verbs_explain(culprit);
@@ -301,7 +301,7 @@ bool bcol_verbs_broken(struct bcol_link *base, struct bcol_failure *failure)
     return broken;
 }
 
-void bcol_verbs_fail(struct bcol_port *base, struct bcol_failure failure)
+void bcol_verbs_fail(lmcoll_port *base, lmcoll_failure failure)
 {
     struct verbs_port *port = (struct verbs_port *)base;
     struct verbs_endpoint *ep = verbs_endpoint_of(port);

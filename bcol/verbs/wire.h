@@ -2,7 +2,7 @@
 #ifndef BCOL_VERBS_WIRE_H
 #define BCOL_VERBS_WIRE_H
 
-#include "bcol/transport.h"
+#include "bcol/modules.h"
 #include "bcol/verbs/choose.h"
 
 enum { VERBS_LAYOUT = 0x4c01 };

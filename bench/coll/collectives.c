@@ -116,7 +116,7 @@ void cell_call(const struct cell *cell, const struct side *side, int root)
     case LMCOLL_REDUCE_SCATTER: side->Reduce_scatter(in, out, counts, MPI_FLOAT, MPI_SUM, world); break;
     case LMCOLL_REDUCE_SCATTER_BLOCK: side->Reduce_scatter_block(in, out, n, MPI_FLOAT, MPI_SUM, world); break;
     case LMCOLL_SCAN: side->Scan(in, out, n, MPI_FLOAT, MPI_SUM, world); break;
-    case LMCOLL_EXSCAN: side->Exscan(in, out, n, MPI_FLOAT, MPI_SUM, world); break;
+    default: side->Exscan(in, out, n, MPI_FLOAT, MPI_SUM, world); break;
     }
     /* clang-format on */
 }

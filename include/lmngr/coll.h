@@ -48,7 +48,17 @@ typedef struct lmcoll_p2p {
     size_t max_tag;
 } lmcoll_p2p;
 
-/** Zero means the default. The structs that it points to are copied. */
+/** A thread of the library's moves the team's requests while the program computes, as LMNGR_PROGRESS_THREAD=1 asks.
+ *  It calls the host's p2p callbacks, the bootstrap of a team that is being made, and users' operations. */
+#define LMCOLL_TEAM_PROGRESS_THREAD 1U
+/** There is no such thread, whatever LMNGR_PROGRESS_THREAD says, since the callbacks cannot be called from one. */
+#define LMCOLL_TEAM_NO_THREAD 2U
+/** The team also carries tagged messages. All ranks set it, or none. */
+#define LMCOLL_TEAM_TAGGED 4U
+/** A launcher ends the job when a rank dies, so modules need not probe idle peers. */
+#define LMCOLL_TEAM_WATCHED 8U
+
+/** Zero means the default. The structs that it points to are copied. Subteams inherit all of it. */
 typedef struct lmcoll_team_params {
     size_t struct_size;
     int rank, size;
@@ -64,6 +74,7 @@ typedef struct lmcoll_team_params {
     const char *node_id; /**< Overrides LMNGR_NODE_ID. */
     const char *cpus;    /**< Overrides LMNGR_CPUS. */
     size_t timeout_ms;   /**< Overrides LMNGR_TIMEOUT: a collective that makes no progress for so long fails. */
+    size_t flags;
 } lmcoll_team_params;
 
 /** Every rank calls it, and either all succeed or all fail with the reason of the first rank that could not go on.
@@ -77,9 +88,23 @@ LMNGR_API lmngr_status lmcoll_team_create(const lmcoll_team_params *params, lmco
 LMNGR_API lmngr_status lmcoll_team_create_subset(lmcoll_team *parent, const int *ranks, int size,
                                                  const lmcoll_bootstrap *bootstrap, lmcoll_team **team);
 
+/* The same two without waiting for any rank. The bootstrap's `arg` must last until the team is made. The team can be
+ * given requests and blocking calls at once: its creation is the first of its requests, and moves as they do. If the
+ * creation fails, so do they, and the team can only be destroyed. Ranks may differ in which form they call. */
+LMNGR_API lmngr_status lmcoll_team_post(const lmcoll_team_params *params, lmcoll_team **team);
+LMNGR_API lmngr_status lmcoll_team_post_subset(lmcoll_team *parent, const int *ranks, int size,
+                                               const lmcoll_bootstrap *bootstrap, lmcoll_team **team);
+
+/** LMNGR_PENDING while a posted team is being made, and then what lmcoll_team_create() would have returned. */
+LMNGR_API lmngr_status lmcoll_team_test(lmcoll_team *team);
+
+/** Fails the team: its calls and requests end with LMNGR_ERR_ABORTED, and other ranks' with an error that names this
+ *  rank. Any thread may call it, also while another waits on the team. `reason` may be NULL. */
+LMNGR_API lmngr_status lmcoll_team_abort(lmcoll_team *team, const char *reason);
+
 /** Frees this rank's part of a team, failed or not; teams and subteams may go in any order. The last of them waits
  *  until peers have taken what this rank sent.
- *  @retval LMNGR_ERR_STATE The team still has requests. */
+ *  @retval LMNGR_ERR_STATE The team still has requests, or is still being made. */
 LMNGR_API lmngr_status lmcoll_team_destroy(lmcoll_team *team);
 
 typedef struct lmcoll_team_info {
@@ -142,7 +167,8 @@ typedef enum lmcoll_op {
     LMCOLL_BOR,
     LMCOLL_BXOR,
     LMCOLL_MINLOC,
-    LMCOLL_MAXLOC
+    LMCOLL_MAXLOC,
+    LMCOLL_AVG /**< The sum, divided by the team's size. For real and complex floating types, and not in scans. */
 } lmcoll_op;
 
 /** Sets out[i] = left[i] op right[i], where `left` comes from the lower ranks. `out` may be `left` or `right`. */
@@ -177,8 +203,17 @@ typedef enum lmcoll_collective {
     LMCOLL_REDUCE_SCATTER,
     LMCOLL_REDUCE_SCATTER_BLOCK,
     LMCOLL_SCAN,
-    LMCOLL_EXSCAN
+    LMCOLL_EXSCAN,
+    LMCOLL_NEIGHBOR_ALLTOALLV
 } lmcoll_collective;
+
+/** Whom a rank exchanges blocks with in LMCOLL_NEIGHBOR_ALLTOALLV, whose counts and displacements follow these lists.
+ *  A rank may appear several times, this one too: the nth block for it meets its nth from here. A negative rank
+ *  stands for nobody. Blocks that are sent may overlap. */
+typedef struct lmcoll_neighbors {
+    size_t source_count, destination_count;
+    const int *sources, *destinations;
+} lmcoll_neighbors;
 
 /** Stands where MPI_IN_PLACE would: as `recv` at the root of a scatter, and otherwise as `send`. */
 #define LMCOLL_IN_PLACE ((void *)1)
@@ -186,8 +221,11 @@ typedef enum lmcoll_collective {
 /** One collective. Each means what it does in MPI, and ignores the fields that MPI's would lack or ignore.
  *  Counts and displacements are in elements. Where data is only moved, ranks need agree only on the bytes.
  *
- *  GATHERV, SCATTERV and ALLTOALLV involve only pairs of ranks that have bytes for each other, so a rank with
- *  nothing to send or receive may leave the call out, except under LMNGR_CHECK. */
+ *  GATHERV, SCATTERV, ALLTOALLV and NEIGHBOR_ALLTOALLV involve only pairs of ranks that have bytes for each other,
+ *  so a rank with nothing to send or receive may leave the call out, except under LMNGR_CHECK.
+ *
+ *  In those, and in BCAST, GATHER, SCATTER and ALLTOALL, a receiver may offer more room than another rank sends, and
+ *  the rest of the room is untouched. An ALLTOALL allows that only up to 4 KiB among up to 16 ranks. */
 typedef struct lmcoll_args {
     size_t struct_size;
     lmcoll_collective collective;
@@ -203,11 +241,16 @@ typedef struct lmcoll_args {
     const ptrdiff_t *send_displs;
     const size_t *recv_counts; /**< GATHERV, ALLGATHERV, ALLTOALLV and, without displacements, REDUCE_SCATTER. */
     const ptrdiff_t *recv_displs;
+    const lmcoll_neighbors *neighbors; /**< Copied, but not its arrays. */
+    /** Optional, with an entry for each block that this rank receives. The entry of a block that arrives shorter than
+     *  its room is set to the bytes that did, and the others are left alone. */
+    size_t *received;
 } lmcoll_args;
 
 /** Runs a collective to its end, after those already started on the team.
  *  @retval LMNGR_ERR_ARG Nothing was sent, and the team is as it was.
  *  @retval LMNGR_ERR_MISMATCH LMNGR_CHECK found that ranks disagree. All get this, and the team is as it was.
+ *  @retval LMNGR_ERR_TRUNCATED A block of up to 4 KiB was longer than its room, which is full. The team goes on.
  *  After any other error, such as LMNGR_ERR_PEER or LMNGR_ERR_TIMEOUT, the team can only be destroyed. */
 LMNGR_API lmngr_status lmcoll_run(lmcoll_team *team, const lmcoll_args *args);
 
@@ -238,8 +281,44 @@ LMNGR_API lmngr_status lmcoll_post(lmcoll_team *team, const lmcoll_args *args, l
 LMNGR_API lmngr_status lmcoll_request_test(lmcoll_request *request);
 LMNGR_API lmngr_status lmcoll_request_wait(lmcoll_request *request);
 
+/** As lmcoll_request_wait(), but it gives LMNGR_PENDING after about `timeout_ms`, and the request goes on. */
+LMNGR_API lmngr_status lmcoll_request_wait_for(lmcoll_request *request, size_t timeout_ms);
+
+/** Has done(arg, status) called each time that the request finishes, on the thread that moved it, which may be inside
+ *  lmcoll_request_start(). Set it while the request is not in flight. The callback runs with no lock held and with
+ *  lmngr_last_error() set. It may free or restart the request and start others on its team, from any thread, but must
+ *  not wait. Once a request has a callback, only that may say when the request is to be freed. */
+LMNGR_API lmngr_status lmcoll_request_notify(lmcoll_request *request, void (*done)(void *arg, lmngr_status status),
+                                             void *arg);
+
+/** Moves the requests of all teams once, for a host's own progress loop. Any thread may call it, also from inside a
+ *  callback. It gives the number of teams on which anything moved, and costs one load while nothing is in flight. */
+LMNGR_API int lmcoll_progress(void);
+
 /** @retval LMNGR_ERR_STATE It is in flight. */
 LMNGR_API lmngr_status lmcoll_request_free(lmcoll_request *request);
+
+/* ---- Tagged messages, on a team with LMCOLL_TEAM_TAGGED ---- */
+
+#define LMCOLL_ANY_RANK (-1)
+#define LMCOLL_ANY_TAG (-1)
+
+/** Both start a request, which is independent of the team's collectives. Tags are from 0 up. Messages between two
+ *  ranks that a receive could match arrive in order. A long send may not finish until its peer posts a receive from
+ *  this rank. A message longer than its receive fills it and gives LMNGR_ERR_TRUNCATED. */
+LMNGR_API lmngr_status lmcoll_post_send(lmcoll_team *team, const void *data, size_t len, int peer, int tag,
+                                        lmcoll_request **request);
+LMNGR_API lmngr_status lmcoll_post_recv(lmcoll_team *team, void *data, size_t len, int peer, int tag,
+                                        lmcoll_request **request);
+
+typedef struct lmcoll_envelope {
+    size_t struct_size;
+    int peer, tag;
+    size_t len; /**< As sent. */
+} lmcoll_envelope;
+
+/** What a finished receive matched. */
+LMNGR_API lmngr_status lmcoll_request_envelope(lmcoll_request *request, lmcoll_envelope *envelope);
 
 #ifdef __cplusplus
 }

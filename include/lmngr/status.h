@@ -23,7 +23,9 @@ typedef enum lmngr_status {
     LMNGR_ERR_NOT_FOUND = -9,   /**< Nothing has that name or address. */
     LMNGR_ERR_TIMEOUT = -10,    /**< The time allowed has passed. */
     LMNGR_ERR_PEER = -11,       /**< Another process died, failed or cannot be reached. */
-    LMNGR_ERR_MISMATCH = -12    /**< Ranks disagree on settings or arguments. */
+    LMNGR_ERR_MISMATCH = -12,   /**< Ranks disagree on settings or arguments. */
+    LMNGR_ERR_TRUNCATED = -13,  /**< More was sent than the receiver had room for. */
+    LMNGR_ERR_ABORTED = -14     /**< The team was aborted on this rank. */
 } lmngr_status;
 
 /** This thread's last failure: cause, figures, remedy. Never NULL; the next failure overwrites it. */

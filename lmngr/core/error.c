@@ -35,6 +35,8 @@ const char *lmngr_status_name(lmngr_status status)
         NAME(LMNGR_ERR_TIMEOUT);
         NAME(LMNGR_ERR_PEER);
         NAME(LMNGR_ERR_MISMATCH);
+        NAME(LMNGR_ERR_TRUNCATED);
+        NAME(LMNGR_ERR_ABORTED);
     }
 #undef NAME
     return "unknown status";

@@ -23,7 +23,7 @@ int lmi_shm_accept(int listener, uint64_t *id);
 void lmi_shm_answer(int connection, struct lmi_shm_grant grant, int fd);
 
 /* Waits for the owner's answer, for ever if `limit_ms` is 0. The caller closes *fd. */
-lmngr_status lmi_shm_ask(const lmngr_shm_key *key, unsigned limit_ms, struct lmi_shm_grant *grant, int *fd);
+LMI_SHARED lmngr_status lmi_shm_ask(const lmngr_shm_key *key, unsigned limit_ms, struct lmi_shm_grant *grant, int *fd);
 
 /* As lmngr_shm_attach(), but it gives up on an owner that does not answer, such as a stopped one. */
 LMI_SHARED lmngr_status lmi_shm_attach_within(const lmngr_shm_key *key, unsigned limit_ms, void **addr);

@@ -40,7 +40,7 @@ static void death_in_mid_transfer(void)
     struct team team;
     start_team(&team);
     if (rank == 1) {
-        struct bcol_message message = message_for(&team, 0, data, LARGE);
+        lmcoll_message message = message_for(&team, 0, data, LARGE);
         while (message.done < LARGE)
             CHECK(bcol_verbs.send(&message) == LMNGR_PENDING);
         nap(50);
@@ -62,7 +62,7 @@ static void death_that_takes_the_keys_first(void)
     setenv("LMNGR_LEAVE_PINNED", "0", 1);
     start_team(&team);
     if (rank == 1) {
-        struct bcol_message message = message_for(&team, 0, data, LARGE);
+        lmcoll_message message = message_for(&team, 0, data, LARGE);
         while (message.done < LARGE)
             CHECK(bcol_verbs.send(&message) == LMNGR_PENDING);
         pthread_mutex_lock(&inside()->lock);
@@ -169,7 +169,7 @@ static void one_failure_reaches_the_whole_team(void)
     struct team team;
     start_team(&team);
     if (rank == 0) {
-        bcol_verbs.fail(team.port, (struct bcol_failure){0, LMNGR_ERR_TIMEOUT});
+        bcol_verbs.fail(team.port, (lmcoll_failure){0, LMNGR_ERR_TIMEOUT});
     } else {
         CHECK(receive_from(&team, rank == 1 ? 0 : rank - 1, data, 1) == LMNGR_ERR_PEER);
         CHECK(team.failure.rank == 0 && team.failure.status == LMNGR_ERR_TIMEOUT);
@@ -182,7 +182,7 @@ static void a_cancelled_offer_is_never_taken(void)
     struct team team, other;
     start_team(&team);
     team_open(&other, 2);
-    struct bcol_message message = message_for(&team, !rank, data, LARGE);
+    lmcoll_message message = message_for(&team, !rank, data, LARGE);
     if (rank == 0) {
         while (message.done < LARGE)
             CHECK(bcol_verbs.send(&message) == LMNGR_PENDING);

@@ -15,7 +15,7 @@ enum { CASE_SECONDS = 120 };
 struct job *job;
 int rank, size;
 lmngr_pool *pool;
-struct bcol_endpoint *endpoint;
+lmcoll_endpoint *endpoint;
 
 void check_failed(const char *file, int line, const char *condition)
 {
@@ -85,8 +85,7 @@ lmngr_status try_open(void)
         setenv("LMNGR_VERBS_DEVICES", "rxe1,rxe0", 0);
     if (!pool)
         CHECK(lmngr_create(NULL, &pool) == LMNGR_OK && lmngr_init(pool) == LMNGR_OK);
-    return bcol_verbs.open(&(struct bcol_setup){.rank = rank, .size = size, .pool = pool}, &job->addresses[rank],
-                           &endpoint);
+    return bcol_verbs.open(&(lmcoll_setup){.rank = rank, .size = size, .pool = pool}, &job->addresses[rank], &endpoint);
 }
 
 lmngr_status try_join(void)
@@ -118,7 +117,7 @@ void team_open(struct team *team, uint32_t id)
         team->ranks[i] = i;
         team->ids[i] = id;
     }
-    CHECK(bcol_verbs.port_open(endpoint, id, size, team->ranks, team->ids, &team->port) == LMNGR_OK);
+    CHECK(bcol_verbs.port_open(endpoint, &id, size, team->ranks, team->ids, &team->port) == LMNGR_OK);
 }
 
 void team_close(struct team *team)
@@ -142,14 +141,14 @@ void finish_team(struct team *team)
     finish();
 }
 
-struct bcol_message message_for(struct team *team, int peer, void *data, size_t len)
+lmcoll_message message_for(struct team *team, int peer, void *data, size_t len)
 {
     if (!team->links[peer])
         CHECK(bcol_verbs.link_open(team->port, peer, &team->links[peer]) == LMNGR_OK);
-    return (struct bcol_message){.link = team->links[peer], .data = data, .len = len};
+    return (lmcoll_message){.link = team->links[peer], .data = data, .len = len};
 }
 
-static lmngr_status take(struct bcol_message *message)
+static lmngr_status take(lmcoll_message *message)
 {
     const char *bytes;
     size_t len;
@@ -164,7 +163,7 @@ static lmngr_status take(struct bcol_message *message)
     return status;
 }
 
-lmngr_status run(struct team *team, struct bcol_message *messages, size_t sends, size_t count)
+lmngr_status run(struct team *team, lmcoll_message *messages, size_t sends, size_t count)
 {
     bool finished[2 * MAX_RANKS] = {false};
     lmngr_status status = LMNGR_OK;
@@ -184,7 +183,7 @@ lmngr_status run(struct team *team, struct bcol_message *messages, size_t sends,
         }
     }
     if (status < 0)
-        bcol_verbs.fail(team->port, status == LMNGR_ERR_PEER ? team->failure : (struct bcol_failure){rank, status});
+        bcol_verbs.fail(team->port, status == LMNGR_ERR_PEER ? team->failure : (lmcoll_failure){rank, status});
     for (size_t i = 0; i < count; i++)
         if (!finished[i])
             bcol_verbs.cancel(&messages[i]);
@@ -193,13 +192,13 @@ lmngr_status run(struct team *team, struct bcol_message *messages, size_t sends,
 
 lmngr_status send_to(struct team *team, int peer, void *data, size_t len)
 {
-    struct bcol_message message = message_for(team, peer, data, len);
+    lmcoll_message message = message_for(team, peer, data, len);
     return run(team, &message, 1, 1);
 }
 
 lmngr_status receive_from(struct team *team, int peer, void *data, size_t len)
 {
-    struct bcol_message message = message_for(team, peer, data, len);
+    lmcoll_message message = message_for(team, peer, data, len);
     return run(team, &message, 0, 1);
 }
 
@@ -227,7 +226,7 @@ void exchange(struct team *team, int to, int from, size_t len)
     char *out = malloc(len), *in = calloc(1, len + 2);
     CHECK(out && in);
     fill(out, len, len + (size_t)rank);
-    struct bcol_message messages[] = {message_for(team, to, out, len), message_for(team, from, in + 1, len)};
+    lmcoll_message messages[] = {message_for(team, to, out, len), message_for(team, from, in + 1, len)};
     CHECK(run(team, messages, 1, 2) == LMNGR_OK);
     CHECK(holds(in + 1, len, len + (size_t)from) && in[0] == 0 && in[len + 1] == 0);
     free(out);

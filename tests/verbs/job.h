@@ -31,7 +31,7 @@ struct job {
 extern struct job *job;
 extern int rank, size;
 extern lmngr_pool *pool;
-extern struct bcol_endpoint *endpoint;
+extern lmcoll_endpoint *endpoint;
 
 __attribute__((noreturn)) void check_failed(const char *file, int line, const char *condition);
 #define CHECK(condition) ((condition) ? (void)0 : check_failed(__FILE__, __LINE__, #condition))
@@ -59,21 +59,21 @@ void finish(void);
 
 /* All ranks, with the same id on each. */
 struct team {
-    struct bcol_port *port;
+    lmcoll_port *port;
     int ranks[MAX_RANKS];
     uint32_t ids[MAX_RANKS];
-    struct bcol_link *links[MAX_RANKS];
-    struct bcol_failure failure; /* after LMNGR_ERR_PEER */
+    lmcoll_link *links[MAX_RANKS];
+    lmcoll_failure failure; /* after LMNGR_ERR_PEER */
 };
 
 void team_open(struct team *team, uint32_t id);
 void team_close(struct team *team);
 void start_team(struct team *team); /* and the endpoint */
 void finish_team(struct team *team);
-struct bcol_message message_for(struct team *team, int peer, void *data, size_t len);
+lmcoll_message message_for(struct team *team, int peer, void *data, size_t len);
 
 /* Runs the messages, of which the first `sends` are sends, to their ends, as the collectives do. */
-lmngr_status run(struct team *team, struct bcol_message *messages, size_t sends, size_t count);
+lmngr_status run(struct team *team, lmcoll_message *messages, size_t sends, size_t count);
 lmngr_status send_to(struct team *team, int peer, void *data, size_t len);
 lmngr_status receive_from(struct team *team, int peer, void *data, size_t len);
 

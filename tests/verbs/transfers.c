@@ -167,8 +167,8 @@ static void pins_half_of_the_lock_limit(void)
     spy_on_posts(sample_pinned);
     size_t at_rest = status_kib("VmPin");
     for (size_t i = 0; i < LMI_COUNT(buffers); i += 2) {
-        struct bcol_message messages[] = {message_for(&team, !rank, buffers[i], sizeof buffers[i]),
-                                          message_for(&team, !rank, buffers[i + 1], sizeof buffers[i])};
+        lmcoll_message messages[] = {message_for(&team, !rank, buffers[i], sizeof buffers[i]),
+                                     message_for(&team, !rank, buffers[i + 1], sizeof buffers[i])};
         CHECK(run(&team, messages, 1, 2) == LMNGR_OK);
     }
     exchange(&team, !rank, !rank, 5 * MIB);
@@ -197,7 +197,7 @@ static void absent_teams_block_nobody(void)
     for (size_t len = 1; len < MIB; len *= 20)
         exchange(&team, !rank, !rank, len);
     if (rank == 0) {
-        struct bcol_message one_more = message_for(&absent[0], 1, data, 1);
+        lmcoll_message one_more = message_for(&absent[0], 1, data, 1);
         CHECK(bcol_verbs.send(&one_more) == LMNGR_PENDING);
     }
     barrier();
@@ -252,7 +252,7 @@ static void all_connect_at_once_despite_loss(void)
     barrier();
     for (size_t len = 10; len <= 100000; len *= 100) {
         static char out[100000], in[MAX_RANKS][100000];
-        struct bcol_message messages[2 * MAX_RANKS];
+        lmcoll_message messages[2 * MAX_RANKS];
         size_t others = (size_t)size - 1;
         fill(out, len, (size_t)rank);
         for (size_t i = 0; i < others; i++) {
@@ -300,7 +300,7 @@ static void many_teams_share_connections(void)
     const struct ibv_qp *qp = inside()->peers[!rank]->qps[0];
     size_t heap = heap_bytes();
     for (uint32_t i = 0; i < 100000; i++) {
-        team_open(&team, i << BCOL_PORT_INDEX_BITS);
+        team_open(&team, i << LMCOLL_PORT_INDEX_BITS);
         message_for(&team, !rank, NULL, 0);
         if (i % 1000 == 0) {
             barrier();

@@ -1,8 +1,0 @@
-/* MPI_Alloc_mem gives memory that the node's other ranks can map, so collectives on it need no staging. */
-#ifndef COLL_MPI_MEMORY_H
-#define COLL_MPI_MEMORY_H
-
-/* Until this is called, the host allocates. */
-void dropin_memory_start(void);
-
-#endif

@@ -1,0 +1,1 @@
+lmngr_add_subdirectories()

@@ -1,0 +1,276 @@
+/* Reads how a datatype was constructed, and builds its layout. */
+#include "hosts/mpi/datatype.h"
+
+#include <stdlib.h>
+
+struct envelope {
+    MPI_Count ints, addresses, large_counts, types;
+    int combiner;
+};
+
+/* A constructor's arguments, with the numbers in the order of its parameters whatever their C types. */
+struct contents {
+    int combiner;
+    MPI_Count *numbers;
+    MPI_Datatype *types;
+    size_t type_count;
+};
+
+static int no_memory(void)
+{
+    return LMI_FAIL(MPI_ERR_NO_MEM, "there is no memory to describe the datatype");
+}
+
+static struct envelope read_envelope(MPI_Datatype handle)
+{
+    struct envelope envelope = {.combiner = MPI_COMBINER_NAMED};
+#if MPI_VERSION >= 4
+    PMPI_Type_get_envelope_c(handle, &envelope.ints, &envelope.addresses, &envelope.large_counts, &envelope.types,
+                             &envelope.combiner);
+#else
+    int ints = 0, addresses = 0, types = 0;
+    PMPI_Type_get_envelope(handle, &ints, &addresses, &types, &envelope.combiner);
+    envelope = (struct envelope){ints, addresses, 0, types, envelope.combiner};
+#endif
+    return envelope;
+}
+
+int dropin_type_combiner(MPI_Datatype handle)
+{
+    return read_envelope(handle).combiner;
+}
+
+static bool is_predefined(int combiner)
+{
+    return combiner == MPI_COMBINER_NAMED || combiner == MPI_COMBINER_F90_INTEGER ||
+           combiner == MPI_COMBINER_F90_REAL || combiner == MPI_COMBINER_F90_COMPLEX;
+}
+
+/* Addresses follow the ints. Large counts stand in for them all, but for the ints around an array's sizes. */
+static void fetch_contents(MPI_Datatype handle, struct envelope sizes, int *ints, MPI_Aint *addresses,
+                           struct contents *contents)
+{
+    MPI_Count leading = sizes.ints;
+#if MPI_VERSION >= 4
+    if (sizes.large_counts > 0)
+        leading = sizes.combiner == MPI_COMBINER_DARRAY ? 3 : sizes.combiner == MPI_COMBINER_SUBARRAY ? 1 : 0;
+    PMPI_Type_get_contents_c(handle, sizes.ints, sizes.addresses, sizes.large_counts, sizes.types, ints, addresses,
+                             contents->numbers + leading, contents->types);
+#else
+    PMPI_Type_get_contents(handle, (int)sizes.ints, (int)sizes.addresses, (int)sizes.types, ints, addresses,
+                           contents->types);
+#endif
+    for (MPI_Count i = 0; i < sizes.ints; i++)
+        contents->numbers[i < leading ? i : i + sizes.large_counts] = ints[i];
+    for (MPI_Count i = 0; i < sizes.addresses; i++)
+        contents->numbers[sizes.ints + sizes.large_counts + i] = addresses[i];
+    contents->type_count = (size_t)sizes.types;
+}
+
+static bool read_contents(MPI_Datatype handle, struct envelope sizes, struct contents *contents)
+{
+    int *ints = calloc((size_t)sizes.ints + 1, sizeof *ints);
+    MPI_Aint *addresses = calloc((size_t)sizes.addresses + 1, sizeof *addresses);
+    *contents = (struct contents){
+        .combiner = sizes.combiner,
+        .numbers = calloc((size_t)(sizes.ints + sizes.addresses + sizes.large_counts) + 1, sizeof(MPI_Count)),
+        .types = calloc((size_t)sizes.types + 1, sizeof(MPI_Datatype))};
+    bool fits = ints && addresses && contents->numbers && contents->types;
+    if (fits)
+        fetch_contents(handle, sizes, ints, addresses, contents);
+    free(ints);
+    free(addresses);
+    return fits;
+}
+
+static void free_contents(struct contents *contents)
+{
+    for (size_t i = 0; i < contents->type_count; i++)
+        if (!is_predefined(dropin_type_combiner(contents->types[i])))
+            PMPI_Type_free(&contents->types[i]);
+    free(contents->numbers);
+    free(contents->types);
+}
+
+/* Appends `count` blocks of `length` children, `stride` bytes apart. */
+static bool add_blocks(struct dropin_layout *layout, MPI_Count offset, MPI_Count count, MPI_Count length,
+                       MPI_Count stride, struct dropin_layout *child)
+{
+    struct dropin_layout *block = dropin_layout_create(1, stride);
+    if (!block)
+        return false;
+    dropin_layout_add(block, 0, (size_t)length, child);
+    dropin_layout_add(layout, offset, (size_t)count, block);
+    dropin_layout_release(block);
+    return true;
+}
+
+/* Of `size` positions, those in `blocks` blocks of `length`, `period` apart from `first` on, and `rest` in one more. */
+struct dimension {
+    MPI_Count size, first, blocks, length, period, rest;
+};
+
+/* The numbers are ndims, sizes[], subsizes[], starts[] and order. */
+static struct dimension subarray_dimension(const MPI_Count *numbers, MPI_Count index)
+{
+    const MPI_Count dims = numbers[0], *own = numbers + 1 + index;
+    return (struct dimension){.size = own[0], .first = own[2 * dims], .rest = own[dims]};
+}
+
+/* The numbers are size, rank, ndims, gsizes[], distribs[], dargs[], psizes[] and order. */
+static struct dimension darray_dimension(const MPI_Count *numbers, MPI_Count index)
+{
+    const MPI_Count dims = numbers[2], *own = numbers + 3 + index, *grid = numbers + 3 + 3 * dims;
+    MPI_Count size = own[0], distribution = own[dims], length = own[2 * dims], coordinate = numbers[1];
+    for (MPI_Count later = index + 1; later < dims; later++)
+        coordinate /= grid[later];
+    coordinate %= grid[index];
+    if (distribution == MPI_DISTRIBUTE_NONE)
+        length = size;
+    else if (length == MPI_DISTRIBUTE_DFLT_DARG)
+        length = distribution == MPI_DISTRIBUTE_CYCLIC ? 1 : (size + grid[index] - 1) / grid[index];
+    MPI_Count first = coordinate * length, period = grid[index] * length;
+    MPI_Count blocks = period > 0 && size - first >= length ? (size - first - length) / period + 1 : 0;
+    MPI_Count rest = size - first - blocks * period;
+    return (struct dimension){size, first, blocks, length, period, rest > 0 ? rest : 0};
+}
+
+static struct dropin_layout *select_positions(struct dimension dimension, struct dropin_layout *inner)
+{
+    MPI_Count step = inner->extent;
+    struct dropin_layout *outer = dropin_layout_create(2, dimension.size * step);
+    if (!outer || !add_blocks(outer, dimension.first * step, dimension.blocks, dimension.length,
+                              dimension.period * step, inner)) {
+        dropin_layout_release(outer);
+        return NULL;
+    }
+    dropin_layout_add(outer, (dimension.first + dimension.blocks * dimension.period) * step, (size_t)dimension.rest,
+                      inner);
+    return outer;
+}
+
+static bool add_array(struct dropin_layout *layout, const struct contents *contents, struct dropin_layout *child)
+{
+    const MPI_Count *numbers = contents->numbers;
+    bool distributed = contents->combiner == MPI_COMBINER_DARRAY;
+    MPI_Count dims = numbers[distributed ? 2 : 0], order = numbers[distributed ? 3 + 4 * dims : 1 + 3 * dims];
+    struct dropin_layout *inner = dropin_layout_retain(child);
+    for (MPI_Count i = 0; inner && i < dims; i++) {
+        MPI_Count index = order == MPI_ORDER_C ? dims - 1 - i : i;
+        struct dropin_layout *outer = select_positions(
+            distributed ? darray_dimension(numbers, index) : subarray_dimension(numbers, index), inner);
+        dropin_layout_release(inner);
+        inner = outer;
+    }
+    if (!inner)
+        return false;
+    dropin_layout_add(layout, 0, 1, inner);
+    dropin_layout_release(inner);
+    return true;
+}
+
+/* The numbers are count, one block length or one for each block, and the displacements in units of `unit` bytes. */
+static void add_indexed(struct dropin_layout *layout, const MPI_Count *numbers, bool one_length, MPI_Count unit,
+                        struct dropin_layout *child)
+{
+    const MPI_Count *lengths = numbers + 1, *displacements = lengths + (one_length ? 1 : numbers[0]);
+    for (MPI_Count i = 0; i < numbers[0]; i++)
+        dropin_layout_add(layout, displacements[i] * unit, (size_t)lengths[one_length ? 0 : i], child);
+}
+
+static int add_children(struct dropin_layout *layout, const struct contents *contents, struct dropin_layout *child)
+{
+    const MPI_Count *numbers = contents->numbers;
+    int combiner = contents->combiner;
+    switch (combiner) {
+    case MPI_COMBINER_DUP:
+    case MPI_COMBINER_RESIZED:
+    case MPI_COMBINER_CONTIGUOUS:
+        dropin_layout_add(layout, 0, combiner == MPI_COMBINER_CONTIGUOUS ? (size_t)numbers[0] : 1, child);
+        return MPI_SUCCESS;
+    case MPI_COMBINER_VECTOR:
+    case MPI_COMBINER_HVECTOR: {
+        MPI_Count stride = numbers[2] * (combiner == MPI_COMBINER_VECTOR ? child->extent : 1);
+        return add_blocks(layout, 0, numbers[0], numbers[1], stride, child) ? MPI_SUCCESS : no_memory();
+    }
+    case MPI_COMBINER_INDEXED:
+    case MPI_COMBINER_INDEXED_BLOCK:
+        add_indexed(layout, numbers, combiner == MPI_COMBINER_INDEXED_BLOCK, child->extent, child);
+        return MPI_SUCCESS;
+    case MPI_COMBINER_HINDEXED:
+    case MPI_COMBINER_HINDEXED_BLOCK:
+        add_indexed(layout, numbers, combiner == MPI_COMBINER_HINDEXED_BLOCK, 1, child);
+        return MPI_SUCCESS;
+    case MPI_COMBINER_SUBARRAY:
+    case MPI_COMBINER_DARRAY:
+        return add_array(layout, contents, child) ? MPI_SUCCESS : no_memory();
+    default:
+        return LMI_FAIL(MPI_ERR_TYPE, "the datatype's constructor (combiner %d) is unknown; run without lmngr",
+                        combiner);
+    }
+}
+
+/* A struct has a type for each block, and the other constructors have one in all. */
+static int add_contents(struct dropin_layout *layout, const struct contents *contents)
+{
+    struct dropin_layout *child = NULL;
+    int error = MPI_SUCCESS;
+    for (size_t i = 0; error == MPI_SUCCESS && i < contents->type_count; i++) {
+        if (!child || contents->types[i] != contents->types[i - 1]) {
+            dropin_layout_release(child);
+            if ((error = dropin_type_decode(contents->types[i], &child)) != MPI_SUCCESS)
+                return error;
+        }
+        if (contents->combiner == MPI_COMBINER_STRUCT)
+            dropin_layout_add(layout, contents->numbers[1 + contents->type_count + i], (size_t)contents->numbers[1 + i],
+                              child);
+        else
+            error = add_children(layout, contents, child);
+    }
+    dropin_layout_release(child);
+    return error;
+}
+
+/* Of the predefined types, only MPI_SHORT_INT has a gap before its last byte. */
+static void add_predefined(struct dropin_layout *layout, MPI_Datatype handle, size_t size)
+{
+    size_t head = handle == MPI_SHORT_INT ? sizeof(short) : size;
+    dropin_layout_add(layout, 0, head, NULL);
+    dropin_layout_add(layout, sizeof(int), size - head, NULL);
+}
+
+static size_t most_parts(const struct contents *contents)
+{
+    int combiner = contents->combiner;
+    bool listed = combiner == MPI_COMBINER_STRUCT || combiner == MPI_COMBINER_INDEXED ||
+                  combiner == MPI_COMBINER_HINDEXED || combiner == MPI_COMBINER_INDEXED_BLOCK ||
+                  combiner == MPI_COMBINER_HINDEXED_BLOCK;
+    return listed ? (size_t)contents->numbers[0] : 2;
+}
+
+int dropin_type_decode(MPI_Datatype handle, struct dropin_layout **result)
+{
+    MPI_Count size = 0, lower_bound, extent = 0;
+    PMPI_Type_size_x(handle, &size);
+    PMPI_Type_get_extent_x(handle, &lower_bound, &extent);
+    struct envelope envelope = read_envelope(handle);
+    bool leaf = size == 0 || is_predefined(envelope.combiner);
+    struct contents contents = {.combiner = MPI_COMBINER_NAMED};
+    struct dropin_layout *layout = NULL;
+    if (leaf || read_contents(handle, envelope, &contents))
+        layout = dropin_layout_create(leaf ? 2 : most_parts(&contents), extent);
+    int error = layout ? add_contents(layout, &contents) : no_memory();
+    free_contents(&contents);
+    if (error == MPI_SUCCESS && leaf && size > 0)
+        add_predefined(layout, handle, (size_t)size);
+    if (error == MPI_SUCCESS && layout->size != (size_t)size)
+        error = LMI_FAIL(MPI_ERR_TYPE,
+                         "the datatype has %lld bytes, but its constructors' arguments give %zu; run "
+                         "without lmngr",
+                         (long long)size, layout->size);
+    if (error == MPI_SUCCESS)
+        *result = layout;
+    else
+        dropin_layout_release(layout);
+    return error;
+}

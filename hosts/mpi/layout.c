@@ -1,0 +1,162 @@
+#include "hosts/mpi/layout.h"
+
+#include <stdlib.h>
+#include <string.h>
+
+struct dropin_layout *dropin_layout_create(size_t most_parts, ptrdiff_t extent)
+{
+    struct dropin_layout *layout = malloc(sizeof *layout + most_parts * sizeof *layout->parts);
+    if (!layout)
+        return NULL;
+    atomic_init(&layout->references, 1);
+    layout->size = layout->part_count = 0;
+    layout->extent = extent;
+    return layout;
+}
+
+struct dropin_layout *dropin_layout_retain(struct dropin_layout *layout)
+{
+    atomic_fetch_add(&layout->references, 1);
+    return layout;
+}
+
+void dropin_layout_release(struct dropin_layout *layout)
+{
+    if (!layout || atomic_fetch_sub(&layout->references, 1) > 1)
+        return;
+    for (size_t i = 0; i < layout->part_count; i++)
+        dropin_layout_release(layout->parts[i].child);
+    free(layout);
+}
+
+static size_t part_begin(const struct dropin_layout *layout, size_t index)
+{
+    return index == 0 ? 0 : layout->parts[index - 1].end;
+}
+
+static bool continues_last_run(const struct dropin_layout *layout, ptrdiff_t offset)
+{
+    if (layout->part_count == 0)
+        return false;
+    size_t index = layout->part_count - 1;
+    const struct dropin_part *last = &layout->parts[index];
+    return !last->child && last->offset + (ptrdiff_t)(last->end - part_begin(layout, index)) == offset;
+}
+
+void dropin_layout_add(struct dropin_layout *layout, ptrdiff_t offset, size_t count, struct dropin_layout *child)
+{
+    size_t bytes = child ? count * child->size : count;
+    if (bytes == 0)
+        return;
+    if (child && dropin_layout_is_flat(child, count)) {
+        offset += child->parts[0].offset;
+        child = NULL;
+    }
+    if (child || !continues_last_run(layout, offset))
+        layout->parts[layout->part_count++] =
+            (struct dropin_part){offset, 0, child ? dropin_layout_retain(child) : NULL};
+    layout->size += bytes;
+    layout->parts[layout->part_count - 1].end = layout->size;
+}
+
+struct cursor {
+    char *packed;
+    bool packing;
+};
+
+static inline __attribute__((always_inline)) void copy_strided(char *to, ptrdiff_t to_step, const char *from,
+                                                               ptrdiff_t from_step, size_t len, size_t count)
+{
+    for (size_t i = 0; i < count; i++)
+        memcpy(to + (ptrdiff_t)i * to_step, from + (ptrdiff_t)i * from_step, len);
+}
+
+/* With a constant length, memcpy becomes one load and one store. */
+static void copy_runs(struct cursor *cursor, uintptr_t address, ptrdiff_t stride, size_t len, size_t count)
+{
+    char *to = cursor->packing ? cursor->packed : (char *)address;
+    const char *from = cursor->packing ? (char *)address : cursor->packed;
+    ptrdiff_t to_step = cursor->packing ? (ptrdiff_t)len : stride;
+    ptrdiff_t from_step = cursor->packing ? stride : (ptrdiff_t)len;
+    if (len == 4)
+        copy_strided(to, to_step, from, from_step, 4, count);
+    else if (len == 8)
+        copy_strided(to, to_step, from, from_step, 8, count);
+    else if (len == 16)
+        copy_strided(to, to_step, from, from_step, 16, count);
+    else
+        copy_strided(to, to_step, from, from_step, len, count);
+    cursor->packed += len * count;
+}
+
+static size_t part_holding(const struct dropin_layout *layout, size_t position)
+{
+    size_t low = 0, high = layout->part_count - 1;
+    while (position > 0 && low < high) {
+        size_t middle = (low + high) / 2;
+        if (layout->parts[middle].end <= position)
+            low = middle + 1;
+        else
+            high = middle;
+    }
+    return low;
+}
+
+static void copy_elements(struct cursor *cursor, const struct dropin_layout *layout, uintptr_t origin, size_t skip,
+                          size_t len);
+
+static void copy_within_element(struct cursor *cursor, const struct dropin_layout *layout, uintptr_t origin,
+                                size_t from, size_t to)
+{
+    for (size_t index = part_holding(layout, from); from < to; index++) {
+        const struct dropin_part *part = &layout->parts[index];
+        size_t skip = from - part_begin(layout, index), len = lmi_min(part->end, to) - from;
+        if (part->child)
+            copy_elements(cursor, part->child, origin + (uintptr_t)part->offset, skip, len);
+        else
+            copy_runs(cursor, origin + (uintptr_t)part->offset + skip, 0, len, 1);
+        from += len;
+    }
+}
+
+static void copy_elements(struct cursor *cursor, const struct dropin_layout *layout, uintptr_t origin, size_t skip,
+                          size_t len)
+{
+    if (skip >= layout->size) {
+        /* NOLINTNEXTLINE(clang-analyzer-core.DivideZero): a layout that has bytes to copy is not empty. */
+        origin += skip / layout->size * (uintptr_t)layout->extent;
+        skip %= layout->size;
+    }
+    while (len > 0) {
+        size_t count = 1, bytes = lmi_min(len, layout->size - skip);
+        if (bytes == layout->size && dropin_layout_is_flat(layout, 1)) {
+            count = len / bytes;
+            copy_runs(cursor, origin + (uintptr_t)layout->parts[0].offset, layout->extent, bytes, count);
+        } else {
+            copy_within_element(cursor, layout, origin, skip, skip + bytes);
+        }
+        origin += count * (uintptr_t)layout->extent;
+        len -= count * bytes;
+        skip = 0;
+    }
+}
+
+static void copy(struct cursor cursor, const struct dropin_layout *layout, uintptr_t origin, size_t skip, size_t len)
+{
+    if (len == 0)
+        return;
+    if (dropin_layout_is_flat(layout, SIZE_MAX))
+        copy_runs(&cursor, origin + (uintptr_t)layout->parts[0].offset + skip, 0, len, 1);
+    else
+        copy_elements(&cursor, layout, origin, skip, len);
+}
+
+void dropin_pack(const struct dropin_layout *layout, uintptr_t origin, size_t skip, size_t len, void *packed)
+{
+    copy((struct cursor){packed, true}, layout, origin, skip, len);
+}
+
+void dropin_unpack(const struct dropin_layout *layout, uintptr_t origin, size_t skip, size_t len, const void *packed)
+{
+    copy((struct cursor){(char *)packed, false}, layout, origin, skip, len);
+}
