@@ -1,45 +1,68 @@
-/* What LMNGR_REPORT=1 prints. */
+/* Counting and timing calls, for LMNGR_REPORT and LMNGR_REPORT_FILE. Any thread may call the hooks.
+ *
+ *     uint64_t began = dropin_report_begin();
+ *     ... the call, ours or the host's ...
+ *     if (began)
+ *         dropin_report_end(began, function, bytes, reason);
+ */
 #ifndef HOSTS_MPI_REPORT_H
 #define HOSTS_MPI_REPORT_H
 
+#include "hosts/mpi/functions.h"
 #include "lmngr/core/base.h"
-#include <lmngr/coll.h>
-
-enum { DROPIN_COLLECTIVES = LMCOLL_EXSCAN + 1 };
+#include <mpi.h>
 
 /* Why a call went to the host. */
 enum dropin_reason {
-    DROPIN_NO_WORLD,
-    DROPIN_START_FAILED,
-    DROPIN_GPU,
-    DROPIN_INTERCOMM,
-    DROPIN_SESSION,
-    DROPIN_SPAWNED,
-    DROPIN_NO_TEAM,
-    DROPIN_BEING_FREED,
-    DROPIN_NULL_COMM,
-    DROPIN_UNDEFINED_REDUCTION,
-    DROPIN_NON_BLOCKING,
-    DROPIN_PERSISTENT,
-    DROPIN_NEIGHBOURHOOD,
-    DROPIN_TYPE_PER_RANK
+    DROPIN_HANDLED, /* it did not */
+#define REASON(name, text) DROPIN_##name,
+#include "hosts/mpi/reasons.def"
+#undef REASON
+    DROPIN_REASONS
 };
 
-extern const char *const dropin_collective_names[DROPIN_COLLECTIVES];
+extern __attribute__((visibility("hidden"))) bool dropin_report_is_on;
 
-/* Counts a call of the function `name`, a string that lasts. Any thread may call it. */
-void dropin_report_forwarded(const char *name, enum dropin_reason reason);
+/* A reading of the report's clock, never 0. */
+uint64_t dropin_report_now(void);
 
-/* How many calls this process has forwarded, so that lmcoll-bench never compares the host with itself. */
+/* 0 if the report is off. */
+static inline uint64_t dropin_report_begin(void)
+{
+    return LMI_UNLIKELY(dropin_report_is_on) ? dropin_report_now() : 0;
+}
+
+/* Counts and times a call. `bytes` is the size that functions.h defines, or 0 if the arguments are bad. Of a
+ * non-blocking or persistent collective it times only the start. */
+void dropin_report_end(uint64_t began, int function, size_t bytes, enum dropin_reason reason);
+
+/* Counts a collective that the host made for its own purposes and lmngr ran. It stays out of the totals. */
+void dropin_report_internal(void);
+
+/* To be called for every forwarded call, whether the report is on or not. */
+void dropin_report_count_forwarded(void);
+
+/* That count, so that lmcoll-bench never compares the host with itself. */
 LMI_SHARED uint64_t lmi_mpi_forwarded(void);
 
-/* Adds a line to the report, unless it is there already. Any thread may call it. */
+/* Adds a line to the report, unless it is there already. */
 void dropin_report_note(const char *note);
 
-/* Says whether this rank is the one that prints. The first call counts, unless a later one knows for sure. */
+/* Both are collective over `world`, a private communicator whose collectives are the host's. The report is on if any
+ * rank asks for it. `front_end` is "preload" or "component". `team` is the world's, or NULL. */
+void dropin_report_start(MPI_Comm world, const char *front_end);
+void dropin_report_finish(MPI_Comm world, lmcoll_team *team);
+
+/* For a program with no world: says whether this rank prints at exit. The first call counts. */
 void dropin_report_choose(bool prints, bool sure);
 
-/* Prints the report if it was asked for, once. `world` and `handled` may be NULL. */
+/* Gives this rank's own report, unless one has been given: in MPI_Abort, or at exit if it was chosen to. */
+void dropin_report_abort(void);
+void dropin_report_exit(void);
+
+/* To be deleted when the front ends use the calls above. */
+extern const char *const dropin_collective_names[DROPIN_COLLECTIVES];
+void dropin_report_forwarded(const char *name, enum dropin_reason reason);
 void dropin_report_print(lmcoll_team *world, const uint64_t handled[DROPIN_COLLECTIVES]);
 
 #endif
