@@ -44,6 +44,7 @@ endfunction()
 
 case_test(arguments asan)
 case_test(bits "")
+case_test(released_bits "")
 case_test(bounds "")
 case_test(pools asan)
 case_test(progress "asan;tsan")
