@@ -29,6 +29,18 @@ LMNGR_API const char *lmngr_version(void);
 #define LMNGR_ACCESS_REMOTE_READ 4U
 #define LMNGR_ACCESS_REMOTE_WRITE 8U
 #define LMNGR_ACCESS_ALL 15U
+/** Peers may run atomic operations on the memory. Not every device can, so LMNGR_ACCESS_ALL leaves it out. */
+#define LMNGR_ACCESS_REMOTE_ATOMIC 16U
+
+/** The kinds of memory. lmngr never reads, writes, watches or advises on any but the first. */
+enum {
+    LMNGR_MEMORY_HOST = 0,
+    /** An accelerator's pointer, which a network driver resolves by itself, as with nvidia-peermem. */
+    LMNGR_MEMORY_DEVICE = 1,
+    /** The dma-buf `fd`, from `offset`. Nothing need be mapped at `addr`, which is just its name to devices and peers:
+     *  usually the accelerator's pointer. It must lie as far into a page as `offset` does. */
+    LMNGR_MEMORY_DMABUF = 2
+};
 
 typedef struct lmngr_region {
     size_t struct_size;
@@ -37,6 +49,7 @@ typedef struct lmngr_region {
     unsigned access;
     int fd; /**< What backs the range, at `offset`; -1 if nothing does. It stays open while the range is registered. */
     size_t offset;
+    size_t kind; /**< An LMNGR_MEMORY_ value. */
 } lmngr_region;
 
 /** reg and dereg may run on several threads at once, lmngr's own among them. Without this flag they run one at a
@@ -44,6 +57,8 @@ typedef struct lmngr_region {
 #define LMNGR_NC_THREAD_SAFE 1U
 /** Registration pins no pages, so it is not charged to the pinned budget. */
 #define LMNGR_NC_NO_PIN 2U
+/** reg looks at a region's kind. Without this flag it sees only host memory, and lmngr refuses the rest for it. */
+#define LMNGR_NC_DEVICE_MEMORY 4U
 
 /** Zero means the default. The callbacks must not change the pool that calls them. */
 typedef struct lmngr_nc_ops {
@@ -54,9 +69,11 @@ typedef struct lmngr_nc_ops {
     void (*destroy)(void *arg);                                       /**< Optional; called by lmngr_nc_destroy(). */
     size_t max_reg_bytes;                                             /**< Larger ranges are split. */
     size_t flags;
+    /** Optional: the context's words for an error that reg or dereg gave, or NULL if it is a plain errno. */
+    const char *(*error_text)(void *arg, int error);
 } lmngr_nc_ops;
 
-/** Makes a context from callbacks; see also verbs.h, uring.h and shm.h. `ops` and its name are copied. */
+/** Makes a context from callbacks; see also verbs.h, fabric.h, uring.h and shm.h. `ops` and its name are copied. */
 LMNGR_API lmngr_status lmngr_nc_create(const lmngr_nc_ops *ops, void *arg, lmngr_nc **nc);
 
 /** @retval LMNGR_ERR_STATE A pool or cache has it, or had it when it lent something that has not come back. */

@@ -1,6 +1,11 @@
-target_sources(lmngr_objects PRIVATE nc.c absent.c shm.c shm_link.c shm_attach.c)
+target_sources(lmngr_objects PRIVATE nc.c absent.c share.c ../rcache/locate.c shm.c shm_link.c shm_attach.c)
 if(LMNGR_WITH_VERBS)
   target_sources(lmngr_objects PRIVATE verbs.c)
+endif()
+if(LMNGR_WITH_FABRIC)
+  # Only its headers: see fabric.c.
+  target_sources(lmngr_objects PRIVATE fabric.c)
+  target_include_directories(lmngr_objects SYSTEM PRIVATE ${FABRIC_INCLUDE_DIRS})
 endif()
 if(LMNGR_WITH_URING)
   target_sources(lmngr_objects PRIVATE uring.c)

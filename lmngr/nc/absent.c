@@ -1,5 +1,6 @@
 /* Stands in for contexts that the build leaves out, so that every build has the same symbols. */
 #include "lmngr/core/error.h"
+#include <lmngr/fabric.h>
 #include <lmngr/uring.h>
 #include <lmngr/verbs.h>
 
@@ -37,6 +38,30 @@ lmngr_status lmngr_block_keys(const lmngr_block *block, const lmngr_nc *nc, uint
 lmngr_status lmngr_block_describe(const lmngr_block *block, const lmngr_nc *nc, lmngr_block_desc *desc)
 {
     return ABSENT("LMNGR_WITH_VERBS");
+}
+#endif
+
+#if !LMNGR_WITH_FABRIC
+lmngr_status lmngr_nc_from_domain(struct fid_domain *domain, const struct fi_info *info,
+                                  const lmngr_fabric_params *params, lmngr_nc **nc)
+{
+    return ABSENT("LMNGR_WITH_FABRIC");
+}
+
+struct fid_domain *lmngr_nc_domain(const lmngr_nc *nc)
+{
+    return NULL;
+}
+
+lmngr_status lmngr_fabric_describe_block(const lmngr_block *block, const lmngr_nc *nc, lmngr_fabric_desc *desc)
+{
+    return ABSENT("LMNGR_WITH_FABRIC");
+}
+
+lmngr_status lmngr_fabric_describe_reg(const lmngr_reg *reg, const lmngr_nc *nc, const void *addr, size_t len,
+                                       lmngr_fabric_desc *desc)
+{
+    return ABSENT("LMNGR_WITH_FABRIC");
 }
 #endif
 

@@ -6,8 +6,11 @@
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/stat.h>
 
 #define ABANDONED (SIZE_MAX / 2 + 1)
+
+enum { WORDS_BYTES = 64 };
 
 lmngr_status lmngr_nc_create(const lmngr_nc_ops *ops, void *arg, lmngr_nc **nc)
 {
@@ -20,7 +23,7 @@ lmngr_status lmngr_nc_create(const lmngr_nc_ops *ops, void *arg, lmngr_nc **nc)
         return status;
     if (!ours.reg || !ours.dereg)
         return LMI_FAIL(LMNGR_ERR_ARG, "lmngr_nc_ops needs both reg and dereg");
-    if (ours.flags & ~(size_t)(LMNGR_NC_THREAD_SAFE | LMNGR_NC_NO_PIN))
+    if (ours.flags & ~(size_t)(LMNGR_NC_THREAD_SAFE | LMNGR_NC_NO_PIN | LMNGR_NC_DEVICE_MEMORY))
         return LMI_FAIL(LMNGR_ERR_ARG, "lmngr_nc_ops.flags is %#zx, which has bits that this release lacks",
                         ours.flags);
     const char *name = ours.name ? ours.name : "unnamed";
@@ -126,10 +129,41 @@ static void end_turn(lmngr_nc *nc)
         pthread_mutex_unlock(&nc->turn);
 }
 
+/* `room` holds the words for a plain errno. */
+static const char *words_for(const lmngr_nc *nc, int error, char room[static WORDS_BYTES])
+{
+    const char *own = nc->ops.error_text ? nc->ops.error_text(nc->arg, error) : NULL;
+    return own ? own : strerror_r(error, room, WORDS_BYTES);
+}
+
+static const char *kind_name(const lmngr_region *region)
+{
+    return region->kind == LMNGR_MEMORY_DMABUF ? "a dma-buf" : "device memory";
+}
+
+lmngr_status lmi_region_check_kind(const lmngr_region *region)
+{
+    if (region->kind > LMNGR_MEMORY_DMABUF)
+        return LMI_FAIL(LMNGR_ERR_ARG, "lmngr_region.kind is %zu, which is not an LMNGR_MEMORY_ value", region->kind);
+    if (region->kind != LMNGR_MEMORY_DMABUF)
+        return LMNGR_OK;
+    struct stat file;
+    if (fstat(region->fd, &file) != 0)
+        return LMI_FAIL(LMNGR_ERR_ARG, "the dma-buf's descriptor, %d, is not open", region->fd);
+    size_t size = (size_t)file.st_size; /* 0 before Linux 5.3 */
+    if (size != 0 && (region->offset > size || region->len > size - region->offset))
+        return LMI_FAIL(LMNGR_ERR_ARG, "dma-buf %d has %zu bytes, too few for %zu at offset %zu", region->fd, size,
+                        region->len, region->offset);
+    if (region->addr && ((uintptr_t)region->addr - region->offset) % lmi_page_size() != 0)
+        return LMI_FAIL(LMNGR_ERR_ARG, "the dma-buf's address, %p, must lie as far into a page as its offset, %zu",
+                        region->addr, region->offset);
+    return LMNGR_OK;
+}
+
 /* The kernel also counts pins that the budget never saw, such as the host MPI's. */
 static lmngr_status explain_refusal(const lmngr_nc *nc, const lmngr_region *region, int error)
 {
-    char advice[192] = "";
+    char advice[256] = "", room[WORDS_BYTES];
     size_t limit = (error == ENOMEM || error == EPERM) && lmi_nc_pinned_cost(nc, 1) ? lmi_lock_limit() : SIZE_MAX;
     if (limit != SIZE_MAX)
         snprintf(advice, sizeof advice,
@@ -138,9 +172,10 @@ static lmngr_status explain_refusal(const lmngr_nc *nc, const lmngr_region *regi
                  limit, lmi_budget_used());
     else if (error == EBADF && region->fd < 0)
         snprintf(advice, sizeof advice, "; it needs memory that a descriptor backs, such as a default pool's");
+    const char *words = words_for(nc, error, room);
     errno = error;
-    return LMI_FAIL(LMNGR_ERR_REGISTER, "context \"%s\" refused to register %zu bytes at %p: %m%s", nc->name,
-                    region->len, region->addr, advice);
+    return LMI_FAIL(LMNGR_ERR_REGISTER, "context \"%s\" refused to register %zu bytes at %p: %s%s", nc->name,
+                    region->len, region->addr, words, advice);
 }
 
 lmngr_status lmi_nc_register(lmngr_nc *nc, const lmngr_region *region, void **handle)
@@ -149,6 +184,13 @@ lmngr_status lmi_nc_register(lmngr_nc *nc, const lmngr_region *region, void **ha
         errno = EPERM;
         return LMI_FAIL(LMNGR_ERR_REGISTER, "context \"%s\" belongs to the parent process; make one after the fork",
                         nc->name);
+    }
+    if (region->kind != LMNGR_MEMORY_HOST && !(nc->ops.flags & LMNGR_NC_DEVICE_MEMORY)) {
+        errno = EOPNOTSUPP;
+        return LMI_FAIL(LMNGR_ERR_UNSUPPORTED,
+                        "context \"%s\" takes only host memory, and the %zu bytes at %p are %s; use another context, "
+                        "or stage through host memory",
+                        nc->name, region->len, region->addr, kind_name(region));
     }
     size_t cost = lmi_nc_pinned_cost(nc, region->len);
     lmngr_status status = lmi_budget_charge(cost);
@@ -178,8 +220,10 @@ lmngr_status lmi_nc_deregister(lmngr_nc *nc, void *handle, size_t len)
     if (error == 0) {
         lmi_budget_refund(lmi_nc_pinned_cost(nc, len));
     } else {
+        char room[WORDS_BYTES];
+        lmi_set_error("context \"%s\" refused to deregister %zu bytes: %s; they will not be used again", nc->name, len,
+                      words_for(nc, error, room));
         errno = error;
-        lmi_set_error("context \"%s\" refused to deregister %zu bytes: %m; they will not be used again", nc->name, len);
     }
     lmi_nc_drop(nc);
     return error == 0 ? LMNGR_OK : LMNGR_ERR_REGISTER;

@@ -7,6 +7,14 @@
 #include <pthread.h>
 #include <stdatomic.h>
 
+#define LMI_KNOWN_ACCESS (LMNGR_ACCESS_ALL | LMNGR_ACCESS_REMOTE_ATOMIC)
+#define LMI_REMOTE_ACCESS (LMNGR_ACCESS_REMOTE_READ | LMNGR_ACCESS_REMOTE_WRITE | LMNGR_ACCESS_REMOTE_ATOMIC)
+
+/* How a peer names the first byte of a registration. */
+struct lmi_remote {
+    uint64_t addr, key;
+};
+
 struct lmngr_nc {
     lmngr_nc_ops ops; /* max_reg_bytes is SIZE_MAX where there is no limit */
     void *arg;
@@ -16,6 +24,8 @@ struct lmngr_nc {
     atomic_uint turn_forks; /* lmi_fork_count() when `turn` was initialised */
     unsigned forks;         /* lmi_fork_count() when the context was made */
     bool kernel_owned;      /* its registrations live in a kernel object that a forked child shares with its parent */
+    /* Set by the contexts that have keys. False if a key does not fit. */
+    bool (*remote)(const void *arg, void *handle, uintptr_t start, struct lmi_remote *remote);
     /* Set by a holder that lets go lazily, for lmngr_nc_destroy() to call before it refuses. */
     void (*_Atomic settle)(void);
     char name[];
@@ -35,8 +45,12 @@ LMI_SHARED void lmi_nc_own_domain(lmngr_nc *nc);
 /* What registering `len` bytes takes from the pinned budget: 0 for a context that pins nothing. */
 size_t lmi_nc_pinned_cost(const lmngr_nc *nc, size_t len);
 
+/* Checks a caller's region: its kind and, for device memory, its descriptor and range. Touches no memory. */
+lmngr_status lmi_region_check_kind(const lmngr_region *region);
+
 /* Makes one registration of at most max_reg_bytes and charges the budget, one call at a time unless the context is
- * thread-safe. Gives the budget's error, or LMNGR_ERR_REGISTER with the context's own error in errno. */
+ * thread-safe. Gives the budget's error, LMNGR_ERR_UNSUPPORTED for device memory that the context cannot take, or
+ * LMNGR_ERR_REGISTER with the context's own error in errno. */
 lmngr_status lmi_nc_register(lmngr_nc *nc, const lmngr_region *region, void **handle);
 
 /* After LMNGR_ERR_REGISTER the bytes stay charged, and the caller must never reuse the range. */

@@ -1,4 +1,5 @@
 /* Adding and removing a pool's contexts while other threads use its blocks. */
+#include "lmngr/nc/place.h"
 #include "lmngr/pool/pool.h"
 #include <stdlib.h>
 
@@ -19,13 +20,33 @@ static inline struct lmi_binding *find_binding(const lmngr_pool *pool, const lmn
     return NULL;
 }
 
-void *lmngr_block_handle(const lmngr_block *block, const lmngr_nc *nc)
+static inline const struct lmi_share *region_of(const lmngr_block *block, const lmngr_nc *nc)
 {
     if (!block || !nc || block->state < LMI_FIRST_EPOCH)
         return NULL;
     size_t slot;
     const struct lmi_binding *binding = find_binding(block->pool, nc, &slot);
-    return binding ? *lmi_handle_slot(block->pool, binding, block->index) : NULL;
+    return binding ? *lmi_region_slot(block->pool, binding, block->index) : NULL;
+}
+
+void *lmngr_block_handle(const lmngr_block *block, const lmngr_nc *nc)
+{
+    const struct lmi_share *share = region_of(block, nc);
+    return share ? share->handle : NULL;
+}
+
+lmngr_status lmi_block_locate(const lmngr_block *block, const lmngr_nc *nc, struct lmi_place *place)
+{
+    if (!block || !nc)
+        return LMI_FAIL(LMNGR_ERR_ARG, "the block or the context is NULL");
+    /* Read first, so that a removed key never carries the generation that its removal began. */
+    uint64_t generation = block->pool->generation;
+    const struct lmi_share *share = region_of(block, nc);
+    if (!share)
+        return LMI_FAIL(LMNGR_ERR_NOT_FOUND, "block %u is not lent, or its pool lacks context \"%s\"", block->index,
+                        nc->name);
+    *place = (struct lmi_place){share->handle, share->range.start, share->range.end, share->region.access, generation};
+    return LMNGR_OK;
 }
 
 size_t lmi_pool_bindings(const lmngr_pool *pool, struct lmi_binding *bindings[LMNGR_MAX_CONTEXTS])
@@ -42,10 +63,10 @@ size_t lmi_pool_bindings(const lmngr_pool *pool, struct lmi_binding *bindings[LM
 lmngr_status lmi_binding_end(lmngr_pool *pool, struct lmi_binding *binding)
 {
     lmngr_status status = LMNGR_OK;
-    if (pool->ready && binding->handles)
+    if (pool->ready && binding->regions)
         status = lmi_regions_deregister(pool, binding, 0, lmi_chunk_count(&pool->shape));
     lmi_nc_drop(binding->nc);
-    free(binding->handles);
+    free(binding->regions);
     free(binding);
     return status;
 }
@@ -141,6 +162,8 @@ static lmngr_status remove_binding(lmngr_pool *pool, lmngr_nc *nc)
         return LMI_FAIL(LMNGR_ERR_NOT_FOUND, "context \"%s\" is not in the pool", nc->name);
     pool->bindings[slot] = NULL;
     pool->generation++;
+    if (pool->ready)
+        lmi_regions_withdraw(pool, binding, 0, lmi_chunk_count(&pool->shape));
     pthread_mutex_lock(&pool->lock);
     binding->epoch = ++pool->epoch;
     binding->end = pool->reach;

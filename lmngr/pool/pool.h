@@ -11,7 +11,7 @@
 #ifndef LMI_POOL_H
 #define LMI_POOL_H
 
-#include "lmngr/nc/nc.h"
+#include "lmngr/nc/share.h"
 #include "lmngr/pool/memory.h"
 
 enum { LMI_IDLE, LMI_STASHED, LMI_RETURNING, LMI_FIRST_EPOCH };
@@ -43,7 +43,7 @@ struct lmi_seat {
 /* One context's registrations. A chunk is cut into regions of `region_blocks`, and its last may be shorter. */
 struct lmi_binding {
     lmngr_nc *nc;
-    void **handles; /* for each region; NULL where it is not registered */
+    struct lmi_share **regions; /* for each region; NULL where it is not registered */
     uint32_t region_blocks, first_regions, chunk_regions;
     /* Once removed, it waits for the blocks in [cursor, end) that were lent before `epoch`. */
     uint64_t epoch;
@@ -173,15 +173,18 @@ lmngr_status lmi_pool_grow(lmngr_pool *pool, size_t growths);
 lmngr_status lmi_binding_lay_out(const lmngr_pool *pool, struct lmi_binding *binding);
 lmngr_status lmi_regions_register(lmngr_pool *pool, struct lmi_binding *const *bindings, size_t count, size_t from,
                                   size_t to);
+/* Stops caches from using them, and has caches let go of those that nobody holds. */
+void lmi_regions_withdraw(lmngr_pool *pool, struct lmi_binding *binding, size_t from, size_t to);
 /* Goes on after a failure, whose blocks it marks as spoiled. */
 lmngr_status lmi_regions_deregister(lmngr_pool *pool, struct lmi_binding *binding, size_t from, size_t to);
 
-static inline void **lmi_handle_slot(const lmngr_pool *pool, const struct lmi_binding *binding, size_t index)
+static inline struct lmi_share **lmi_region_slot(const lmngr_pool *pool, const struct lmi_binding *binding,
+                                                 size_t index)
 {
     size_t chunk = lmi_chunk_of(&pool->shape, index);
     size_t before = chunk == 0 ? 0 : binding->first_regions + (chunk - 1) * binding->chunk_regions;
     uint32_t place = (uint32_t)(index - lmi_chunk_start(&pool->shape, chunk));
-    return &binding->handles[before + (place < binding->region_blocks ? 0 : place / binding->region_blocks)];
+    return &binding->regions[before + (place < binding->region_blocks ? 0 : place / binding->region_blocks)];
 }
 
 /* contexts.c */

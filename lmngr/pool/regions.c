@@ -32,8 +32,8 @@ lmngr_status lmi_binding_lay_out(const lmngr_pool *pool, struct lmi_binding *bin
     binding->first_regions = (uint32_t)divide_up(shape->first, binding->region_blocks);
     binding->chunk_regions = (uint32_t)divide_up(shape->grow_by, binding->region_blocks);
     size_t regions = binding->first_regions + (lmi_chunk_count(shape) - 1) * binding->chunk_regions;
-    free(binding->handles);
-    if (!(binding->handles = calloc(regions, sizeof *binding->handles)))
+    free(binding->regions);
+    if (!(binding->regions = calloc(regions, sizeof(struct lmi_share *))))
         return LMI_FAIL(LMNGR_ERR_NOMEM, "no memory for %zu handles of context \"%s\"", regions, binding->nc->name);
     return LMNGR_OK;
 }
@@ -85,14 +85,24 @@ static void spoil(lmngr_pool *pool, const struct piece *piece)
     pool->register_failures++;
 }
 
+void lmi_regions_withdraw(lmngr_pool *pool, struct lmi_binding *binding, size_t from, size_t to)
+{
+    for (struct piece piece = before_chunk(pool, binding, from); next_piece(pool, &piece, to);) {
+        struct lmi_share *share = *lmi_region_slot(pool, binding, piece.start);
+        if (share)
+            lmi_share_withdraw(share);
+    }
+}
+
 lmngr_status lmi_regions_deregister(lmngr_pool *pool, struct lmi_binding *binding, size_t from, size_t to)
 {
+    lmi_regions_withdraw(pool, binding, from, to);
     lmngr_status status = LMNGR_OK;
     for (struct piece piece = before_chunk(pool, binding, from); next_piece(pool, &piece, to);) {
-        void **slot = lmi_handle_slot(pool, binding, piece.start);
+        struct lmi_share **slot = lmi_region_slot(pool, binding, piece.start);
         if (!*slot)
             continue;
-        if (lmi_nc_deregister(binding->nc, *slot, piece_len(pool, &piece)) == LMNGR_OK) {
+        if (lmi_share_drop(*slot) == LMNGR_OK) {
             pool->pinned_bytes -= piece_cost(pool, &piece);
         } else {
             spoil(pool, &piece);
@@ -126,8 +136,8 @@ static void register_piece(struct batch *batch, const struct piece *piece)
                            .access = pool->params.access,
                            .fd = memory->fd,
                            .offset = memory->fd < 0 ? 0 : memory->fd_offset + offset};
-    void **slot = lmi_handle_slot(pool, piece->binding, piece->start);
-    lmngr_status status = lmi_nc_register(piece->binding->nc, &region, slot), none = LMNGR_OK;
+    struct lmi_share **slot = lmi_region_slot(pool, piece->binding, piece->start);
+    lmngr_status status = lmi_share_register(piece->binding->nc, &region, slot), none = LMNGR_OK;
     if (status == LMNGR_OK)
         pool->pinned_bytes += piece_cost(pool, piece);
     else if (atomic_compare_exchange_strong(&batch->status, &none, status))
@@ -203,6 +213,9 @@ static lmngr_status register_all(lmngr_pool *pool, struct lmi_binding *const *bi
         return LMI_FAIL(LMNGR_ERR_NOMEM, "no memory to plan %zu registrations", batch.count);
     plan_batch(&batch, bindings, count, from, to);
     run_batch(&batch, most_threads);
+    for (const struct piece *piece = batch.pieces; batch.status == LMNGR_OK && piece < batch.pieces + batch.count;
+         piece++)
+        lmi_share_list(*lmi_region_slot(pool, piece->binding, piece->start), pool->watch, pool->generation);
     free(batch.pieces);
     if (batch.status == LMNGR_OK)
         return LMNGR_OK;
