@@ -48,8 +48,8 @@ LMI_SHARED uint64_t lmi_mpi_forwarded(void);
 /* Adds a line to the report, unless it is there already. */
 void dropin_report_note(const char *note);
 
-/* Both are collective over `world`, a private communicator whose collectives are the host's. The report is on if any
- * rank asks for it. `front_end` is "preload" or "component". `team` is the world's, or NULL. */
+/* Both are collective over `world`, a private communicator whose collectives are the host's. The report is on if rank
+ * 0 asks for it. `front_end` is "preload" or "component". `team` is the world's, or NULL. */
 void dropin_report_start(MPI_Comm world, const char *front_end);
 void dropin_report_finish(MPI_Comm world, lmcoll_team *team);
 

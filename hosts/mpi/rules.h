@@ -2,18 +2,11 @@
 #ifndef HOSTS_MPI_RULES_H
 #define HOSTS_MPI_RULES_H
 
-#include "hosts/mpi/functions.h"
-#include "lmngr/core/base.h"
+#include "hosts/mpi/rules_parse.h"
 #include <mpi.h>
 
-/* What happens to the calls that match no rule. */
-enum dropin_forwarding { DROPIN_FORWARD_AUTO, DROPIN_FORWARD_NONE, DROPIN_FORWARD_ALL };
-
 /* Only dropin_rules_start() writes it. */
-extern __attribute__((visibility("hidden"))) struct dropin_rules {
-    enum dropin_forwarding forwarding;
-    bool names[DROPIN_FUNCTIONS]; /* some rule names the function */
-} dropin_rules;
+extern __attribute__((visibility("hidden"))) struct dropin_rules dropin_rules;
 
 /* Reads LMNGR_FORWARD. Collective over `world`, a private communicator whose collectives are the host's. If a rank's
  * value is bad, or ranks differ, all fail with the same lmngr_last_error() and have DROPIN_FORWARD_ALL. */
