@@ -1,8 +1,10 @@
 #include "hosts/mpi/call.h"
 
+#include "hosts/mpi/short.h"
 #include "lmngr/core/options.h"
 #include <stdlib.h>
 
+_Thread_local bool dropin_calling_host;
 static size_t checking;
 
 void dropin_calls_start(void)
@@ -81,14 +83,22 @@ void dropin_view_close(const struct dropin_view *view)
         dropin_type_put(view->buffer->type, view->layout);
 }
 
+/* Open MPI calls the handler for a component. */
+static int raise_error(__attribute__((unused)) MPI_Comm handle, int error)
+{
+#ifndef DROPIN_COMPONENT
+    PMPI_Comm_call_errhandler(handle, error);
+#endif
+    return error;
+}
+
 int dropin_call_failed(MPI_Comm handle, lmngr_status status)
 {
     int error = status == LMNGR_ERR_NOMEM                                 ? MPI_ERR_NO_MEM
                 : status == LMNGR_ERR_ARG || status == LMNGR_ERR_MISMATCH ? MPI_ERR_ARG
                                                                           : MPI_ERR_OTHER;
     lmi_warn("%s", lmngr_last_error());
-    PMPI_Comm_call_errhandler(handle, error);
-    return error;
+    return raise_error(handle, error);
 }
 
 /* A program that handles errors itself expects silence, and the class tells it enough. */
@@ -101,13 +111,12 @@ static __attribute__((cold)) int refuse(const struct dropin_call *call, MPI_Comm
     ends_job |= handler == MPI_ERRORS_ABORT;
 #endif
     if (ends_job)
-        lmi_warn("%s: %s", dropin_collective_names[call->collective], lmngr_last_error());
+        lmi_warn("%s: %s", dropin_function_names[call->collective], lmngr_last_error());
     PMPI_Errhandler_free(&handler);
-    PMPI_Comm_call_errhandler(handle, error);
-    return error;
+    return raise_error(handle, error);
 }
 
-static bool is_reduction(lmcoll_collective collective)
+static bool is_reduction(int collective)
 {
     return collective == LMCOLL_REDUCE || collective == LMCOLL_ALLREDUCE || collective >= LMCOLL_REDUCE_SCATTER;
 }
@@ -121,26 +130,43 @@ static int dispatch(const struct dropin_call *call, struct dropin_comm *comm)
     return is_reduction(call->collective) ? dropin_reduce(call, comm) : dropin_move(call, comm);
 }
 
-static int forward(const struct dropin_call *call, enum dropin_reason reason)
+static __attribute__((noinline)) int run_short(const struct dropin_call *call)
 {
-    dropin_report_forwarded(dropin_collective_names[call->collective], reason);
-    return DROPIN_FORWARD;
+    return dropin_short_run(call);
 }
 
-int dropin_call_run(const struct dropin_call *call, MPI_Comm handle)
+static __attribute__((noinline)) int run_in_general(struct dropin_call *call)
 {
     struct dropin_comm *comm;
-    int result = dropin_comm_find(handle, &comm);
+    int result = dropin_comm_find(call, &comm);
     if (result != MPI_SUCCESS)
-        return result;
+        return result == DROPIN_FORWARD ? result : refuse(call, call->comm, result);
     if (!comm->team && !comm->world_ranks)
-        return forward(call, comm->reason);
+        return dropin_forward(call, comm->reason);
+    if (call->collective > LMCOLL_EXSCAN)
+        return dropin_forward(call, call->collective == DROPIN_ALLTOALLW ? DROPIN_TYPE_PER_RANK : DROPIN_NEIGHBOURHOOD);
     if (is_reduction(call->collective) && dropin_reduction_is_undefined(call))
-        return forward(call, DROPIN_UNDEFINED_REDUCTION);
+        return dropin_forward(call, DROPIN_UNDEFINED_REDUCTION);
     if ((result = dispatch(call, comm)) == DROPIN_FORWARD)
-        return forward(call, comm->reason);
-    comm->handled[call->collective]++;
+        return dropin_forward(call, comm->reason);
     if (LMI_LIKELY(result == MPI_SUCCESS))
         return MPI_SUCCESS;
-    return result < 0 ? dropin_call_failed(handle, (lmngr_status)result) : refuse(call, handle, result);
+    return result < 0 ? dropin_call_failed(call->comm, (lmngr_status)result) : refuse(call, call->comm, result);
+}
+
+int dropin_call_run(struct dropin_call *call)
+{
+    /* With the report on, a front end leaves the short path to us. */
+    int result = dropin_report_is_on && !dropin_calling_host ? run_short(call) : DROPIN_NOT_SHORT;
+    return result == DROPIN_NOT_SHORT ? run_in_general(call) : result;
+}
+
+void dropin_call_count(const struct dropin_call *call, uint64_t began)
+{
+    if (call->reason == DROPIN_OWN_CALL)
+        return;
+    if (call->reason != DROPIN_HANDLED)
+        dropin_report_count_forwarded();
+    if (began)
+        dropin_report_end(began, call->collective + call->form, call->bytes, call->reason);
 }

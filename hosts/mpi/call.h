@@ -1,29 +1,28 @@
-/* One collective call in its general form, for whatever the short paths in collectives.c leave. */
+/* One collective call in its general form, for whatever the short paths in short.h leave. */
 #ifndef HOSTS_MPI_CALL_H
 #define HOSTS_MPI_CALL_H
 
 #include "hosts/mpi/comm.h"
 #include "hosts/mpi/datatype.h"
-#include <limits.h>
 
-/* Neither an MPI error code nor an lmngr_status: the call is to be handed to the host. */
-enum { DROPIN_FORWARD = INT_MIN };
+/* Set while this thread calls the host's collectives for lmngr itself. */
+extern _Thread_local bool dropin_calling_host;
 
-/* A buffer as the program describes it: blocks of `count` elements, or else of counts[i] at displs[i]. */
-struct dropin_buffer {
-    const void *address;
-    MPI_Datatype type;
-    MPI_Count count;
-    const void *counts, *displs;
-};
+static inline int dropin_forward(struct dropin_call *call, enum dropin_reason reason)
+{
+    call->reason = reason;
+    return DROPIN_FORWARD;
+}
 
-struct dropin_call {
-    lmcoll_collective collective;
-    bool large; /* the arrays hold MPI_Count and MPI_Aint, not int */
-    int root;
-    MPI_Op op;
-    struct dropin_buffer send, recv;
-};
+static inline MPI_Count dropin_count_at(const void *counts, bool large, int index)
+{
+    return large ? ((const MPI_Count *)counts)[index] : ((const int *)counts)[index];
+}
+
+static inline MPI_Aint dropin_displ_at(const void *displs, bool large, int index)
+{
+    return large ? ((const MPI_Aint *)displs)[index] : ((const int *)displs)[index];
+}
 
 /* How a buffer is divided. */
 enum dropin_blocks {
@@ -44,9 +43,6 @@ struct dropin_view {
     size_t element_size;
     size_t longest; /* elements in a block */
 };
-
-/* Runs the call and counts it. Gives DROPIN_FORWARD, or an MPI error code that has been through the error handler. */
-int dropin_call_run(const struct dropin_call *call, MPI_Comm handle);
 
 /* Hands a failure of the native layer to the communicator's error handler, and gives its class. */
 __attribute__((cold)) int dropin_call_failed(MPI_Comm handle, lmngr_status status);

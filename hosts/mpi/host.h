@@ -1,4 +1,4 @@
-/* The host MPI: standing in for its functions, and reaching those that we hide. */
+/* The host MPI. */
 #ifndef HOSTS_MPI_HOST_H
 #define HOSTS_MPI_HOST_H
 
@@ -13,12 +13,13 @@
 #define DROPIN_HOST_HAS_SESSIONS 0
 #endif
 
-/* Follows the body of PMPI_name. Fortran bindings and profilers call that name, and programs call MPI_name. */
-#define DROPIN_EXPORT(name) DROPIN_EXPORT_EXPANDED(name)
-#define DROPIN_EXPORT_EXPANDED(name) LMI_SHARED __typeof__(PMPI_##name) MPI_##name __attribute__((alias("PMPI_" #name)))
-
-/* The host's own PMPI_name. Functions that are not in symbols.def can be called directly. */
+/* The host's own PMPI_name, for a function that the preload may hide: any that communicates, completes a request or
+ * frees a handle. */
 #define DROPIN_HOST(name) DROPIN_HOST_EXPANDED(name)
+
+#ifdef DROPIN_COMPONENT
+#define DROPIN_HOST_EXPANDED(name) PMPI_##name
+#else
 #define DROPIN_HOST_EXPANDED(name) ((__typeof__(&PMPI_##name))DROPIN_HOST_SYMBOL("PMPI_" #name))
 #define DROPIN_HOST_SYMBOL(symbol)                                                                                     \
     __extension__({                                                                                                    \
@@ -27,10 +28,9 @@
         address ? address : dropin_host_find(symbol, &known);                                                          \
     })
 
+/* The preload provides it. */
 void *dropin_host_find(const char *symbol, void *_Atomic *known);
-
-/* Whether the host takes GPU buffers and a GPU runtime is loaded. */
-bool dropin_host_may_see_gpu_memory(void);
+#endif
 
 /* Handles are pointers in Open MPI and integers in MPICH. The result has `bits` bits. */
 static inline size_t dropin_handle_hash(uintptr_t handle, unsigned bits)

@@ -231,7 +231,7 @@ static int move_windows(struct move *move)
 
 int dropin_move(const struct dropin_call *call, struct dropin_comm *comm)
 {
-    struct move move = {.comm = comm, .native = call->collective, .root = call->root};
+    struct move move = {.comm = comm, .native = (lmcoll_collective)call->collective, .root = call->root};
     int result = open_streams(&move, call);
     if (result == MPI_SUCCESS)
         result = dropin_comm_join(comm) ? move_windows(&move) : DROPIN_FORWARD;

@@ -1,5 +1,7 @@
 #include "hosts/mpi/network.h"
 
+#include "hosts/mpi/call.h"
+
 static struct {
     MPI_Comm comm;
     int rank;
@@ -20,7 +22,7 @@ int dropin_network_open(void)
     PMPI_Comm_get_attr(MPI_COMM_WORLD, MPI_TAG_UB, &largest_tag, &found);
     network.idle_tag = found ? *largest_tag : 32767;
     PMPI_Comm_rank(MPI_COMM_WORLD, &network.rank);
-    int code = PMPI_Comm_dup(MPI_COMM_WORLD, &network.comm);
+    int code = DROPIN_HOST(Comm_dup)(MPI_COMM_WORLD, &network.comm);
     if (code != MPI_SUCCESS) {
         host_failed("MPI_Comm_dup", code);
         return code;
@@ -43,7 +45,7 @@ void dropin_network_progress(void *unused)
 {
     (void)unused;
     int found;
-    PMPI_Iprobe(network.rank, network.idle_tag, network.comm, &found, MPI_STATUS_IGNORE);
+    DROPIN_HOST(Iprobe)(network.rank, network.idle_tag, network.comm, &found, MPI_STATUS_IGNORE);
 }
 
 /* The host's handle itself serves as the request, so a message allocates nothing here. */
@@ -59,8 +61,8 @@ static lmngr_status p2p_send(void *arg, int peer, int tag, const void *data, siz
 {
     (void)arg;
     MPI_Request handle;
-    int code = flags & LMCOLL_SEND_SYNCHRONOUS ? PMPI_Issend(data, (int)len, MPI_BYTE, peer, tag, network.comm, &handle)
-                                               : PMPI_Isend(data, (int)len, MPI_BYTE, peer, tag, network.comm, &handle);
+    int code = flags & LMCOLL_SEND_SYNCHRONOUS ? DROPIN_HOST(Issend)(data, (int)len, MPI_BYTE, peer, tag, network.comm, &handle)
+                                               : DROPIN_HOST(Isend)(data, (int)len, MPI_BYTE, peer, tag, network.comm, &handle);
     return started("MPI_Isend", code, &handle, request);
 }
 
@@ -68,7 +70,7 @@ static lmngr_status p2p_recv(void *arg, int peer, int tag, void *data, size_t le
 {
     (void)arg;
     MPI_Request handle;
-    int code = PMPI_Irecv(data, (int)len, MPI_BYTE, peer, tag, network.comm, &handle);
+    int code = DROPIN_HOST(Irecv)(data, (int)len, MPI_BYTE, peer, tag, network.comm, &handle);
     return started("MPI_Irecv", code, &handle, request);
 }
 
@@ -76,7 +78,7 @@ static lmngr_status p2p_test(void *arg, void *request)
 {
     (void)arg;
     MPI_Request handle = (MPI_Request)(uintptr_t)request;
-    int done, code = PMPI_Test(&handle, &done, MPI_STATUS_IGNORE);
+    int done, code = DROPIN_HOST(Test)(&handle, &done, MPI_STATUS_IGNORE);
     if (LMI_UNLIKELY(code != MPI_SUCCESS))
         return host_failed("MPI_Test", code);
     return done ? LMNGR_OK : LMNGR_PENDING;
@@ -86,8 +88,8 @@ static void p2p_cancel(void *arg, void *request)
 {
     (void)arg;
     MPI_Request handle = (MPI_Request)(uintptr_t)request;
-    PMPI_Cancel(&handle);
-    PMPI_Request_free(&handle);
+    DROPIN_HOST(Cancel)(&handle);
+    DROPIN_HOST(Request_free)(&handle);
 }
 
 lmcoll_p2p dropin_network_p2p(void)
@@ -103,7 +105,10 @@ lmcoll_p2p dropin_network_p2p(void)
 static lmngr_status allgather_start(void *comm, const void *send, void *recv, size_t len, void **request)
 {
     (void)request;
+    bool nested = dropin_calling_host;
+    dropin_calling_host = true;
     int code = DROPIN_HOST(Allgather)(send, (int)len, MPI_BYTE, recv, (int)len, MPI_BYTE, *(MPI_Comm *)comm);
+    dropin_calling_host = nested;
     return code == MPI_SUCCESS ? LMNGR_OK : host_failed("MPI_Allgather", code);
 }
 

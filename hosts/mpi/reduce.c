@@ -195,7 +195,7 @@ static int check_handles(const struct dropin_call *call)
 /* `output` has the receive buffer, and is given this rank's count. */
 static int open_views(struct reduction *reduction, const struct dropin_call *call, struct dropin_buffer *output)
 {
-    lmcoll_collective collective = call->collective;
+    lmcoll_collective collective = (lmcoll_collective)call->collective;
     int rank = reduction->comm->rank;
     bool has_recv = collective != LMCOLL_REDUCE || rank == call->root;
     bool aliased = has_recv && call->send.address == call->recv.address && call->send.address;
@@ -219,7 +219,7 @@ static int open_views(struct reduction *reduction, const struct dropin_call *cal
 int dropin_reduce(const struct dropin_call *call, struct dropin_comm *comm)
 {
     struct reduction reduction = {
-        .comm = comm, .args = {.struct_size = sizeof(lmcoll_args), .collective = call->collective, .root = call->root}};
+        .comm = comm, .args = {.struct_size = sizeof(lmcoll_args), .collective = (lmcoll_collective)call->collective, .root = call->root}};
     struct dropin_buffer output = call->recv;
     const struct dropin_op *op = dropin_op_find(call->op);
     int result = check_handles(call);

@@ -1,7 +1,7 @@
 /* The library that lmngr-run preloads. Which MPI a script or an interpreter will load cannot be known before it does,
  * so this stands in for the MPI functions and loads the right drop-in at the first call. It needs only libc, and so
  * costs next to nothing in the processes that never call MPI. */
-#include "hosts/mpi/words.h"
+#include "hosts/pmpi/words.h"
 #include "tools/run/builds.h"
 #include <dlfcn.h>
 #include <limits.h>
@@ -99,7 +99,7 @@ static void *resolve(const char *symbol)
 #define HOSTS_X(name, arity, reason) STAND_IN(MPIX_##name, arity) STAND_IN(PMPIX_##name, arity)
 #define MPI4(symbols) symbols
 #define LARGE(symbols) symbols
-#include "hosts/mpi/symbols.def"
+#include "hosts/pmpi/symbols.def"
 
 /* A library that is loaded late comes after libc, so liblmngr's own wrapper (lmngr/rcache/shmat.h) would be missed. */
 LMI_SHARED void *shmat(int shmid, const void *shmaddr, int shmflg)

@@ -1,6 +1,6 @@
-#include "hosts/mpi/memory.h"
+#include "hosts/pmpi/memory.h"
 
-#include "hosts/mpi/host.h"
+#include "hosts/pmpi/export.h"
 #include "lmngr/rcache/shmat.h"
 #include <lmngr/mpool.h>
 #include <pthread.h>

@@ -1,7 +1,7 @@
 /* Passing on a call without knowing its types. Every argument of an MPI function is a pointer or an integer, and on
  * 64-bit Linux each travels in one register or one stack word. */
-#ifndef HOSTS_MPI_WORDS_H
-#define HOSTS_MPI_WORDS_H
+#ifndef HOSTS_PMPI_WORDS_H
+#define HOSTS_PMPI_WORDS_H
 
 #include <stdint.h>
 

@@ -10,6 +10,7 @@ function(lmngr_host_soname mpi result)
   message(FATAL_ERROR "${mpi} has no shared libmpi; install one, or configure with -DLMNGR_WITH_MPI=OFF")
 endfunction()
 
+include(../mpi/semantics.cmake)
 add_compile_options(-fno-plt)
 foreach(mpi ${LMNGR_MPIS})
   set(drop_in lmngr-mpi-${mpi})
@@ -19,8 +20,7 @@ foreach(mpi ${LMNGR_MPIS})
   target_compile_definitions(${drop_in}_large PRIVATE DROPIN_LARGE=1)
   target_link_libraries(${drop_in}_large PRIVATE lmngr_host_${mpi})
 
-  add_library(${drop_in} SHARED call.c collectives.c comm.c datatype.c decode.c forward.c host.c init.c layout.c
-                                memory.c move.c network.c predefined.c reduce.c report.c userop.c)
+  add_library(${drop_in} SHARED collectives.c comm.c forward.c host.c init.c memory.c ${DROPIN_SOURCES})
   target_compile_definitions(${drop_in} PRIVATE DROPIN_LARGE=0 DROPIN_HOST_SONAME="${soname}")
   target_link_libraries(${drop_in} PRIVATE ${drop_in}_large lmcoll lmngr_host_${mpi} Threads::Threads ${CMAKE_DL_LIBS})
   set_target_properties(${drop_in} PROPERTIES VERSION ${PROJECT_VERSION} SOVERSION 0 HOST_SONAME ${soname})

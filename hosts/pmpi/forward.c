@@ -1,13 +1,21 @@
 /* The collectives that always go to the host. They are here only to be counted. */
-#include "hosts/mpi/host.h"
-#include "hosts/mpi/report.h"
-#include "hosts/mpi/words.h"
+#include "hosts/mpi/front.h"
+#include "hosts/pmpi/words.h"
 
-#define FORWARD(prefix, name, arity, reason)                                                                           \
+static void count(int function)
+{
+    int form = function - function % DROPIN_COLLECTIVES;
+    struct dropin_call call = {.collective = function - form,
+                               .form = form,
+                               .reason = form == DROPIN_FORM_POSTED ? DROPIN_NON_BLOCKING : DROPIN_PERSISTENT};
+    dropin_call_count(&call, dropin_report_begin());
+}
+
+#define FORWARD(prefix, name, arity, function)                                                                           \
     LMI_SHARED int dropin_pmpi_##prefix##name(DROPIN_WORDS(arity, uintptr_t)) __asm__("P" #prefix #name);              \
     int dropin_pmpi_##prefix##name(DROPIN_WORDS(arity, uintptr_t))                                                     \
     {                                                                                                                  \
-        dropin_report_forwarded(#name, DROPIN_##reason);                                                               \
+        count(function);                                                               \
         return ((__typeof__(&dropin_pmpi_##prefix##name))DROPIN_HOST_SYMBOL("P" #prefix #name))(                       \
             DROPIN_WORDS(arity, ));                                                                                    \
     }                                                                                                                  \
@@ -15,7 +23,7 @@
         __attribute__((alias("P" #prefix #name)));
 
 #define OURS(name, arity)
-#define HOSTS(name, arity, reason) FORWARD(MPI_, name, arity, reason)
+#define HOSTS(name, arity, function) FORWARD(MPI_, name, arity, function)
 
 #if MPI_VERSION >= 4
 #define LARGE(symbols) symbols
@@ -33,9 +41,9 @@
 #include <mpi-ext.h>
 #endif
 #ifdef OMPI_HAVE_MPI_EXT_PCOLLREQ
-#define HOSTS_X(name, arity, reason) FORWARD(MPIX_, name, arity, reason)
+#define HOSTS_X(name, arity, function) FORWARD(MPIX_, name, arity, function)
 #else
-#define HOSTS_X(name, arity, reason)
+#define HOSTS_X(name, arity, function)
 #endif
 
-#include "hosts/mpi/symbols.def"
+#include "hosts/pmpi/symbols.def"

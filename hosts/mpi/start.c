@@ -1,12 +1,14 @@
-/* Starting with MPI_Init and stopping with MPI_Finalize. */
+/* Making the world's team, and ending it. */
 #include "hosts/mpi/call.h"
-#include "hosts/mpi/memory.h"
+#include "hosts/mpi/gpu.h"
 #include "hosts/mpi/network.h"
+#include "hosts/mpi/rules.h"
 #include "lmngr/core/budget.h"
 #include "lmngr/core/options.h"
 #include <stdio.h>
 
 static bool network_is_open;
+static lmcoll_team *world_team;
 
 static bool wants_gpu_forwarding(void)
 {
@@ -27,9 +29,10 @@ static bool on_any_rank(bool here)
 /* Sets *team, or else gives the reason and leaves the details in lmngr_last_error(). All ranks fare alike. */
 static enum dropin_reason make_world_team(int rank, int size, lmcoll_team **team)
 {
-    network_is_open = dropin_network_open() == MPI_SUCCESS;
-    if (!network_is_open)
+    if (dropin_rules_start(dropin_network_comm()) != LMNGR_OK)
         return DROPIN_START_FAILED;
+    if (dropin_rules.forwarding == DROPIN_FORWARD_ALL)
+        return DROPIN_TURNED_OFF;
     if (on_any_rank(wants_gpu_forwarding()))
         return LMI_FAIL(DROPIN_GPU, "this MPI takes GPU buffers and a GPU runtime is loaded; set LMNGR_GPU=ignore if "
                                     "every collective's buffers are in host memory");
@@ -55,57 +58,51 @@ static void explain_forwarding(void)
     dropin_report_note(line);
 }
 
-static int stop(MPI_Comm comm, int key, void *value, void *unused)
+bool dropin_start(const char *front_end)
 {
-    (void)comm, (void)key, (void)value, (void)unused;
+    int rank, size;
+    PMPI_Comm_rank(MPI_COMM_WORLD, &rank);
+    PMPI_Comm_size(MPI_COMM_WORLD, &size);
+    dropin_calling_host = true;
+    enum dropin_reason reason = DROPIN_START_FAILED;
+    network_is_open = dropin_network_open() == MPI_SUCCESS;
+    if (network_is_open) {
+        dropin_report_start(dropin_network_comm(), front_end);
+        reason = make_world_team(rank, size, &world_team);
+    }
+    if (!world_team && reason != DROPIN_TURNED_OFF && rank == 0)
+        explain_forwarding();
+    dropin_types_start();
+    dropin_calls_start();
+    dropin_comms_start(world_team, reason);
+    dropin_calling_host = false;
+    return world_team;
+}
+
+void dropin_stop(void)
+{
+    dropin_calling_host = true;
+    if (network_is_open)
+        dropin_report_finish(dropin_network_comm(), world_team);
     dropin_comms_stop();
     dropin_types_stop();
     if (network_is_open)
         dropin_network_close();
+    dropin_calling_host = false;
+}
+
+static int stop(MPI_Comm comm, int key, void *value, void *unused)
+{
+    (void)comm, (void)key, (void)value, (void)unused;
+    dropin_stop();
     return MPI_SUCCESS;
 }
 
-/* MPI_Finalize begins by deleting MPI_COMM_SELF's attributes, the oldest last. So stop() runs after the program's own
- * callbacks, which may call collectives, and while the host still works. */
-static void stop_at_finalize(void)
+/* MPI_Finalize begins by deleting MPI_COMM_SELF's attributes, the oldest last. */
+void dropin_stop_at_finalize(void)
 {
     int key;
     PMPI_Comm_create_keyval(MPI_COMM_NULL_COPY_FN, stop, &key, NULL);
     PMPI_Comm_set_attr(MPI_COMM_SELF, key, NULL);
     PMPI_Comm_free_keyval(&key);
 }
-
-static int start_after(int host_code)
-{
-    /* A host's MPI_Init may call its MPI_Init_thread through us. */
-    static bool started;
-    if (host_code != MPI_SUCCESS || started)
-        return host_code;
-    started = true;
-    int rank, size;
-    PMPI_Comm_rank(MPI_COMM_WORLD, &rank);
-    PMPI_Comm_size(MPI_COMM_WORLD, &size);
-    lmcoll_team *team = NULL;
-    enum dropin_reason reason = make_world_team(rank, size, &team);
-    if (!team && rank == 0)
-        explain_forwarding();
-    dropin_types_start();
-    dropin_calls_start();
-    if (team)
-        dropin_memory_start();
-    dropin_comms_start(team, reason);
-    stop_at_finalize();
-    return MPI_SUCCESS;
-}
-
-LMI_SHARED int PMPI_Init(int *argc, char ***argv)
-{
-    return start_after(DROPIN_HOST(Init)(argc, argv));
-}
-DROPIN_EXPORT(Init);
-
-LMI_SHARED int PMPI_Init_thread(int *argc, char ***argv, int required, int *provided)
-{
-    return start_after(DROPIN_HOST(Init_thread)(argc, argv, required, provided));
-}
-DROPIN_EXPORT(Init_thread);

@@ -1,0 +1,32 @@
+/* The body of a front end's function for a row of collectives.def. `fields` initialise a struct dropin_call, and
+ * `host_call` is evaluated only if the call is forwarded. */
+#ifndef HOSTS_MPI_ENTRY_H
+#define HOSTS_MPI_ENTRY_H
+
+#include "hosts/mpi/short.h"
+
+/* Takes the parentheses off a row's parameters or arguments. */
+#define DROPIN_LIST(...) __VA_ARGS__
+
+/* `ours` is an expression that may use the struct dropin_call `call`, and gives a result as front.h says. */
+#define DROPIN_OR_HOST(ours, host_call, ...)                                                                           \
+    __extension__({                                                                                                    \
+        uint64_t began = dropin_report_begin();                                                                        \
+        struct dropin_call call = {__VA_ARGS__};                                                                       \
+        int result = (ours);                                                                                           \
+        if (result == DROPIN_FORWARD)                                                                                  \
+            result = (host_call);                                                                                      \
+        if (began || call.reason != DROPIN_HANDLED)                                                                    \
+            dropin_call_count(&call, began);                                                                           \
+        result;                                                                                                        \
+    })
+
+/* The fields are spelt twice, so that those of the short path stay in registers. */
+#define DROPIN_BLOCKING(host_call, ...)                                                                                \
+    __extension__({                                                                                                    \
+        int code = LMI_LIKELY(!dropin_report_is_on) ? dropin_short_run(&(const struct dropin_call){__VA_ARGS__})       \
+                                                    : DROPIN_NOT_SHORT;                                                \
+        LMI_LIKELY(code != DROPIN_NOT_SHORT) ? code : DROPIN_OR_HOST(dropin_call_run(&call), host_call, __VA_ARGS__);  \
+    })
+
+#endif

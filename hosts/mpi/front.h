@@ -1,0 +1,108 @@
+/* The seam between MPI's semantics and a front end: the preload (hosts/pmpi), or Open MPI's component (hosts/openmpi),
+ * which compiles this folder with DROPIN_COMPONENT. collectives.def describes each function's arguments, and entry.h
+ * makes its body.
+ *
+ * A result is DROPIN_FORWARD or an MPI error code. In the preload the code has been through the communicator's error
+ * handler; Open MPI does that for a component. */
+#ifndef HOSTS_MPI_FRONT_H
+#define HOSTS_MPI_FRONT_H
+
+#include "hosts/mpi/host.h"
+#include "hosts/mpi/report.h"
+#include <limits.h>
+
+/* Neither an MPI error code nor an lmngr_status: the call is to be handed to the host, as it is on all ranks. */
+enum { DROPIN_FORWARD = INT_MIN };
+
+/* A buffer as the program describes it: blocks of `count` elements, or else of counts[i] at displs[i]. In the w-forms
+ * block i is of types[i], and displacements are in bytes. */
+struct dropin_buffer {
+    const void *address;
+    MPI_Datatype type;
+    MPI_Count count;
+    const void *counts, *displs;
+    const MPI_Datatype *types;
+};
+
+struct dropin_call {
+    int collective, form; /* as in functions.h */
+    bool large;           /* the arrays hold MPI_Count and MPI_Aint, not int */
+    int root;
+    MPI_Op op;
+    MPI_Comm comm;
+    struct dropin_buffer send, recv;
+    /* Set for the report. */
+    enum dropin_reason reason;
+    size_t bytes;
+};
+
+/* ---- Starting and stopping ---- */
+
+/* Collective over the world, once the host can communicate. `front_end` is its name in the report. Gives false if
+ * every call will be forwarded. */
+bool dropin_start(const char *front_end);
+
+/* Collective over the world, while the host still works. Later calls are forwarded. */
+void dropin_stop(void);
+
+/* Has MPI_Finalize call dropin_stop(), after the callbacks that the program attaches to MPI_COMM_SELF from now on. */
+void dropin_stop_at_finalize(void);
+
+/* ---- Calls ---- */
+
+/* Runs a blocking call. Calls that the semantics make to the host for themselves may come back here or to
+ * dropin_request_create(): they are forwarded with the reason DROPIN_OWN_CALL. */
+int dropin_call_run(struct dropin_call *call);
+
+/* Counts a call whose `reason` and `bytes` have been set. `began` is from dropin_report_begin(). */
+void dropin_call_count(const struct dropin_call *call, uint64_t began);
+
+/* ---- Non-blocking and persistent calls ---- */
+
+struct dropin_request;
+
+/* `error` is an MPI error class that has been through no handler. It is called with no lock held, on whichever thread
+ * moved the request: perhaps inside dropin_request_start(), or on the progress thread. It must not wait. */
+typedef void dropin_done_fn(void *arg, int error);
+
+/* Checks and prepares a call of DROPIN_FORM_POSTED or DROPIN_FORM_PERSISTENT without waiting for any rank. From then
+ * on the program may free the communicator, the types and the operation. */
+int dropin_request_create(struct dropin_call *call, struct dropin_request **request);
+
+/* done() is called once for each start. A posted request is started once, straight after it is made, and frees
+ * itself. Ranks may start persistent ones in different orders. */
+void dropin_request_start(struct dropin_request *request, dropin_done_fn *done, void *arg);
+
+/* Frees a request that is persistent and not in flight, or that was never started. */
+void dropin_request_free(struct dropin_request *request);
+
+/* How many requests are in flight, and teams being made. Other ranks may be waiting for them, so while there are any
+ * the front end calls dropin_progress() from inside every MPI call that waits or polls. */
+extern __attribute__((visibility("hidden"))) atomic_size_t dropin_in_flight;
+
+/* Gives how many things moved. Any thread may call it, also from inside a call that the semantics made to the host. */
+int dropin_progress(void);
+
+/* For the preload's MPI_Op_free: true if a call still uses the operation, and will free it when it ends. */
+bool dropin_op_defer_free(MPI_Op op);
+
+/* ---- Communicators ---- */
+
+struct dropin_comm;
+
+/* Ends a record from dropin_front_attach(), before the host can give the handle to another communicator. */
+void dropin_comm_release(struct dropin_comm *record);
+
+/* ---- What a front end provides ---- */
+
+/* Sets *record to what was attached to the communicator, or NULL, and gives DROPIN_HANDLED; or gives a reason to
+ * forward this call. Neither is asked about MPI_COMM_WORLD, MPI_COMM_SELF or MPI_COMM_NULL. */
+enum dropin_reason dropin_front_recall(MPI_Comm handle, struct dropin_comm **record);
+
+/* False if there is no memory. */
+bool dropin_front_attach(MPI_Comm handle, struct dropin_comm *record);
+
+/* Called whenever dropin_in_flight has left 0, from the MPI call that started the work. */
+void dropin_front_wake(void);
+
+#endif

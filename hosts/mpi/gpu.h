@@ -1,0 +1,9 @@
+/* Whether a collective's buffers may be in GPU memory. */
+#ifndef HOSTS_MPI_GPU_H
+#define HOSTS_MPI_GPU_H
+
+#include <stdbool.h>
+
+bool dropin_host_may_see_gpu_memory(void);
+
+#endif
