@@ -8,6 +8,7 @@
 struct dropin_comm *_Atomic dropin_comm_cache[1 << DROPIN_COMM_CACHE_BITS];
 
 static struct dropin_comm world, self = {.next = &world};
+static enum dropin_reason reason_for_no_world = DROPIN_NO_WORLD;
 
 static struct {
     enum { NOT_STARTED, RUNNING, STOPPED } _Atomic phase;
@@ -148,7 +149,7 @@ int dropin_comm_find(struct dropin_call *call, struct dropin_comm **comm)
     if ((*comm = dropin_comm_cached(handle)))
         return MPI_SUCCESS;
     if (comms.phase != RUNNING)
-        return dropin_forward(call, DROPIN_NO_WORLD);
+        return dropin_forward(call, reason_for_no_world);
     if (!world.team)
         return dropin_forward(call, world.reason);
     if (handle == MPI_COMM_NULL || !handle)
@@ -186,4 +187,9 @@ void dropin_comms_stop(void)
     for (struct dropin_comm *comm = comms.all; comm; comm = comm->next)
         drop_team(comm);
     PMPI_Group_free(&comms.world_group);
+}
+
+void dropin_stand_aside(void)
+{
+    reason_for_no_world = DROPIN_START_FAILED;
 }

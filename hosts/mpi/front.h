@@ -42,6 +42,9 @@ struct dropin_call {
  * every call will be forwarded. */
 bool dropin_start(const char *front_end);
 
+/* In place of starting and stopping: every call is forwarded, because lmngr could not start. It involves no other rank. */
+void dropin_stand_aside(void);
+
 /* Collective over the world, while the host still works. Later calls are forwarded. */
 void dropin_stop(void);
 
@@ -82,6 +85,10 @@ extern __attribute__((visibility("hidden"))) atomic_size_t dropin_in_flight;
 
 /* Gives how many things moved. Any thread may call it, also from inside a call that the semantics made to the host. */
 int dropin_progress(void);
+
+/* The same for a thread that may not call the host. It runs users' operations, but leaves alone teams that are being
+ * made, and does nothing in a job whose nodes talk through the host's messages. */
+int dropin_progress_without_host(void);
 
 /* For the preload's MPI_Op_free: true if a call still uses the operation, and will free it when it ends. */
 bool dropin_op_defer_free(MPI_Op op);

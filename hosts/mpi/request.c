@@ -31,3 +31,8 @@ bool dropin_op_defer_free(MPI_Op op)
     (void)op;
     return false;
 }
+
+int dropin_progress_without_host(void)
+{
+    return 0;
+}
