@@ -1,5 +1,6 @@
 #include "hosts/mpi/comm.h"
 
+#include "hosts/mpi/call.h"
 #include "hosts/mpi/network.h"
 #include <pthread.h>
 #include <stdlib.h>

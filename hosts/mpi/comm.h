@@ -10,9 +10,9 @@ struct dropin_comm {
     _Alignas(LMI_CACHE_LINE) MPI_Comm _Atomic handle; /* 0 while the record is idle */
     lmcoll_team *team;
     int rank, size;
-    uint32_t direct; /* a bit for each collective that may take the short path */
-    int *world_ranks;                     /* set while the team is still to be made */
-    enum dropin_reason reason;            /* why there is neither a team nor a plan for one */
+    uint32_t direct;           /* a bit for each collective that may take the short path */
+    int *world_ranks;          /* set while the team is still to be made */
+    enum dropin_reason reason; /* why there is neither a team nor a plan for one */
     struct dropin_comm *next, *next_idle;
 };
 

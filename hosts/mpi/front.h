@@ -42,7 +42,8 @@ struct dropin_call {
  * every call will be forwarded. */
 bool dropin_start(const char *front_end);
 
-/* In place of starting and stopping: every call is forwarded, because lmngr could not start. It involves no other rank. */
+/* In place of starting and stopping: every call is forwarded, because lmngr could not start. It involves no other rank.
+ */
 void dropin_stand_aside(void);
 
 /* Collective over the world, while the host still works. Later calls are forwarded. */

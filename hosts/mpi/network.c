@@ -61,8 +61,9 @@ static lmngr_status p2p_send(void *arg, int peer, int tag, const void *data, siz
 {
     (void)arg;
     MPI_Request handle;
-    int code = flags & LMCOLL_SEND_SYNCHRONOUS ? DROPIN_HOST(Issend)(data, (int)len, MPI_BYTE, peer, tag, network.comm, &handle)
-                                               : DROPIN_HOST(Isend)(data, (int)len, MPI_BYTE, peer, tag, network.comm, &handle);
+    int code = flags & LMCOLL_SEND_SYNCHRONOUS
+                   ? DROPIN_HOST(Issend)(data, (int)len, MPI_BYTE, peer, tag, network.comm, &handle)
+                   : DROPIN_HOST(Isend)(data, (int)len, MPI_BYTE, peer, tag, network.comm, &handle);
     return started("MPI_Isend", code, &handle, request);
 }
 

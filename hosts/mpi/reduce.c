@@ -218,8 +218,10 @@ static int open_views(struct reduction *reduction, const struct dropin_call *cal
 
 int dropin_reduce(const struct dropin_call *call, struct dropin_comm *comm)
 {
-    struct reduction reduction = {
-        .comm = comm, .args = {.struct_size = sizeof(lmcoll_args), .collective = (lmcoll_collective)call->collective, .root = call->root}};
+    struct reduction reduction = {.comm = comm,
+                                  .args = {.struct_size = sizeof(lmcoll_args),
+                                           .collective = (lmcoll_collective)call->collective,
+                                           .root = call->root}};
     struct dropin_buffer output = call->recv;
     const struct dropin_op *op = dropin_op_find(call->op);
     int result = check_handles(call);

@@ -60,9 +60,4 @@ void dropin_report_choose(bool prints, bool sure);
 void dropin_report_abort(void);
 void dropin_report_exit(void);
 
-/* To be deleted when the front ends use the calls above. */
-extern const char *const dropin_collective_names[DROPIN_COLLECTIVES];
-void dropin_report_forwarded(const char *name, enum dropin_reason reason);
-void dropin_report_print(lmcoll_team *world, const uint64_t handled[DROPIN_COLLECTIVES]);
-
 #endif

@@ -105,12 +105,11 @@ DROPIN_INLINE int short_move_placed(const struct dropin_call *call, const struct
     bool sends = !in_place && (!scatters || comm->rank == call->root);
     struct short_blocks from, to;
     from.own = to.own = 0;
-    if (LMI_UNLIKELY(
-            comm->size > SHORT_RANKS ||
-            (sends &&
-             !short_flatten(&from, &call->send, scatters || collective == LMCOLL_ALLTOALLV, call->large, comm)) ||
-            (receives && !short_flatten(&to, &call->recv, !scatters, call->large, comm)) ||
-            (sends && receives && (from.own != to.own || call->send.address == call->recv.address))))
+    if (LMI_UNLIKELY(comm->size > SHORT_RANKS ||
+                     (sends && !short_flatten(&from, &call->send, scatters || collective == LMCOLL_ALLTOALLV,
+                                              call->large, comm)) ||
+                     (receives && !short_flatten(&to, &call->recv, !scatters, call->large, comm)) ||
+                     (sends && receives && (from.own != to.own || call->send.address == call->recv.address))))
         return DROPIN_NOT_SHORT;
     lmcoll_args args = {.struct_size = sizeof args,
                         .collective = collective,

@@ -60,7 +60,8 @@ bool dropin_front_attach(MPI_Comm handle, struct dropin_comm *record)
  * and in an order that differs between ranks. So every rank lets go of the team first, and forwards those calls. */
 static int free_with(int (*host_free)(MPI_Comm *), MPI_Comm *handle)
 {
-    if (!handle || !*handle || *handle == MPI_COMM_NULL || comms.record_key == MPI_KEYVAL_INVALID || *handle == MPI_COMM_WORLD || *handle == MPI_COMM_SELF)
+    if (!handle || !*handle || *handle == MPI_COMM_NULL || comms.record_key == MPI_KEYVAL_INVALID ||
+        *handle == MPI_COMM_WORLD || *handle == MPI_COMM_SELF)
         return host_free(handle);
     void *record;
     int found, code = PMPI_Comm_get_attr(*handle, comms.record_key, &record, &found);

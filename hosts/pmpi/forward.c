@@ -11,11 +11,11 @@ static void count(int function)
     dropin_call_count(&call, dropin_report_begin());
 }
 
-#define FORWARD(prefix, name, arity, function)                                                                           \
+#define FORWARD(prefix, name, arity, function)                                                                         \
     LMI_SHARED int dropin_pmpi_##prefix##name(DROPIN_WORDS(arity, uintptr_t)) __asm__("P" #prefix #name);              \
     int dropin_pmpi_##prefix##name(DROPIN_WORDS(arity, uintptr_t))                                                     \
     {                                                                                                                  \
-        count(function);                                                               \
+        count(function);                                                                                               \
         return ((__typeof__(&dropin_pmpi_##prefix##name))DROPIN_HOST_SYMBOL("P" #prefix #name))(                       \
             DROPIN_WORDS(arity, ));                                                                                    \
     }                                                                                                                  \
