@@ -14,6 +14,9 @@ struct ibv_pd;
 
 /** Lets the device reorder its writes to memory, where it can. Completions keep their order; polling on data breaks. */
 #define LMNGR_VERBS_RELAXED_ORDERING 1U
+/** On-demand paging, where the device has it for every reliable-connection operation that it can do: registration
+ *  then pins nothing, and the device faults pages in as it needs them. Elsewhere the flag does nothing. */
+#define LMNGR_VERBS_ON_DEMAND 2U
 
 /** Zero means the default. */
 typedef struct lmngr_verbs_params {
@@ -35,6 +38,9 @@ LMNGR_API lmngr_status lmngr_nc_open_devices(const lmngr_verbs_params *params, l
 /** NULL unless it is a verbs context. */
 LMNGR_API struct ibv_pd *lmngr_nc_pd(const lmngr_nc *nc);
 
+/** The LMNGR_VERBS_ flags in force, which lack LMNGR_VERBS_ON_DEMAND if the device does. 0 for other contexts. */
+LMNGR_API size_t lmngr_verbs_flags(const lmngr_nc *nc);
+
 /** A lent block's keys, in constant time. Either output may be NULL.
  *  @retval LMNGR_ERR_NOT_FOUND The pool lacks the context, or the block is not lent. */
 LMNGR_API lmngr_status lmngr_block_keys(const lmngr_block *block, const lmngr_nc *nc, uint32_t *lkey, uint32_t *rkey);
@@ -48,6 +54,15 @@ typedef struct lmngr_block_desc {
 } lmngr_block_desc;
 
 LMNGR_API lmngr_status lmngr_block_describe(const lmngr_block *block, const lmngr_nc *nc, lmngr_block_desc *desc);
+
+/** The keys of a held cache entry, for the segment that holds `addr`. Either output may be NULL. */
+LMNGR_API lmngr_status lmngr_reg_keys(const lmngr_reg *reg, const lmngr_nc *nc, const void *addr, uint32_t *lkey,
+                                      uint32_t *rkey);
+
+/** Describes a range of a held cache entry. desc->len is less than `len` if the range goes on in another segment.
+ *  The generation is 0 unless the key is a pool's. */
+LMNGR_API lmngr_status lmngr_reg_describe(const lmngr_reg *reg, const lmngr_nc *nc, const void *addr, size_t len,
+                                          lmngr_block_desc *desc);
 
 #ifdef __cplusplus
 }

@@ -30,6 +30,22 @@ struct ibv_pd *lmngr_nc_pd(const lmngr_nc *nc)
     return NULL;
 }
 
+size_t lmngr_verbs_flags(const lmngr_nc *nc)
+{
+    return 0;
+}
+
+lmngr_status lmngr_reg_keys(const lmngr_reg *reg, const lmngr_nc *nc, const void *addr, uint32_t *lkey, uint32_t *rkey)
+{
+    return ABSENT("LMNGR_WITH_VERBS");
+}
+
+lmngr_status lmngr_reg_describe(const lmngr_reg *reg, const lmngr_nc *nc, const void *addr, size_t len,
+                                lmngr_block_desc *desc)
+{
+    return ABSENT("LMNGR_WITH_VERBS");
+}
+
 lmngr_status lmngr_block_keys(const lmngr_block *block, const lmngr_nc *nc, uint32_t *lkey, uint32_t *rkey)
 {
     return ABSENT("LMNGR_WITH_VERBS");

@@ -68,8 +68,8 @@ lmngr_status lmngr_nc_destroy(lmngr_nc *nc)
     settle_holders(nc);
     if (nc->users > 0)
         return LMI_FAIL(LMNGR_ERR_STATE,
-                        "context \"%s\" is in use; remove it from every pool and cache, and give back what they lent "
-                        "before that",
+                        "context \"%s\" is in use; remove it from every pool and cache, give back what they lent "
+                        "before that, and destroy any team that was given such a pool",
                         nc->name);
     free_context(nc);
     return LMNGR_OK;
@@ -96,6 +96,12 @@ void lmi_nc_drop(lmngr_nc *nc)
 {
     if (--nc->users == ABANDONED)
         free_context(nc);
+}
+
+void lmi_nc_let_go(lmngr_nc *nc)
+{
+    settle_holders(nc);
+    lmi_nc_drop(nc);
 }
 
 size_t lmi_nc_pinned_cost(const lmngr_nc *nc, size_t len)

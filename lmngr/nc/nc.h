@@ -3,7 +3,7 @@
 #define LMI_NC_H
 
 #include "lmngr/core/error.h"
-#include <lmngr/lmngr.h>
+#include <lmngr/verbs.h>
 #include <pthread.h>
 #include <stdatomic.h>
 
@@ -37,6 +37,13 @@ void lmi_nc_drop(lmngr_nc *nc);
 
 /* Destroys the context now, or else when its last user lets go, on that user's thread. */
 LMI_SHARED void lmi_nc_abandon(lmngr_nc *nc);
+
+/* Ends a hold that may be the last, first settling the holders that let go lazily. */
+void lmi_nc_let_go(lmngr_nc *nc);
+
+/* Opens a device and makes a context that owns it. Needs LMNGR_WITH_VERBS. */
+struct ibv_device;
+lmngr_status lmi_nc_open_device(struct ibv_device *device, const lmngr_verbs_params *params, lmngr_nc **nc);
 
 /* Makes a verbs context free its protection domain and close its device when it is destroyed. Needs LMNGR_WITH_VERBS.
  */

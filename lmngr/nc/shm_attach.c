@@ -43,7 +43,8 @@ static struct attachment **bucket_of(const void *addr)
     return &buckets[(uintptr_t)addr % BUCKETS];
 }
 
-static lmngr_status map_grant(int fd, struct lmi_shm_grant grant, struct attachment *attachment)
+static lmngr_status map_grant(int fd, struct lmi_shm_grant grant, size_t offset, size_t part_len,
+                              struct attachment *attachment)
 {
     struct stat file;
     struct statfs system;
@@ -55,7 +56,8 @@ static lmngr_status map_grant(int fd, struct lmi_shm_grant grant, struct attachm
                         "the key says %ju bytes, but its owner offers %ju at offset %ju of a file of %ju",
                         (uintmax_t)attachment->key.len, (uintmax_t)grant.len, (uintmax_t)grant.offset, (uintmax_t)size);
     size_t page = system.f_type == HUGETLBFS_MAGIC ? (size_t)system.f_bsize : lmi_page_size();
-    size_t start = lmi_align_down(grant.offset, page), len = lmi_align_up(grant.offset + grant.len, page) - start;
+    size_t first = grant.offset + offset;
+    size_t start = lmi_align_down(first, page), len = lmi_align_up(first + part_len, page) - start;
     char *mapping = mmap(NULL, len, PROT_READ | PROT_WRITE, MAP_SHARED | MAP_NORESERVE, fd, (off_t)start);
     if (mapping == MAP_FAILED)
         return LMI_FAIL(LMNGR_ERR_NOMEM, "cannot map %zu bytes of a peer's shared memory: %m", len);
@@ -68,14 +70,17 @@ static lmngr_status map_grant(int fd, struct lmi_shm_grant grant, struct attachm
     }
     attachment->mapping = mapping;
     attachment->mapping_len = len;
-    attachment->addr = mapping + (grant.offset - start);
+    attachment->addr = mapping + (first - start);
     return LMNGR_OK;
 }
 
-lmngr_status lmi_shm_attach_within(const lmngr_shm_key *key, unsigned limit_ms, void **addr)
+lmngr_status lmi_shm_attach_part(const lmngr_shm_key *key, size_t offset, size_t len, unsigned limit_ms, void **addr)
 {
     if (!key || !addr)
         return LMI_FAIL(LMNGR_ERR_ARG, "lmngr_shm_attach: the key or the output is NULL");
+    if (offset > key->len || len > key->len - offset || (len == 0 && key->len != 0))
+        return LMI_FAIL(LMNGR_ERR_ARG, "%zu bytes at offset %zu are not a part of a shared region of %ju", len, offset,
+                        (uintmax_t)key->len);
     struct attachment *attachment = malloc(sizeof *attachment);
     if (!attachment)
         return LMI_FAIL(LMNGR_ERR_NOMEM, "no memory to attach shared memory");
@@ -84,7 +89,7 @@ lmngr_status lmi_shm_attach_within(const lmngr_shm_key *key, unsigned limit_ms, 
     int fd;
     lmngr_status status = lmi_shm_ask(key, limit_ms, &grant, &fd);
     if (status == LMNGR_OK) {
-        status = map_grant(fd, grant, attachment);
+        status = map_grant(fd, grant, offset, len, attachment);
         close(fd);
     }
     if (status != LMNGR_OK) {
@@ -97,6 +102,11 @@ lmngr_status lmi_shm_attach_within(const lmngr_shm_key *key, unsigned limit_ms, 
     *bucket_of(*addr) = attachment;
     drop_lock();
     return LMNGR_OK;
+}
+
+lmngr_status lmi_shm_attach_within(const lmngr_shm_key *key, unsigned limit_ms, void **addr)
+{
+    return lmi_shm_attach_part(key, 0, key ? key->len : 0, limit_ms, addr);
 }
 
 lmngr_status lmngr_shm_attach(const lmngr_shm_key *key, void **addr)

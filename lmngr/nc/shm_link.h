@@ -28,4 +28,9 @@ LMI_SHARED lmngr_status lmi_shm_ask(const lmngr_shm_key *key, unsigned limit_ms,
 /* As lmngr_shm_attach(), but it gives up on an owner that does not answer, such as a stopped one. */
 LMI_SHARED lmngr_status lmi_shm_attach_within(const lmngr_shm_key *key, unsigned limit_ms, void **addr);
 
+/* Maps only the pages that hold `len` bytes at `offset` in the region. *addr is the first of those bytes, and is what
+ * lmngr_shm_detach() takes. Parts may overlap. */
+LMI_SHARED lmngr_status lmi_shm_attach_part(const lmngr_shm_key *key, size_t offset, size_t len, unsigned limit_ms,
+                                            void **addr);
+
 #endif

@@ -1,5 +1,6 @@
 /* Adding and removing a pool's contexts while other threads use its blocks. */
 #include "lmngr/nc/place.h"
+#include "lmngr/pool/devices.h"
 #include "lmngr/pool/pool.h"
 #include <stdlib.h>
 
@@ -78,11 +79,9 @@ static lmngr_status check_arguments(const lmngr_pool *pool, const lmngr_nc *nc, 
 
 /* ---- Appending ---- */
 
-static lmngr_status append(lmngr_pool *pool, lmngr_nc *nc)
+static lmngr_status add_binding(lmngr_pool *pool, lmngr_nc *nc)
 {
-    size_t slot, probe = 0;
-    if (find_binding(pool, nc, &slot))
-        return LMNGR_OK;
+    size_t probe = 0;
     while (probe < LMNGR_MAX_CONTEXTS && pool->bindings[nth_slot(nc, probe)])
         probe++;
     if (probe == LMNGR_MAX_CONTEXTS)
@@ -103,15 +102,32 @@ static lmngr_status append(lmngr_pool *pool, lmngr_nc *nc)
     return status;
 }
 
-lmngr_status lmngr_append_nc(lmngr_pool *pool, lmngr_nc *nc)
+static lmngr_status append(lmngr_pool *pool, lmngr_nc *nc, bool for_module)
 {
-    lmngr_status status = check_arguments(pool, nc, __func__);
+    lmngr_status status = check_arguments(pool, nc, "lmngr_append_nc");
     if (status != LMNGR_OK)
         return status;
+    size_t slot;
     pthread_mutex_lock(&pool->admin);
-    status = append(pool, nc);
+    if (!find_binding(pool, nc, &slot))
+        status = add_binding(pool, nc);
+    struct lmi_binding *binding = find_binding(pool, nc, &slot);
+    if (binding && for_module)
+        binding->modules++;
+    else if (binding)
+        binding->appended = true;
     pthread_mutex_unlock(&pool->admin);
     return status;
+}
+
+lmngr_status lmngr_append_nc(lmngr_pool *pool, lmngr_nc *nc)
+{
+    return append(pool, nc, false);
+}
+
+lmngr_status lmi_pool_use_nc(lmngr_pool *pool, lmngr_nc *nc)
+{
+    return append(pool, nc, true);
 }
 
 /* ---- Removing ---- */
@@ -154,12 +170,9 @@ void lmi_pool_settle(lmngr_pool *pool)
     pthread_mutex_unlock(&pool->admin);
 }
 
-static lmngr_status remove_binding(lmngr_pool *pool, lmngr_nc *nc)
+static lmngr_status remove_binding(lmngr_pool *pool, size_t slot)
 {
-    size_t slot;
-    struct lmi_binding *binding = find_binding(pool, nc, &slot);
-    if (!binding)
-        return LMI_FAIL(LMNGR_ERR_NOT_FOUND, "context \"%s\" is not in the pool", nc->name);
+    struct lmi_binding *binding = pool->bindings[slot];
     pool->bindings[slot] = NULL;
     pool->generation++;
     if (pool->ready)
@@ -173,19 +186,38 @@ static lmngr_status remove_binding(lmngr_pool *pool, lmngr_nc *nc)
         binding->next = pool->removed;
         pool->removed = binding;
         /* The last free deregisters, unless it was already on its short path. */
-        nc->settle = lmi_registry_settle;
+        binding->nc->settle = lmi_registry_settle;
     }
     pthread_mutex_unlock(&pool->lock);
     return due ? lmi_binding_end(pool, binding) : LMNGR_OK;
 }
 
-lmngr_status lmngr_remove_nc(lmngr_pool *pool, lmngr_nc *nc)
+static lmngr_status remove_use(lmngr_pool *pool, lmngr_nc *nc, bool for_module)
 {
-    lmngr_status status = check_arguments(pool, nc, __func__);
+    lmngr_status status = check_arguments(pool, nc, "lmngr_remove_nc");
     if (status != LMNGR_OK)
         return status;
+    size_t slot;
     pthread_mutex_lock(&pool->admin);
-    status = remove_binding(pool, nc);
+    struct lmi_binding *binding = find_binding(pool, nc, &slot);
+    if (binding && for_module)
+        binding->modules--;
+    else if (binding && binding->appended)
+        binding->appended = false;
+    else
+        status = LMI_FAIL(LMNGR_ERR_NOT_FOUND, "context \"%s\" is not in the pool", nc->name);
+    if (binding && !binding->appended && binding->modules == 0)
+        status = remove_binding(pool, slot);
     pthread_mutex_unlock(&pool->admin);
     return status;
+}
+
+lmngr_status lmngr_remove_nc(lmngr_pool *pool, lmngr_nc *nc)
+{
+    return remove_use(pool, nc, false);
+}
+
+void lmi_pool_leave_nc(lmngr_pool *pool, lmngr_nc *nc)
+{
+    (void)remove_use(pool, nc, true);
 }
