@@ -61,7 +61,10 @@ enum {
     /** A registration of the caller's own, which its put deregisters. */
     LMNGR_GET_UNCACHED = 2,
     /** Finds a covering entry and never registers; LMNGR_ERR_NOT_FOUND if there is none. */
-    LMNGR_GET_FIND = 4
+    LMNGR_GET_FIND = 4,
+    /** The caller keeps the range mapped and unchanged, though not its contents, until the put. Meanwhile gets inside
+     *  it are trusted hits, with or without this flag, whatever the memory and with no monitor. */
+    LMNGR_GET_STABLE = 8
 };
 
 typedef struct lmngr_get_params {
@@ -73,6 +76,11 @@ typedef struct lmngr_get_params {
 
 LMNGR_API lmngr_status lmngr_rcache_get_with(lmngr_rcache *cache, const void *addr, size_t len, unsigned access,
                                              const lmngr_get_params *params, lmngr_reg **reg);
+
+/** A get with LMNGR_GET_STABLE of a range that the caller describes: device memory, or memory with a descriptor that
+ *  a context needs. The region's access is the get's. Ordinary gets inside it are then hits. */
+LMNGR_API lmngr_status lmngr_rcache_get_region(lmngr_rcache *cache, const lmngr_region *region,
+                                               const lmngr_get_params *params, lmngr_reg **reg);
 
 /** Ends one hold, on any thread. NULL is ignored. */
 LMNGR_API void lmngr_rcache_put(lmngr_reg *reg);
@@ -100,6 +108,11 @@ LMNGR_API lmngr_status lmngr_rcache_find_all(lmngr_rcache *cache, const void *ad
  *  instead of deregistering. After a failure the handle is still the caller's. */
 LMNGR_API lmngr_status lmngr_rcache_insert(lmngr_rcache *cache, const lmngr_region *region, lmngr_nc *nc, void *handle,
                                            void (*release)(void *arg, void *handle), void *arg, lmngr_reg **reg);
+
+/** The same, and the hold is as one with LMNGR_GET_STABLE: gets inside the region are hits until its put. */
+LMNGR_API lmngr_status lmngr_rcache_insert_stable(lmngr_rcache *cache, const lmngr_region *region, lmngr_nc *nc,
+                                                  void *handle, void (*release)(void *arg, void *handle), void *arg,
+                                                  lmngr_reg **reg);
 
 /** Takes a held entry out of the cache. It stays valid, and its last put deregisters it. */
 LMNGR_API void lmngr_rcache_delete(lmngr_reg *reg);
@@ -134,6 +147,10 @@ typedef struct lmngr_rcache_stats {
 
 /** Set stats->struct_size first. */
 LMNGR_API lmngr_status lmngr_rcache_get_stats(lmngr_rcache *cache, lmngr_rcache_stats *stats);
+
+/** Whether ordinary memory can be watched here, and so cached. If not, each get of it registers, unless it lies in a
+ *  stable hold, and staging through a pool is likely to be quicker. It makes a few system calls, so ask once. */
+LMNGR_API bool lmngr_monitor_available(void);
 
 typedef struct lmngr_watch lmngr_watch;
 

@@ -1,5 +1,6 @@
 #include "lmngr/core/budget.h"
 
+#include "lmngr/core/fork.h"
 #include "lmngr/core/options.h"
 #include "lmngr/core/process.h"
 #include <linux/capability.h>
@@ -27,10 +28,7 @@ static void start_afresh(void)
     in_first_namespace = NOT_ASKED;
 }
 
-__attribute__((constructor)) static void watch_forks(void)
-{
-    pthread_atfork(NULL, NULL, start_afresh);
-}
+LMI_ON_FORK(LMI_FORK_LEAVES, NULL, NULL, start_afresh)
 
 /* The kernel honours CAP_IPC_LOCK only in the first user namespace, so root in a rootless container is not exempt. */
 static bool is_exempt(void)

@@ -5,35 +5,44 @@
 #include <dirent.h>
 #include <errno.h>
 #include <limits.h>
+#include <linux/mempolicy.h>
 #include <lmngr/lmngr.h>
 #include <sched.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/syscall.h>
+#include <unistd.h>
 
 #define RDMA_DEVICES "/sys/class/infiniband"
 
-enum { LOCAL_DISTANCE = 10, REMOTE_DISTANCE = 20 };
+enum { MOST_NODES = 1024, LONG_BITS = CHAR_BIT * sizeof(long) };
 
-static lmngr_status find_node(int node, hwloc_topology_t *topology, hwloc_obj_t *object)
+static lmngr_status find_node(int node, const struct lmi_machine **machine, size_t *index)
 {
-    lmngr_status status = lmi_topology(topology);
+    lmngr_status status = lmi_machine(machine);
     if (status != LMNGR_OK)
         return status;
-    *object = node < 0 ? NULL : hwloc_get_numanode_obj_by_os_index(*topology, (unsigned)node);
-    if (*object)
-        return LMNGR_OK;
-    char nodes[128];
-    hwloc_bitmap_list_snprintf(nodes, sizeof nodes, hwloc_topology_get_topology_nodeset(*topology));
-    return LMI_FAIL(LMNGR_ERR_ARG, "there is no NUMA node %d; this machine has %s", node, nodes);
+    const struct lmi_domains *nodes = &(*machine)->nodes;
+    for (*index = 0; node >= 0 && node < MOST_NODES && *index < nodes->count; ++*index)
+        if (nodes->at[*index].os_index == (unsigned)node)
+            return LMNGR_OK;
+    char list[128] = "others";
+    hwloc_bitmap_t present = hwloc_bitmap_alloc();
+    for (size_t i = 0; present && i < nodes->count; i++)
+        hwloc_bitmap_set(present, nodes->at[i].os_index);
+    if (present)
+        hwloc_bitmap_list_snprintf(list, sizeof list, present);
+    hwloc_bitmap_free(present);
+    return LMI_FAIL(LMNGR_ERR_ARG, "there is no NUMA node %d; this machine has %s", node, list);
 }
 
 lmngr_status lmi_numa_check(int node)
 {
-    hwloc_topology_t topology;
-    hwloc_obj_t object;
-    lmngr_status status = find_node(node, &topology, &object);
-    if (status == LMNGR_OK && !hwloc_bitmap_isset(hwloc_topology_get_allowed_nodeset(topology), object->os_index))
+    const struct lmi_machine *machine;
+    size_t index;
+    lmngr_status status = find_node(node, &machine, &index);
+    if (status == LMNGR_OK && !machine->nodes.at[index].allowed)
         return LMI_FAIL(LMNGR_ERR_ARG, "NUMA node %d has no memory that this process may use; see its cpuset.mems",
                         node);
     return status;
@@ -41,14 +50,16 @@ lmngr_status lmi_numa_check(int node)
 
 lmngr_status lmi_numa_place(void *addr, size_t len, int node)
 {
-    hwloc_topology_t topology;
-    hwloc_obj_t object;
-    lmngr_status status = find_node(node, &topology, &object);
+    const struct lmi_machine *machine;
+    size_t index;
+    lmngr_status status = find_node(node, &machine, &index);
     /* With one node there is nothing to choose, and containers often forbid the call. */
-    if (status != LMNGR_OK || hwloc_get_nbobjs_by_type(topology, HWLOC_OBJ_NUMANODE) == 1)
+    if (status != LMNGR_OK || machine->nodes.count == 1 || !machine->real)
         return status;
-    if (hwloc_set_area_membind(topology, addr, len, object->nodeset, HWLOC_MEMBIND_BIND,
-                               HWLOC_MEMBIND_BYNODESET | HWLOC_MEMBIND_MIGRATE) != 0)
+    unsigned long mask[MOST_NODES / LONG_BITS] = {0};
+    mask[(size_t)node / LONG_BITS] = 1UL << (size_t)node % LONG_BITS;
+    /* Preferred, as hwloc binds by default: a full node then spills over instead of ending the process. */
+    if (syscall(SYS_mbind, addr, len, MPOL_PREFERRED, mask, MOST_NODES + 1UL, MPOL_MF_MOVE) != 0)
         return LMI_FAIL(LMNGR_ERR_SYSTEM,
                         "cannot place %zu bytes on NUMA node %d: %m; allow mbind (in a container, add CAP_SYS_NICE) "
                         "or use the default placement",
@@ -56,17 +67,22 @@ lmngr_status lmi_numa_place(void *addr, size_t len, int node)
     return LMNGR_OK;
 }
 
+/* Of the nodes that are local to the CPU, the one that the fewest CPUs share. */
 lmngr_status lmi_numa_caller(int *node)
 {
-    hwloc_topology_t topology;
-    lmngr_status status = lmi_topology(&topology);
+    const struct lmi_machine *machine;
+    lmngr_status status = lmi_machine(&machine);
     if (status != LMNGR_OK)
         return status;
-    int cpu = sched_getcpu();
-    hwloc_obj_t near = cpu < 0 ? NULL : hwloc_get_pu_obj_by_os_index(topology, (unsigned)cpu);
-    while (near && near->memory_arity == 0)
-        near = near->parent;
-    *node = hwloc_bitmap_first(near ? near->memory_first_child->nodeset : hwloc_get_root_obj(topology)->nodeset);
+    int cpu = sched_getcpu(), fewest = INT_MAX;
+    *node = (int)machine->nodes.at[0].os_index;
+    for (size_t i = 0; cpu >= 0 && i < machine->nodes.count; i++) {
+        const struct lmi_domain *near = &machine->nodes.at[i];
+        if (hwloc_bitmap_isset(near->cpus, (unsigned)cpu) && hwloc_bitmap_weight(near->cpus) < fewest) {
+            fewest = hwloc_bitmap_weight(near->cpus);
+            *node = (int)near->os_index;
+        }
+    }
     return LMNGR_OK;
 }
 
@@ -119,21 +135,12 @@ lmngr_status lmi_numa_of_device(const char *name, int *node)
 
 int lmi_numa_distance(int from_node, int to_node)
 {
-    hwloc_topology_t topology;
-    hwloc_obj_t from, to;
-    if (to_node < 0 || find_node(from_node, &topology, &from) != LMNGR_OK ||
-        find_node(to_node, &topology, &to) != LMNGR_OK)
+    const struct lmi_machine *machine;
+    size_t from, to;
+    if (to_node < 0 || find_node(from_node, &machine, &from) != LMNGR_OK ||
+        find_node(to_node, &machine, &to) != LMNGR_OK)
         return -1;
-    hwloc_uint64_t there = from == to ? LOCAL_DISTANCE : REMOTE_DISTANCE, back;
-    struct hwloc_distances_s *matrix;
-    unsigned count = 1;
-    if (hwloc_distances_get_by_type(topology, HWLOC_OBJ_NUMANODE, &count, &matrix, HWLOC_DISTANCES_KIND_MEANS_LATENCY,
-                                    0) == 0 &&
-        count > 0) {
-        hwloc_distances_obj_pair_values(matrix, from, to, &there, &back);
-        hwloc_distances_release(topology, matrix);
-    }
-    return (int)there;
+    return machine->distances[from * machine->nodes.count + to];
 }
 
 static int nearest_first(const void *left, const void *right)
@@ -178,12 +185,11 @@ lmngr_status lmngr_list_devices(int numa_node, lmngr_device *devices, size_t cap
 {
     if (!count || (capacity > 0 && !devices))
         return LMI_FAIL(LMNGR_ERR_ARG, "lmngr_list_devices: the array or the count is NULL");
-    hwloc_topology_t topology;
-    hwloc_obj_t from;
+    const struct lmi_machine *machine;
     lmngr_device *all;
-    size_t found;
+    size_t from, found;
     lmngr_status status = numa_node == LMNGR_CALLERS_NODE ? lmi_numa_caller(&numa_node) : LMNGR_OK;
-    if (status != LMNGR_OK || (status = find_node(numa_node, &topology, &from)) != LMNGR_OK ||
+    if (status != LMNGR_OK || (status = find_node(numa_node, &machine, &from)) != LMNGR_OK ||
         (status = sorted_devices(numa_node, &all, &found)) != LMNGR_OK)
         return status;
     for (size_t i = 0; i < lmi_min(found, capacity) && status == LMNGR_OK; i++) {

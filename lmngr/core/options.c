@@ -183,16 +183,15 @@ static lmngr_status parse_set(const char *text, const struct lmi_option_row *row
 
 /* ---- Misspelt names ---- */
 
-/* Edits, whatever the case, that turn what was typed into the name. */
-static size_t edit_distance(struct span typed, const char *name)
+size_t lmi_edit_distance(const char *typed, size_t typed_len, const char *name)
 {
-    size_t len = lmi_min(typed.len, LONGEST_NAME), costs[LONGEST_NAME + 1];
+    size_t len = lmi_min(typed_len, LONGEST_NAME), costs[LONGEST_NAME + 1];
     for (size_t i = 0; i <= len; i++)
         costs[i] = i;
     for (; *name; name++) {
         size_t diagonal = costs[0]++;
         for (size_t i = 1; i <= len; i++) {
-            size_t replace = diagonal + (toupper((unsigned char)typed.text[i - 1]) != *name);
+            size_t replace = diagonal + (toupper((unsigned char)typed[i - 1]) != toupper((unsigned char)*name));
             diagonal = costs[i];
             costs[i] = lmi_min(replace, lmi_min(costs[i], costs[i - 1]) + 1);
         }
@@ -207,7 +206,7 @@ static void warn_if_unknown(struct span typed)
     for (size_t i = 0; i < LMI_COUNT(rows); i++) {
         if (strlen(rows[i].name) == typed.len && memcmp(rows[i].name, typed.text, typed.len) == 0)
             return;
-        size_t distance = edit_distance(typed, rows[i].name);
+        size_t distance = lmi_edit_distance(typed.text, typed.len, rows[i].name);
         if (distance < least) {
             least = distance;
             nearest = rows[i].name;

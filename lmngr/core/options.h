@@ -42,4 +42,7 @@ LMI_SHARED lmngr_status lmi_parse_size(const char *text, const char *what, size_
 /* Reads a whole number, likewise. */
 LMI_SHARED lmngr_status lmi_parse_count(const char *text, const char *what, size_t *count);
 
+/* Edits, whatever the case, that turn what was typed into the name. */
+LMI_SHARED size_t lmi_edit_distance(const char *typed, size_t typed_len, const char *name);
+
 #endif

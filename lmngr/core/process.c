@@ -7,23 +7,6 @@
 #include <sys/stat.h>
 #include <unistd.h>
 
-static unsigned fork_count; /* written only while the child has one thread */
-
-static void count_fork(void)
-{
-    fork_count++;
-}
-
-__attribute__((constructor(101))) static void watch_forks(void)
-{
-    pthread_atfork(NULL, NULL, count_fork);
-}
-
-unsigned lmi_fork_count(void)
-{
-    return fork_count;
-}
-
 const char *lmngr_version(void)
 {
     return LMI_VERSION;

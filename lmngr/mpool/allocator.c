@@ -1,4 +1,5 @@
 /* Small allocations are slots in slabs, one power of two to a slab. Larger ones are extents of their own. */
+#include "lmngr/core/fork.h"
 #include "lmngr/mpool/arena.h"
 #include "lmngr/mpool/collapse.h"
 #include "lmngr/rcache/mappings.h"
@@ -57,11 +58,7 @@ static void in_child(void)
     pthread_mutex_unlock(&allocators_lock);
 }
 
-static void handle_forks(void)
-{
-    lmi_owned_init();
-    pthread_atfork(before_fork, in_parent, in_child);
-}
+LMI_ON_FORK(LMI_FORK_ALLOCATORS, before_fork, in_parent, in_child)
 
 static lmngr_status attach(lmngr_allocator *allocator)
 {
@@ -107,8 +104,6 @@ lmngr_status lmngr_allocator_create(lmngr_mpool *source, const lmngr_allocator_p
         detach(made);
         return status;
     }
-    static pthread_once_t once = PTHREAD_ONCE_INIT;
-    pthread_once(&once, handle_forks);
     pthread_mutex_lock(&allocators_lock);
     made->next = allocators;
     *allocator = allocators = made;
@@ -130,9 +125,7 @@ static bool should_commit(const lmngr_allocator *allocator, size_t len)
 
 static void make_huge(const struct extent *extent)
 {
-    for (uintptr_t at = extent->place.start; at < extent->place.end; at += LMI_HUGE_PAGE)
-        *(volatile char *)at = 0; /* the kernel collapses only where there is a page */
-    lmi_collapse((void *)extent->place.start, extent_len(extent));
+    lmi_commit_huge((void *)extent->place.start, extent_len(extent));
 }
 
 /* This and the next are called with the lock, and let go of it meanwhile. */

@@ -8,9 +8,14 @@ enum { LMI_HUGE_PAGE = 2 << 20 };
 /* False where transparent huge pages are "never" or LMNGR_COLLAPSE is 0. */
 LMI_SHARED bool lmi_collapse_allowed(void);
 
-/* If allowed, turns each aligned 2 MiB that lies wholly in the range into a huge page, keeping its contents. That
- * commits all of a 2 MiB that has a page, and can take a millisecond for each. Pinned pages stay as they are, so no
- * registration goes stale. True if there was at least one and all are huge now. Keeps errno. */
+/* Both act, if allowed, on each aligned 2 MiB that lies wholly in the range, and can take a millisecond for each.
+ * Pinned pages stay as they are, so no registration goes stale. True if there was at least one and all are huge pages
+ * now. They keep errno. */
+
+/* Turns those of which every page is in use into huge pages, keeping their contents. It commits no more memory. */
 LMI_SHARED bool lmi_collapse(const void *addr, size_t len);
+
+/* Commits them as huge pages. Only for memory whose contents do not matter yet. */
+bool lmi_commit_huge(void *addr, size_t len);
 
 #endif

@@ -1,4 +1,5 @@
 /* Components and modules, by name. */
+#include "lmngr/core/fork.h"
 #include "lmngr/mpool/mpool.h"
 #include "lmngr/nc/nc.h"
 #include <stdio.h>
@@ -42,10 +43,7 @@ static void unlock(void)
     pthread_mutex_unlock(&mutex);
 }
 
-static void handle_forks(void)
-{
-    pthread_atfork(lock, unlock, unlock);
-}
+LMI_ON_FORK(LMI_FORK_LEAVES, lock, unlock, unlock)
 
 static lmngr_status check_open(void)
 {
@@ -55,8 +53,6 @@ static lmngr_status check_open(void)
 
 lmngr_status lmngr_mpool_open(void)
 {
-    static pthread_once_t once = PTHREAD_ONCE_INIT;
-    pthread_once(&once, handle_forks);
     lock();
     opens++;
     unlock();

@@ -1,10 +1,10 @@
 /* Making, changing, inspecting and destroying caches. */
 #include "lmngr/rcache/cache.h"
 
+#include "lmngr/core/fork.h"
 #include "lmngr/core/options.h"
 #include "lmngr/rcache/mappings.h"
 #include "lmngr/rcache/monitor.h"
-#include "lmngr/rcache/owned.h"
 #include "lmngr/rcache/reclaim.h"
 #include "lmngr/rcache/releases.h"
 #include <stdlib.h>
@@ -38,11 +38,7 @@ static void unlock_all_in_child(void)
     unlock_all();
 }
 
-static void handle_forks(void)
-{
-    lmi_owned_init();
-    pthread_atfork(lock_all, unlock_all, unlock_all_in_child);
-}
+LMI_ON_FORK(LMI_FORK_CACHES, lock_all, unlock_all, unlock_all_in_child)
 
 static lmngr_status no_cache(void)
 {
@@ -90,8 +86,6 @@ lmngr_status lmngr_rcache_create(const lmngr_rcache_params *params, lmngr_rcache
         free(made);
         return status;
     }
-    static pthread_once_t once = PTHREAD_ONCE_INIT;
-    pthread_once(&once, handle_forks);
     pthread_mutex_init(&made->lock, NULL);
     made->epoch = lmi_fork_epoch();
     made->seen = lmi_releases_settle();

@@ -1,12 +1,15 @@
 #include "lmngr/rcache/monitor.h"
 
+#include "lmngr/core/fork.h"
+#include "lmngr/core/options.h"
 #include "lmngr/core/process.h"
 #include "lmngr/rcache/mappings.h"
 #include "lmngr/rcache/releases.h"
 #include "lmngr/rcache/shmat.h"
+#include "lmngr/rcache/userfaultfd.h"
 #include <errno.h>
 #include <fcntl.h>
-#include <linux/userfaultfd.h>
+#include <lmngr/rcache.h>
 #include <poll.h>
 #include <stdlib.h>
 #include <sys/eventfd.h>
@@ -56,6 +59,17 @@ static int open_userfaultfd(void)
         return fd;
     close(fd);
     return -1;
+}
+
+bool lmngr_monitor_available(void)
+{
+    size_t wanted;
+    if (lmi_option(LMI_OPT_MONITOR, &wanted) != LMNGR_OK || !wanted || !lmi_mapping_end((uintptr_t)&wanted))
+        return false;
+    int fd = open_userfaultfd();
+    if (fd >= 0)
+        close(fd);
+    return fd >= 0;
 }
 
 static void record(const struct uffd_msg *event)
@@ -195,17 +209,12 @@ static void forget_in_child(void)
     unlock();
 }
 
-static void init(void)
-{
-    lmi_releases_init();
-    lmi_shmat_listen_to_ucx();
-    pthread_atfork(lock, unlock, forget_in_child);
-}
+LMI_ON_FORK(LMI_FORK_MONITOR, lock, unlock, forget_in_child)
 
 bool lmi_monitor_acquire(void)
 {
     static pthread_once_t once = PTHREAD_ONCE_INIT;
-    pthread_once(&once, init);
+    pthread_once(&once, lmi_shmat_listen_to_ucx);
     lock();
     if (!monitor.pid && !monitor.unloading)
         start();

@@ -1,5 +1,6 @@
 #include "lmngr/rcache/owned.h"
 
+#include "lmngr/core/fork.h"
 #include "lmngr/rcache/releases.h"
 #include <pthread.h>
 
@@ -16,17 +17,7 @@ static void unlock(void)
     pthread_mutex_unlock(&mutex);
 }
 
-static void handle_forks(void)
-{
-    lmi_releases_init();
-    pthread_atfork(lock, unlock, unlock);
-}
-
-void lmi_owned_init(void)
-{
-    static pthread_once_t once = PTHREAD_ONCE_INIT;
-    pthread_once(&once, handle_forks);
-}
+LMI_ON_FORK(LMI_FORK_LEAVES, lock, unlock, unlock)
 
 void lmi_owned_add(struct lmi_owned *owned)
 {

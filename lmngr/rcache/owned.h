@@ -18,7 +18,4 @@ void lmi_owned_remove(struct lmi_owned *owned);
 /* Copies the description of the owned range that holds all of [start, end), if there is one. */
 bool lmi_owned_find(uintptr_t start, uintptr_t end, struct lmi_owned *found);
 
-/* Call it before registering a fork handler whose lock is held across the calls above. */
-void lmi_owned_init(void);
-
 #endif

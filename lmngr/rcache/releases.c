@@ -1,5 +1,6 @@
 #include "lmngr/rcache/releases.h"
 
+#include "lmngr/core/fork.h"
 #include <pthread.h>
 #include <sched.h>
 #include <string.h>
@@ -27,16 +28,7 @@ static void start_afresh_in_child(void)
     atomic_store(&lmi_release_clock, 2 * journal.count);
 }
 
-static void handle_forks(void)
-{
-    pthread_atfork(NULL, NULL, start_afresh_in_child);
-}
-
-void lmi_releases_init(void)
-{
-    static pthread_once_t once = PTHREAD_ONCE_INIT;
-    pthread_once(&once, handle_forks);
-}
+LMI_ON_FORK(LMI_FORK_LEAVES, NULL, NULL, start_afresh_in_child)
 
 void lmi_releases_begin(void)
 {

@@ -18,9 +18,6 @@ struct lmi_release {
  * value knows of every release whose call has returned. */
 extern __attribute__((visibility("hidden"))) _Atomic uint64_t lmi_release_clock;
 
-/* Call it before keeping anything that a forked child must forget. */
-void lmi_releases_init(void);
-
 /* Differs between a process and its forked child, where the journal also appears to have overflowed. Never 0. */
 static inline unsigned lmi_fork_epoch(void)
 {

@@ -4,6 +4,7 @@
  * zeroed. */
 #include "lmngr/rcache/spans.h"
 
+#include "lmngr/core/fork.h"
 #include "lmngr/rcache/mappings.h"
 #include "lmngr/rcache/monitor.h"
 #include "lmngr/rcache/releases.h"
@@ -25,10 +26,11 @@ static void forget_in_child(void)
     spans.count = 0;
 }
 
+LMI_ON_FORK(LMI_FORK_LEAVES, NULL, NULL, forget_in_child)
+
 static void init(void)
 {
     spans.most = lmi_max_map_count() / 4;
-    pthread_atfork(NULL, NULL, forget_in_child);
 }
 
 enum lmi_verdict lmi_span_check(uintptr_t start, uintptr_t end)

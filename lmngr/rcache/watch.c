@@ -1,4 +1,5 @@
 /* Watches. The monitor only marks them; hooks run on a second thread, where they are free to release memory. */
+#include "lmngr/core/fork.h"
 #include "lmngr/core/options.h"
 #include "lmngr/rcache/mappings.h"
 #include "lmngr/rcache/monitor.h"
@@ -75,15 +76,10 @@ static void forget_in_child(void)
     teller.pid = 0;
 }
 
-static void handle_forks(void)
-{
-    pthread_atfork(NULL, NULL, forget_in_child);
-}
+LMI_ON_FORK(LMI_FORK_LEAVES, NULL, NULL, forget_in_child)
 
 static lmngr_status start_teller(void)
 {
-    static pthread_once_t once = PTHREAD_ONCE_INIT;
-    pthread_once(&once, handle_forks);
     int error = 0;
     pthread_mutex_lock(&teller.lock);
     if (!teller.pid) {
