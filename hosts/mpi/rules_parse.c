@@ -92,23 +92,6 @@ static lmngr_status parse_condition(char *text, struct dropin_rule *rule)
 
 /* ---- Names ---- */
 
-static size_t lmi_edit_distance(const char *typed, size_t len, const char *name)
-{
-    size_t costs[65];
-    len = lmi_min(len, 64);
-    for (size_t i = 0; i <= len; i++)
-        costs[i] = i;
-    for (; *name; name++) {
-        size_t diagonal = costs[0]++;
-        for (size_t i = 1; i <= len; i++) {
-            size_t replace = diagonal + (typed[i - 1] != *name);
-            diagonal = costs[i];
-            costs[i] = lmi_min(replace, lmi_min(costs[i], costs[i - 1]) + 1);
-        }
-    }
-    return costs[len];
-}
-
 static lmngr_status refuse_name(const char *typed)
 {
     if (strpbrk(typed, BLANKS "=<>"))
