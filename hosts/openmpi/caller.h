@@ -16,7 +16,8 @@ bool component_site_is_programs(int function, const void *site);
 
 static inline bool component_program_calls(int function, const void *site)
 {
-    return LMI_LIKELY(atomic_load_explicit(&component_program_sites[function], memory_order_relaxed) == site) || component_site_is_programs(function, site);
+    return LMI_LIKELY(atomic_load_explicit(&component_program_sites[function], memory_order_relaxed) == site) ||
+           component_site_is_programs(function, site);
 }
 
 #endif

@@ -4,6 +4,7 @@
 #include "hosts/mpi/entry.h"
 #include "hosts/openmpi/caller.h"
 #include "hosts/openmpi/request.h"
+#include <ompi/datatype/ompi_datatype.h>
 
 typedef int dropin_count, dropin_displ;
 
@@ -31,10 +32,24 @@ static int ascend(MPI_Comm comm, struct descent descent, int result)
     return result;
 }
 
-/* A blocking collective of Open MPI's own is in the same order on all ranks, as the program's are. */
+/* MPI_Type_get_contents() cannot describe the types that Open MPI makes for itself. */
+static bool is_describable(MPI_Datatype type)
+{
+    return !type || ompi_datatype_is_predefined(type) || type->args;
+}
+
+/* Open MPI's blocking collectives are in the same order on all ranks, as the program's are. In these four, all ranks
+ * also run the same line of its code, and so agree on whether the types can be described. */
+static bool is_safe(const struct dropin_call *call)
+{
+    return (call->collective == LMCOLL_BARRIER || call->collective == LMCOLL_BCAST ||
+            call->collective == LMCOLL_ALLREDUCE || call->collective == LMCOLL_ALLGATHER) &&
+           is_describable(call->recv.type) && (call->send.address == MPI_IN_PLACE || is_describable(call->send.type));
+}
+
 static int run_internal(struct dropin_call *call)
 {
-    int result = is_below ? DROPIN_FORWARD : dropin_call_run(call);
+    int result = !is_below && is_safe(call) ? dropin_call_run(call) : DROPIN_FORWARD;
     if (result != DROPIN_FORWARD && dropin_report_is_on)
         dropin_report_internal();
     return result;

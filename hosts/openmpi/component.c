@@ -22,10 +22,9 @@ extern LMI_SHARED const mca_coll_base_component_t mca_coll_lmngr_component;
 
 static int register_parameters(void)
 {
-    int index = mca_base_component_var_register(&mca_coll_lmngr_component.collm_version, "priority",
-                                                "Priority of lmngr's collectives; below 0 turns them off",
-                                                MCA_BASE_VAR_TYPE_INT, NULL, 0, 0, OPAL_INFO_LVL_1,
-                                                MCA_BASE_VAR_SCOPE_ALL_EQ, &priority);
+    int index = mca_base_component_var_register(
+        &mca_coll_lmngr_component.collm_version, "priority", "Priority of lmngr's collectives; below 0 turns them off",
+        MCA_BASE_VAR_TYPE_INT, NULL, 0, 0, OPAL_INFO_LVL_1, MCA_BASE_VAR_SCOPE_ALL_EQ, &priority);
     return index < 0 ? index : OMPI_SUCCESS;
 }
 
