@@ -1,5 +1,12 @@
-# Sets LMNGR_MPIS to those of "openmpi" and "mpich" that are installed. Each gets the target lmngr_host_<mpi>, and
-# LMNGR_MPIRUN_<mpi>, its launcher.
+# Sets LMNGR_MPIS to those of "openmpi" and "mpich" that are installed, and LMNGR_DROP_INS to those and "abi", if a
+# library with MPI 5's standard ABI is found. Each gets the target lmngr_host_<mpi>, and LMNGR_MPIRUN_<mpi>, its launcher.
+function(lmngr_add_host mpi)
+  add_library(lmngr_host_${mpi} INTERFACE IMPORTED)
+  target_include_directories(lmngr_host_${mpi} INTERFACE ${HOST_${mpi}_INCLUDE_DIRS})
+  target_link_libraries(lmngr_host_${mpi} INTERFACE ${HOST_${mpi}_LINK_LIBRARIES})
+  find_program(LMNGR_MPIRUN_${mpi} NAMES mpirun.${mpi} mpirun NAMES_PER_DIR HINTS ${HOST_${mpi}_PREFIX}/bin)
+endfunction()
+
 set(LMNGR_MPIS "")
 foreach(pair openmpi:ompi-c mpich:mpich)
   string(REPLACE ":" ";" pair ${pair})
@@ -10,14 +17,35 @@ foreach(pair openmpi:ompi-c mpich:mpich)
     list(APPEND LMNGR_MPIS ${mpi})
     # MPICH's own package file also lists the libraries beneath it, whose development files may be absent.
     list(FILTER HOST_${mpi}_LINK_LIBRARIES INCLUDE REGEX "/libmpi[^/]*$")
-    add_library(lmngr_host_${mpi} INTERFACE IMPORTED)
-    target_include_directories(lmngr_host_${mpi} INTERFACE ${HOST_${mpi}_INCLUDE_DIRS})
-    target_link_libraries(lmngr_host_${mpi} INTERFACE ${HOST_${mpi}_LINK_LIBRARIES})
-    find_program(LMNGR_MPIRUN_${mpi} NAMES mpirun.${mpi} mpirun NAMES_PER_DIR HINTS ${HOST_${mpi}_PREFIX}/bin)
+    lmngr_add_host(${mpi})
   endif()
 endforeach()
-if(LMNGR_MPIS)
-  message(STATUS "Building the drop-in for: ${LMNGR_MPIS}")
+set(LMNGR_DROP_INS ${LMNGR_MPIS})
+
+# It has no package file. Its header is mpi.h, to which MPICH's gives the standard form under MPI_ABI.
+set(LMNGR_MPI_ABI_PREFIX "" CACHE PATH "Where an MPI with libmpi_abi is installed")
+find_program(LMNGR_MPICC_ABI mpicc_abi)
+cmake_path(GET LMNGR_MPICC_ABI PARENT_PATH abi_programs)
+find_library(HOST_abi_LINK_LIBRARIES mpi_abi HINTS ${LMNGR_MPI_ABI_PREFIX} ${HOST_mpich_PREFIX} ${abi_programs}/..
+             PATH_SUFFIXES lib lib64)
+if(HOST_abi_LINK_LIBRARIES)
+  cmake_path(GET HOST_abi_LINK_LIBRARIES PARENT_PATH abi_libraries)
+  cmake_path(GET abi_libraries PARENT_PATH HOST_abi_PREFIX)
+  find_path(HOST_abi_INCLUDE_DIRS mpi.h HINTS ${HOST_abi_PREFIX}/include ${abi_libraries}/mpich/include NO_DEFAULT_PATH)
+endif()
+if(HOST_abi_INCLUDE_DIRS)
+  list(APPEND LMNGR_DROP_INS abi)
+  lmngr_add_host(abi)
+  target_compile_definitions(lmngr_host_abi INTERFACE MPI_ABI)
+elseif(LMNGR_MPI_ABI_PREFIX)
+  message(FATAL_ERROR "${LMNGR_MPI_ABI_PREFIX} lacks lib/libmpi_abi.so or include/mpi.h; correct LMNGR_MPI_ABI_PREFIX")
+endif()
+
+if(LMNGR_DROP_INS)
+  message(STATUS "Building the drop-in for: ${LMNGR_DROP_INS}")
+  if(NOT abi IN_LIST LMNGR_DROP_INS)
+    message(STATUS "There is no libmpi_abi, so no drop-in for MPI 5's standard ABI; see docs/hosts.md")
+  endif()
 else()
   message(NOTICE "pkg-config finds neither ompi-c nor mpich, so no MPI drop-in is built; see docs/building.md")
 endif()

@@ -12,7 +12,7 @@ endfunction()
 
 include(../mpi/semantics.cmake)
 add_compile_options(-fno-plt)
-foreach(mpi ${LMNGR_MPIS})
+foreach(mpi ${LMNGR_DROP_INS})
   set(drop_in lmngr-mpi-${mpi})
   lmngr_host_soname(${mpi} soname)
 
@@ -20,7 +20,8 @@ foreach(mpi ${LMNGR_MPIS})
   target_compile_definitions(${drop_in}_large PRIVATE DROPIN_LARGE=1)
   target_link_libraries(${drop_in}_large PRIVATE lmngr_host_${mpi})
 
-  add_library(${drop_in} SHARED collectives.c comm.c forward.c host.c init.c memory.c ${DROPIN_SOURCES})
+  add_library(${drop_in} SHARED blocking.c collectives.c comm.c host.c init.c memory.c persistent.c progress.c
+                                request.c wait.c watchdog.c ${DROPIN_SOURCES})
   target_compile_definitions(${drop_in} PRIVATE DROPIN_LARGE=0 DROPIN_HOST_SONAME="${soname}")
   target_link_libraries(${drop_in} PRIVATE ${drop_in}_large lmcoll lmngr_host_${mpi} Threads::Threads ${CMAKE_DL_LIBS})
   set_target_properties(${drop_in} PROPERTIES VERSION ${PROJECT_VERSION} SOVERSION 0 HOST_SONAME ${soname})

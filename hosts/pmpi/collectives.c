@@ -1,6 +1,8 @@
-/* The blocking collectives. This file is compiled a second time, with DROPIN_LARGE, for the _c forms. */
+/* The collectives, blocking and not. This file is compiled a second time, with DROPIN_LARGE, for the _c forms. */
 #include "hosts/mpi/entry.h"
 #include "hosts/pmpi/export.h"
+#include "hosts/pmpi/progress.h"
+#include "hosts/pmpi/request.h"
 
 #if !DROPIN_LARGE || MPI_VERSION >= 4
 
@@ -19,10 +21,17 @@ typedef int dropin_count, dropin_displ;
 #define COLLECTIVE(Name, name, id, parameters, arguments, ...)                                                         \
     LMI_SHARED int ENTRY(Name)(DROPIN_LIST parameters MPI_Comm comm)                                                   \
     {                                                                                                                  \
-        return DROPIN_BLOCKING(DROPIN_HOST(FORM(Name))(DROPIN_LIST arguments comm), .collective = (id),                \
-                               .large = DROPIN_LARGE, .comm = comm, __VA_ARGS__);                                      \
+        return DROPIN_BLOCKING(DROPIN_BLOCK_IN_HOST(DROPIN_HOST(FORM(Name))(DROPIN_LIST arguments comm)),              \
+                               .collective = (id), .large = DROPIN_LARGE, .comm = comm, __VA_ARGS__);                  \
     }                                                                                                                  \
-    DROPIN_EXPORT(FORM(Name));
+    DROPIN_EXPORT(FORM(Name));                                                                                         \
+    LMI_SHARED int ENTRY(I##name)(DROPIN_LIST parameters MPI_Comm comm, MPI_Request * request)                         \
+    {                                                                                                                  \
+        return DROPIN_OR_HOST(dropin_post(&call, request),                                                             \
+                              DROPIN_HOST(FORM(I##name))(DROPIN_LIST arguments comm, request), .collective = (id),     \
+                              .form = DROPIN_FORM_POSTED, .large = DROPIN_LARGE, .comm = comm, __VA_ARGS__);           \
+    }                                                                                                                  \
+    DROPIN_EXPORT(FORM(I##name));
 #include "hosts/mpi/collectives.def"
 
 #endif

@@ -1,6 +1,7 @@
 #include "hosts/pmpi/comm.h"
 
 #include "hosts/pmpi/export.h"
+#include "hosts/pmpi/progress.h"
 #include <pthread.h>
 
 static struct {
@@ -71,7 +72,7 @@ static int free_with(int (*host_free)(MPI_Comm *), MPI_Comm *handle)
         PMPI_Comm_delete_attr(*handle, comms.record_key);
     struct freeing frame = {*handle, freeing};
     freeing = &frame;
-    code = host_free(handle);
+    code = DROPIN_BLOCK_IN_HOST(host_free(handle));
     freeing = frame.outer;
     return code;
 }
@@ -106,7 +107,7 @@ static void mark_session(MPI_Comm handle)
 LMI_SHARED int PMPI_Comm_create_from_group(MPI_Group group, const char *stringtag, MPI_Info info,
                                            MPI_Errhandler errhandler, MPI_Comm *newcomm)
 {
-    int code = DROPIN_HOST(Comm_create_from_group)(group, stringtag, info, errhandler, newcomm);
+    int code = DROPIN_BLOCK_IN_HOST(DROPIN_HOST(Comm_create_from_group)(group, stringtag, info, errhandler, newcomm));
     if (code == MPI_SUCCESS && *newcomm != MPI_COMM_NULL)
         mark_session(*newcomm);
     return code;

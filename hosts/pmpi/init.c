@@ -1,32 +1,69 @@
-/* Starting with MPI_Init. */
+/* Starting with MPI_Init, and ending early with MPI_Abort. */
 #include "hosts/pmpi/comm.h"
 #include "hosts/pmpi/export.h"
 #include "hosts/pmpi/memory.h"
+#include "hosts/pmpi/selector.h"
+#include "hosts/pmpi/watchdog.h"
 
 static bool started;
 
+static struct {
+    const char *tool, *symbol;
+} obstacle;
+
+void lmi_mpi_obstruct(const char *tool, const char *symbol)
+{
+    obstacle.tool = tool;
+    obstacle.symbol = symbol;
+}
+
+/* A rank that runs without lmngr may be in a collective of its own by now. A barrier that does not block can neither
+ * match a blocking call nor give it data. */
+static void meet_all_ranks(void)
+{
+    MPI_Request request;
+    if (DROPIN_HOST(Ibarrier)(MPI_COMM_WORLD, &request) == MPI_SUCCESS)
+        DROPIN_HOST(Wait)(&request, MPI_STATUS_IGNORE);
+}
+
+static bool is_any_rank_obstructed(int rank)
+{
+    int own = obstacle.tool ? rank : INT_MAX, first = INT_MAX;
+    DROPIN_HOST(Allreduce)(&own, &first, 1, MPI_INT, MPI_MIN, MPI_COMM_WORLD);
+    if (first == rank)
+        lmi_warn("all collectives go to the host MPI: on rank %d, %s takes %s past lmngr; to have both, put that "
+                 "library in LD_PRELOAD ahead of lmngr's",
+                 rank, obstacle.tool, obstacle.symbol);
+    return first != INT_MAX;
+}
+
+void lmi_mpi_start(void)
+{
+    int host_has_started = 0, rank, size;
+    if (started || PMPI_Initialized(&host_has_started) != MPI_SUCCESS || !host_has_started)
+        return;
+    started = true;
+    PMPI_Comm_rank(MPI_COMM_WORLD, &rank);
+    PMPI_Comm_size(MPI_COMM_WORLD, &size);
+    /* It watches to the end, since a program's own MPI_Ibarrier would pass for ours. */
+    dropin_watchdog_start(rank, size);
+    meet_all_ranks();
+    if (is_any_rank_obstructed(rank)) {
+        dropin_stand_aside();
+    } else {
+        dropin_attributes_start();
+        if (dropin_start("preload"))
+            dropin_memory_start();
+        dropin_stop_at_finalize();
+    }
+    dropin_watchdog_stop();
+}
+
 static int start_after(int host_code)
 {
-    /* A host's MPI_Init may call its MPI_Init_thread through us. */
-    if (host_code != MPI_SUCCESS || started)
-        return host_code;
-    started = true;
-    dropin_attributes_start();
-    if (dropin_start("preload"))
-        dropin_memory_start();
-    dropin_stop_at_finalize();
-    return MPI_SUCCESS;
-}
-
-void dropin_front_wake(void)
-{
-}
-
-/* A program that uses only sessions never reaches MPI_Finalize. */
-static __attribute__((destructor)) void report_sessions(void)
-{
-    if (!started)
-        dropin_report_exit();
+    if (host_code == MPI_SUCCESS)
+        lmi_mpi_start();
+    return host_code;
 }
 
 LMI_SHARED int PMPI_Init(int *argc, char ***argv)
@@ -40,3 +77,17 @@ LMI_SHARED int PMPI_Init_thread(int *argc, char ***argv, int required, int *prov
     return start_after(DROPIN_HOST(Init_thread)(argc, argv, required, provided));
 }
 DROPIN_EXPORT(Init_thread);
+
+LMI_SHARED int PMPI_Abort(MPI_Comm comm, int errorcode)
+{
+    dropin_report_abort();
+    return DROPIN_HOST(Abort)(comm, errorcode);
+}
+DROPIN_EXPORT(Abort);
+
+/* A program that uses only sessions never reaches MPI_Finalize. */
+static __attribute__((destructor)) void report_sessions(void)
+{
+    if (!started)
+        dropin_report_exit();
+}

@@ -21,6 +21,17 @@ _Static_assert(sizeof(uintptr_t) == 8, "an MPI_Count must fit in one word");
 #define DROPIN_WORDS_9(type) DROPIN_WORDS_8(type), type word9
 #define DROPIN_WORDS_10(type) DROPIN_WORDS_9(type), type word10
 #define DROPIN_WORDS_11(type) DROPIN_WORDS_10(type), type word11
+#define DROPIN_WORDS_12(type) DROPIN_WORDS_11(type), type word12
 /* NOLINTEND(bugprone-macro-parentheses) */
+
+/* Begins the definition of a function and its P form, under another name in C, where mpi.h has given them types. */
+#define DROPIN_DEFINE_WORDS(symbol, arity)                                                                             \
+    LMI_SHARED int dropin_P##symbol(DROPIN_WORDS(arity, uintptr_t)) __asm__("P" #symbol);                              \
+    LMI_SHARED __typeof__(dropin_P##symbol) dropin_##symbol __asm__(#symbol) __attribute__((alias("P" #symbol)));      \
+    int dropin_P##symbol(DROPIN_WORDS(arity, uintptr_t))
+
+/* The host's P form of a function that takes `arity` words and then perhaps other types. */
+#define DROPIN_HOST_WORDS(symbol, arity, ...)                                                                          \
+    ((int (*)(DROPIN_WORDS(arity, uintptr_t), ##__VA_ARGS__))DROPIN_HOST_SYMBOL("P" #symbol))
 
 #endif

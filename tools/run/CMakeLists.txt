@@ -1,5 +1,5 @@
 set(builds "")
-foreach(mpi ${LMNGR_MPIS})
+foreach(mpi ${LMNGR_DROP_INS})
   if(TARGET lmngr-mpi-${mpi})
     get_target_property(host lmngr-mpi-${mpi} HOST_SONAME)
     string(APPEND builds "{\"${mpi}\", \"${host}\", \"$<TARGET_SONAME_FILE_NAME:lmngr-mpi-${mpi}>\"},")
@@ -10,15 +10,21 @@ if(NOT builds)
   return()
 endif()
 
-add_library(lmngr-select MODULE select.c)
+add_library(lmngr-select MODULE alias.c choose.c object.c rebind.c select.c)
 target_compile_definitions(lmngr-select PRIVATE "RUN_BUILDS=${builds}")
 target_link_libraries(lmngr-select PRIVATE Threads::Threads ${CMAKE_DL_LIBS})
 set_target_properties(lmngr-select PROPERTIES C_VISIBILITY_PRESET hidden)
+# rebind.c writes to the symbol table, which must therefore not share a page with code.
+target_link_options(lmngr-select PRIVATE LINKER:-z,separate-code)
 
 add_executable(lmngr-run main.c needs.c)
 target_compile_definitions(lmngr-run PRIVATE "RUN_BUILDS=${builds}" RUN_SELECTOR="$<TARGET_FILE_NAME:lmngr-select>"
-                                             RUN_BIN_TO_LIB="${LMNGR_BIN_TO_LIB}" LMNGR_RELEASE="${PROJECT_VERSION}")
+                                             RUN_BIN_TO_LIB="${LMNGR_BIN_TO_LIB}" LMNGR_RELEASE="${PROJECT_VERSION}"
+                                             RUN_HAS_COMPONENT=$<TARGET_EXISTS:mca_coll_lmngr>)
 add_dependencies(lmngr-run lmngr-select ${drop_ins})
+if(TARGET mca_coll_lmngr)
+  add_dependencies(lmngr-run mca_coll_lmngr)
+endif()
 
 # The selector is part of lmngr-run, and belongs beside the drop-ins.
 install(TARGETS lmngr-select LIBRARY DESTINATION ${CMAKE_INSTALL_LIBDIR})

@@ -3,24 +3,27 @@
 #define RUN_BUILDS_H
 
 #include "lmngr/core/base.h"
-#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#include <strings.h>
 
 static const struct build {
     const char *name;
-    const char *host, *drop_in; /* the libraries' sonames */
+    const char *host, *drop_in; /* the sonames of the library that it was built against, and its own */
 } builds[] = {RUN_BUILDS};
 
 #define BUILDS_END (builds + LMI_COUNT(builds))
 
-static inline void say_no_build(const char *library)
+/* Whether LMNGR_MPI is this word. It is read as the library reads its options, which are not loaded yet. */
+static inline bool mpi_option_is(const char *word)
 {
-    char known[256] = "";
-    for (size_t i = 0, used = 0; i < LMI_COUNT(builds) && used < sizeof known; i++)
-        used += (size_t)snprintf(known + used, sizeof known - used, "%s%s", i ? " and " : "", builds[i].host);
-    fprintf(stderr,
-            "lmngr: there is no build for the MPI in %s (only for %s), so the program runs untouched; "
-            "rebuild lmngr against that MPI\n",
-            library, known);
+    static const char blanks[] = " \t\r\n";
+    const char *value = getenv("LMNGR_MPI");
+    value = value ? value + strspn(value, blanks) : "";
+    if (!*value)
+        value = "auto";
+    size_t len = strlen(word);
+    return strncasecmp(value, word, len) == 0 && !value[len + strspn(value + len, blanks)];
 }
 
 #endif

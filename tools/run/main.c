@@ -1,9 +1,10 @@
-/* lmngr-run: becomes the given program, with the MPI drop-in preloaded. */
+/* lmngr-run: becomes the given program, with the MPI drop-in preloaded or Open MPI's component turned on. */
 #include "tools/run/builds.h"
 #include "tools/run/needs.h"
 #include <errno.h>
 #include <limits.h>
 #include <stdarg.h>
+#include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 #include <unistd.h>
@@ -11,11 +12,12 @@
 /* As env(1) has them. */
 enum { EXIT_OWN_FAILURE = 125, EXIT_CANNOT_RUN = 126, EXIT_NOT_FOUND = 127 };
 
-static const char usage[] = "Usage: mpirun -np 4 lmngr-run [--] PROGRAM [ARGUMENT...]\n"
+static const char usage[] = "Usage: mpirun -np 4 lmngr-run [--component] [--] PROGRAM [ARGUMENT...]\n"
                             "Runs an MPI program, or a script that starts one, with lmngr's collectives.\n"
                             "\n"
-                            "  -h, --help     print this help\n"
-                            "      --version  print the release, and the MPIs that it was built for\n"
+                            "      --component  have Open MPI load lmngr as a component, and preload nothing\n"
+                            "  -h, --help       print this help\n"
+                            "      --version    print the release, and the MPIs that it was built for\n"
                             "\n"
                             "LMNGR_REPORT=1 prints what was handled. lmngr-info lists the other variables.\n";
 
@@ -30,14 +32,19 @@ static __attribute__((noreturn, format(printf, 2, 3))) void quit(int status, con
     exit(status);
 }
 
-/* Adds to the end of a list in the environment. What the user put there comes first, and so stays on top. */
+static void set_list(const char *variable, const char *first, const char *rest)
+{
+    char *list;
+    if (asprintf(&list, "%s%s%s", first, *first ? ":" : "", rest) < 0 || setenv(variable, list, 1) != 0)
+        quit(EXIT_OWN_FAILURE, "cannot set %s: %s", variable, strerror(errno));
+    free(list);
+}
+
+/* What the user put in the list comes first, and so stays on top. */
 static void append(const char *variable, const char *item)
 {
     const char *old = getenv(variable);
-    char *list;
-    if (asprintf(&list, "%s%s%s", old ? old : "", old && *old ? ":" : "", item) < 0 || setenv(variable, list, 1) != 0)
-        quit(EXIT_OWN_FAILURE, "cannot set %s: %s", variable, strerror(errno));
-    free(list);
+    set_list(variable, old ? old : "", item);
 }
 
 static void find_library(const char *name, char path[PATH_MAX])
@@ -53,14 +60,14 @@ static void find_library(const char *name, char path[PATH_MAX])
         quit(EXIT_OWN_FAILURE,
              "cannot read %s/%s; lmngr-run must stay beside its libraries (a link to it may go anywhere)", folder,
              name);
+    if (strchr(path, ':'))
+        quit(EXIT_OWN_FAILURE, "cannot load %s; install lmngr in a folder with no colon in its path", path);
 }
 
 static void preload(const char *name)
 {
     char path[PATH_MAX];
     find_library(name, path);
-    if (strchr(path, ':'))
-        quit(EXIT_OWN_FAILURE, "cannot preload %s; install lmngr in a folder with no colon in its path", path);
     /* A space ends an entry of LD_PRELOAD, but not one of LD_LIBRARY_PATH. */
     bool has_space = strchr(path, ' ');
     append("LD_PRELOAD", has_space ? name : path);
@@ -70,40 +77,43 @@ static void preload(const char *name)
     }
 }
 
-static const char *library_to_preload(void)
+static void check_mpi_option(void)
 {
-    const char *choice = getenv("LMNGR_MPI");
-    if (!choice || !*choice || strcmp(choice, "auto") == 0)
-        return RUN_SELECTOR;
-    for (const struct build *build = builds; build < BUILDS_END; build++)
-        if (strcmp(choice, build->name) == 0)
-            return build->drop_in;
-    quit(EXIT_OWN_FAILURE, "LMNGR_MPI is \"%s\"; unset it, or name an MPI that `lmngr-run --version` lists", choice);
+    static const char *const words[] = {"auto", "none", "openmpi", "mpich", "abi"};
+    for (size_t i = 0; i < LMI_COUNT(words); i++)
+        if (mpi_option_is(words[i]))
+            return;
+    quit(EXIT_OWN_FAILURE, "LMNGR_MPI is \"%s\"; unset it, or set it to none to run without lmngr",
+         getenv("LMNGR_MPI"));
 }
 
-static bool has_build(const char *host)
+static void prepare_preload(const char *program)
 {
-    for (const struct build *build = builds; build < BUILDS_END; build++)
-        if (strcmp(host, build->host) == 0)
-            return true;
-    return false;
-}
-
-static void prepare(const char *program)
-{
-    const char *library = library_to_preload();
     struct needs needs = read_needs(program);
-    if (*needs.mpi && !has_build(needs.mpi)) {
-        say_no_build(needs.mpi);
-        return;
-    }
     /* It may still start a program that we can reach. */
     if (needs.is_static)
         fprintf(stderr, "lmngr: %s is linked statically, so it runs untouched; link it with a shared MPI\n", program);
     /* That sanitizer wants to be loaded first, for fear of libraries that replace malloc. Ours does not. */
     if (needs.address_sanitizer)
         append("ASAN_OPTIONS", "verify_asan_link_order=0");
-    preload(library);
+    preload(RUN_SELECTOR);
+}
+
+/* Open MPI runs any component on its search path, and itself expands the two words to its usual folders. */
+static void prepare_component(const char *program)
+{
+    static const char variable[] = "OMPI_MCA_mca_base_component_path";
+    if (!RUN_HAS_COMPONENT)
+        quit(EXIT_OWN_FAILURE, "this installation has no Open MPI component; leave out --component, or rebuild lmngr "
+                               "with Open MPI's development headers");
+    struct needs needs = read_needs(program);
+    if (needs.is_for_other_mpi)
+        fprintf(stderr, "lmngr: %s does not use Open MPI, so it runs untouched; leave out --component\n", program);
+    char folder[PATH_MAX];
+    find_library("lmngr/openmpi/mca_coll_lmngr.so", folder);
+    *strrchr(folder, '/') = '\0';
+    const char *usual = getenv(variable);
+    set_list(variable, folder, usual && *usual ? usual : "SYSTEM_DEFAULT:USER_DEFAULT");
 }
 
 static int print_version(void)
@@ -111,25 +121,34 @@ static int print_version(void)
     printf("lmngr-run %s\n", LMNGR_RELEASE);
     for (const struct build *build = builds; build < BUILDS_END; build++)
         printf("%s: %s\n", build->name, build->host);
+    if (RUN_HAS_COMPONENT)
+        puts("component: mca_coll_lmngr.so");
     return EXIT_SUCCESS;
 }
 
 int main(int argc, char **argv)
 {
-    char **command = argv + 1;
-    if (argc > 1 && (strcmp(*command, "-h") == 0 || strcmp(*command, "--help") == 0))
-        return fputs(usage, stdout) < 0;
-    if (argc > 1 && strcmp(*command, "--version") == 0)
-        return print_version();
-    if (argc > 1 && strcmp(*command, "--") == 0)
-        command++;
-    else if (argc > 1 && **command == '-')
-        quit(EXIT_OWN_FAILURE, "unknown option %s; mpirun's options go before lmngr-run (see --help)", *command);
-    if (argc < 1 || !*command) {
+    char **command = argv + (argc > 0);
+    void (*prepare)(const char *program) = prepare_preload;
+    while (*command && **command == '-') {
+        const char *option = *command++;
+        if (strcmp(option, "--") == 0)
+            break;
+        if (strcmp(option, "-h") == 0 || strcmp(option, "--help") == 0)
+            return fputs(usage, stdout) < 0;
+        if (strcmp(option, "--version") == 0)
+            return print_version();
+        if (strcmp(option, "--component") != 0)
+            quit(EXIT_OWN_FAILURE, "unknown option %s; mpirun's options go before lmngr-run (see --help)", option);
+        prepare = prepare_component;
+    }
+    if (!*command) {
         fputs(usage, stderr);
         return EXIT_OWN_FAILURE;
     }
-    prepare(*command);
+    check_mpi_option();
+    if (!mpi_option_is("none"))
+        prepare(*command);
     execvp(*command, command);
     quit(errno == ENOENT ? EXIT_NOT_FOUND : EXIT_CANNOT_RUN, "cannot run %s: %s", *command, strerror(errno));
 }

@@ -78,11 +78,10 @@ static void read_libraries(const struct elf *elf, uint64_t dynamic, struct needs
         return;
     strings += segment.p_offset - segment.p_vaddr;
     for (offset = dynamic; next_entry(elf, DT_NEEDED, &offset, &name_offset);) {
-        char name[sizeof needs->mpi] = "";
+        char name[NAME_MAX + 1] = "";
         if (pread(elf->fd, name, sizeof name - 1, (off_t)(strings + name_offset)) < 0)
             return;
-        if (matches("libmpi.so.*", name) || matches("libmpich.so.*", name))
-            memcpy(needs->mpi, name, sizeof name);
+        needs->is_for_other_mpi |= matches("libmpi*.so.12", name) || matches("libmpi_abi.so*", name);
         needs->address_sanitizer |= matches("libasan.so*", name) || matches("libclang_rt.asan*", name);
     }
 }

@@ -7,7 +7,7 @@
 struct needs {
     bool is_static;
     bool address_sanitizer;
-    char mpi[256]; /* the soname of an MPI's C library, if the program itself names one */
+    bool is_for_other_mpi; /* it names a library with MPICH's ABI or the standard one */
 };
 
 /* Looks `program` up as execvp() does. All is zero for a script, or for a file that cannot be read. */

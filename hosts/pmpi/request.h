@@ -1,0 +1,28 @@
+/* Non-blocking collectives as the host's generalized requests, which mix with its own in every wait and test. */
+#ifndef HOSTS_PMPI_REQUEST_H
+#define HOSTS_PMPI_REQUEST_H
+
+#include "hosts/mpi/front.h"
+
+/* Starts the call. The result is as front.h says. */
+int dropin_post(struct dropin_call *call, MPI_Request *handle);
+
+/* The requests that the host does not yet know to be complete. */
+extern __attribute__((visibility("hidden"))) atomic_size_t dropin_open_requests;
+
+/* Tells the host of those that have finished, and gives how many. Only for a thread that may call it. */
+int dropin_requests_complete(void);
+
+/* The host would take a generalized request's error to the handler of MPI_COMM_WORLD or MPI_COMM_SELF. So it is told
+ * of none, and the wait or test that ends a failed request raises the error itself, if this flag is set. */
+extern __attribute__((visibility("hidden"))) atomic_bool dropin_any_request_failed;
+
+/* Precedes a wait or test. */
+void dropin_forget_failure(void);
+
+/* Both follow a wait or test that gave `code`, and give what it is to return. The second is for those with an array of
+ * statuses. */
+int dropin_raise_failure(int code);
+int dropin_raise_failures(int code, int count, MPI_Status *statuses);
+
+#endif
