@@ -5,7 +5,7 @@
 #include <stdlib.h>
 
 enum {
-    EAGER_WINDOW = 256 * 1024,
+    EAGER_WINDOW = 512 * 1024,
     LONG_WINDOW = 4 * 1024 * 1024,
     FRAGMENT_COST = 128,
     /* More would let a few stopped peers hold every block. */

@@ -11,8 +11,8 @@
 enum {
     FIRST_RECEIVES = 4,
     MOST_RECEIVES = 32,
-    MOST_HELD_BLOCKS = 32,
-    LONGEST_COPIED = 4096, /* a shorter fragment is not worth a block */
+    MOST_HELD_BLOCKS = 24,
+    LONGEST_COPIED = 8192, /* a shorter fragment is not worth a block */
     MOST_SHORT_BLOCKS = 1 << 16,
     COMPLETIONS_AT_ONCE = 8
 };

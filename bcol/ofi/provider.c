@@ -74,6 +74,22 @@ static bool is_wanted_provider(const char *wanted, const struct fi_info *info)
     return is_blank(wanted) ? provider_place("shm sm2", info) < 0 : provider_place(wanted, info) >= 0;
 }
 
+enum speed { SPEED_LAST_RESORT, SPEED_LAYERED_TCP, SPEED_TCP, SPEED_ADAPTER, SPEEDS };
+
+/* In libfabric 1.16 and 1.17, "net" is what later releases call "tcp". It is faster than the layered one and far
+ * smaller, but ignores FI_TCP_IFACE. */
+static enum speed speed_of(const struct fi_info *info)
+{
+    const char *name = info->fabric_attr->prov_name;
+    if (provider_place("udp sockets", info) >= 0 || strstr(name, "ofi_rxd"))
+        return SPEED_LAST_RESORT;
+    if (provider_place("tcp net", info) < 0)
+        return SPEED_ADAPTER;
+    if (provider_place("net", info) >= 0 && getenv("FI_TCP_IFACE"))
+        return SPEED_LAST_RESORT;
+    return strstr(name, "ofi_rxm") ? SPEED_LAYERED_TCP : SPEED_TCP;
+}
+
 /* Higher is better, and 0 is of no use. Of equal ones the first wins, since libfabric lists the fastest first. */
 static int merit(const struct fi_info *info, const char *providers, const char *interfaces)
 {
@@ -82,8 +98,8 @@ static int merit(const struct fi_info *info, const char *providers, const char *
     int place = is_blank(interfaces) ? 0 : find_name(interfaces, interface, strlen(interface));
     if (!is_wanted_provider(providers, info) || place < 0 || place >= PLACES)
         return 0;
-    bool is_slow = provider_place("udp sockets", info) >= 0 || strstr(info->fabric_attr->prov_name, "ofi_rxd");
-    return ((PLACES - place) * 2 + !is_slow) * (REACH_ALL + 1) + (int)reach_of(interface, ip_address_of(info));
+    return ((PLACES - place) * SPEEDS + (int)speed_of(info)) * (REACH_ALL + 1) +
+           (int)reach_of(interface, ip_address_of(info));
 }
 
 static void add_name(char *list, const char *name, size_t len)
