@@ -113,7 +113,9 @@ typedef struct lmngr_params {
     lmngr_placement placement;
     int numa_node;
     const char *device; /**< An RDMA device, network interface or disk, or a PCI address. */
-    /** The caller's own memory, which must outlive the pool. Set its fd to -1 if it has none; its access is unused. */
+    /** The caller's own memory, which must outlive the pool. Set its fd to -1 if it has none; its access is unused.
+     *  It may be device memory. If a dma-buf's addr is NULL, the pool gives it addresses, at which nothing is mapped.
+     */
     const lmngr_region *memory;
     size_t flags;
 } lmngr_params;
@@ -130,7 +132,8 @@ LMNGR_API lmngr_status lmngr_tune(lmngr_pool *pool, size_t block_size, size_t li
 LMNGR_API lmngr_status lmngr_append_nc(lmngr_pool *pool, lmngr_nc *nc);
 
 /** Stops lookups of the context at once. Handles already looked up stay valid: the pool deregisters when every block
- *  that is lent now has come back.
+ *  that is lent now has come back, and every cache entry that uses its handles has been put. While a team that was
+ *  given the pool uses the context, the removal waits for the team's end, and lookups go on.
  *  @retval LMNGR_ERR_NOT_FOUND The pool lacks it.
  *  @retval LMNGR_ERR_REGISTER It is removed, but refused to deregister a range, whose blocks are never lent again. */
 LMNGR_API lmngr_status lmngr_remove_nc(lmngr_pool *pool, lmngr_nc *nc);
@@ -154,7 +157,7 @@ typedef struct lmngr_pool_info {
     size_t block_size, alignment, stride;
     size_t list_size;     /**< Blocks now; before init, those that init will make. */
     size_t max_list_size; /**< The capacity: list_size if the pool cannot grow. */
-    size_t page_size;     /**< 0 before init. */
+    size_t page_size;     /**< The smallest that a block has; 0 before init. */
     size_t contexts;
     size_t lent;
     size_t peak; /**< Most blocks lent at once; it may count some that were idle in other threads' caches. */
@@ -163,10 +166,31 @@ typedef struct lmngr_pool_info {
     uint64_t generation; /**< Advanced by each remove, and each trim that frees something. */
     int numa_node;       /**< -1 if the pool is not placed. */
     unsigned access;
+    size_t huge_bytes; /**< How much of the pool it has put on huge pages, reserved or transparent. */
+    size_t kind;       /**< An LMNGR_MEMORY_ value. */
 } lmngr_pool_info;
 
 /** Takes the pool's lock and empties threads' caches, so keep it off the fast path. Set info->struct_size first. */
 LMNGR_API lmngr_status lmngr_query(lmngr_pool *pool, lmngr_pool_info *info);
+
+/** One registration of part of a pool. */
+typedef struct lmngr_pool_region {
+    size_t struct_size;
+    size_t index; /**< As lmngr_block_region() gives it. It always names the same addresses; a trim may leave gaps. */
+    void *addr;
+    size_t len;
+    void *handle; /**< Valid until the context is removed or the region is trimmed. */
+    /** What a peer calls the region's first byte, and its remote key. Both are 0 unless the context is verbs, or
+     *  libfabric without FI_MR_RAW. */
+    uint64_t remote_addr, key;
+    uint64_t generation; /**< The pool's. Growth adds regions without advancing it. */
+} lmngr_pool_region;
+
+/** Lists a context's regions in order of address, initialising the pool if need be. Fills at most `capacity`, and sets
+ *  *count to the number that exist. Set regions[0].struct_size first, unless capacity is 0.
+ *  @retval LMNGR_ERR_NOT_FOUND The pool lacks the context. */
+LMNGR_API lmngr_status lmngr_list_regions(lmngr_pool *pool, const lmngr_nc *nc, lmngr_pool_region *regions,
+                                          size_t capacity, size_t *count);
 
 /* ---- Blocks ---- */
 
@@ -176,7 +200,9 @@ LMNGR_API lmngr_status lmngr_alloc(lmngr_pool *pool, lmngr_block **block);
 
 #define LMNGR_WAIT_FOREVER UINT64_MAX
 
-/** As lmngr_alloc(), but waits for a block to come back.
+/** As lmngr_alloc(), but waits for a block to come back. The timeout covers all waiting for the pool's other users:
+ *  for their blocks, and for their init, growth or change of contexts. It does not cover an init or growth that this
+ *  call does itself, since a registration cannot be interrupted; to rule that out, call lmngr_init() and set no cap.
  *  @retval LMNGR_ERR_TIMEOUT None did in time. */
 LMNGR_API lmngr_status lmngr_alloc_wait(lmngr_pool *pool, uint64_t timeout_ms, lmngr_block **block);
 
@@ -184,21 +210,44 @@ LMNGR_API lmngr_status lmngr_alloc_wait(lmngr_pool *pool, uint64_t timeout_ms, l
  *  @retval LMNGR_ERR_LIMIT The pool can never have so many. */
 LMNGR_API lmngr_status lmngr_alloc_bulk(lmngr_pool *pool, lmngr_block **blocks, size_t count);
 
-/** @retval LMNGR_ERR_STATE The block is not lent. Nothing has changed. */
+/** Gives a lent block `count` more owners, as when it is sent to several peers. Only an owner may call it.
+ *  @retval LMNGR_ERR_STATE The block is not lent.
+ *  @retval LMNGR_ERR_LIMIT It would have more than 16,777,215. */
+LMNGR_API lmngr_status lmngr_block_retain(lmngr_block *block, size_t count);
+
+/** 1 after an alloc, and 0 if the block is not lent. */
+LMNGR_API size_t lmngr_block_owners(const lmngr_block *block);
+
+/** Ends one owner's use of the block, which goes back to the pool with the last.
+ *  @retval LMNGR_ERR_STATE The block is not lent. Nothing has changed. */
 LMNGR_API lmngr_status lmngr_free(lmngr_block *block);
 
-/** Frees blocks, of any pools: all of them, or none if one is NULL, not lent or named twice. */
+/** Frees blocks, of any pools: all of them, or none if one is NULL, not lent or named more often than it has owners. */
 LMNGR_API lmngr_status lmngr_free_bulk(lmngr_block *const *blocks, size_t count);
 
 LMNGR_API void *lmngr_block_addr(const lmngr_block *block);
 LMNGR_API size_t lmngr_block_size(const lmngr_block *block);
 
+/** The block's place in its pool, below max_list_size. SIZE_MAX for NULL. */
+LMNGR_API size_t lmngr_block_index(const lmngr_block *block);
+
+/** A word for the caller, kept outside the block. It starts as 0, and stays as it was set through frees and allocs. */
+LMNGR_API uint64_t lmngr_block_user(const lmngr_block *block);
+LMNGR_API void lmngr_block_set_user(lmngr_block *block, uint64_t word);
+
 /** The context's handle for the region that holds a lent block, in constant time. It stays valid until the block is
  *  freed. NULL if the pool lacks the context or the block is not lent. */
 LMNGR_API void *lmngr_block_handle(const lmngr_block *block, const lmngr_nc *nc);
 
-/** The lent block that holds the address, or NULL. It takes no lock, and leaves lmngr_last_error() alone. */
+/** The index of the context's region that holds a lent block, and the block's offset in it, in constant time. Either
+ *  output may be NULL.
+ *  @retval LMNGR_ERR_NOT_FOUND The pool lacks the context, or the block is not lent. */
+LMNGR_API lmngr_status lmngr_block_region(const lmngr_block *block, const lmngr_nc *nc, size_t *region, size_t *offset);
+
+/** The lent block that holds the address, or has the index, or NULL. They take no lock, and leave lmngr_last_error()
+ * alone. */
 LMNGR_API lmngr_block *lmngr_block_at(const lmngr_pool *pool, const void *addr);
+LMNGR_API lmngr_block *lmngr_block_by_index(const lmngr_pool *pool, size_t index);
 
 /* ---- Devices ---- */
 

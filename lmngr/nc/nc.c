@@ -109,6 +109,11 @@ size_t lmi_nc_pinned_cost(const lmngr_nc *nc, size_t len)
     return nc->ops.flags & LMNGR_NC_NO_PIN ? 0 : lmi_max(len, lmi_align_up(len, lmi_page_size()));
 }
 
+size_t lmi_region_cost(const lmngr_nc *nc, const lmngr_region *region)
+{
+    return region->kind == LMNGR_MEMORY_HOST ? lmi_nc_pinned_cost(nc, region->len) : 0;
+}
+
 /* The thread that had the turn at a fork does not exist in the child. */
 static void renew_turn(lmngr_nc *nc)
 {
@@ -170,7 +175,7 @@ lmngr_status lmi_region_check_kind(const lmngr_region *region)
 static lmngr_status explain_refusal(const lmngr_nc *nc, const lmngr_region *region, int error)
 {
     char advice[256] = "", room[WORDS_BYTES];
-    size_t limit = (error == ENOMEM || error == EPERM) && lmi_nc_pinned_cost(nc, 1) ? lmi_lock_limit() : SIZE_MAX;
+    size_t limit = (error == ENOMEM || error == EPERM) && lmi_region_cost(nc, region) ? lmi_lock_limit() : SIZE_MAX;
     if (limit != SIZE_MAX)
         snprintf(advice, sizeof advice,
                  "; the lock limit (RLIMIT_MEMLOCK) is %zu bytes and lmngr has pinned %zu, so try raising it with "
@@ -198,7 +203,7 @@ lmngr_status lmi_nc_register(lmngr_nc *nc, const lmngr_region *region, void **ha
                         "or stage through host memory",
                         nc->name, region->len, region->addr, kind_name(region));
     }
-    size_t cost = lmi_nc_pinned_cost(nc, region->len);
+    size_t cost = lmi_region_cost(nc, region);
     lmngr_status status = lmi_budget_charge(cost);
     if (status != LMNGR_OK)
         return status;
@@ -218,17 +223,17 @@ lmngr_status lmi_nc_register(lmngr_nc *nc, const lmngr_region *region, void **ha
     return LMI_FAIL(LMNGR_ERR_REGISTER, "context \"%s\" reported success but gave a NULL handle", nc->name);
 }
 
-lmngr_status lmi_nc_deregister(lmngr_nc *nc, void *handle, size_t len)
+lmngr_status lmi_nc_deregister_region(lmngr_nc *nc, void *handle, const lmngr_region *region)
 {
     take_turn(nc);
     int error = belongs_to_parent(nc) ? 0 : abs(nc->ops.dereg(nc->arg, handle));
     end_turn(nc);
     if (error == 0) {
-        lmi_budget_refund(lmi_nc_pinned_cost(nc, len));
+        lmi_budget_refund(lmi_region_cost(nc, region));
     } else {
         char room[WORDS_BYTES];
-        lmi_set_error("context \"%s\" refused to deregister %zu bytes: %s; they will not be used again", nc->name, len,
-                      words_for(nc, error, room));
+        lmi_set_error("context \"%s\" refused to deregister %zu bytes: %s; they will not be used again", nc->name,
+                      region->len, words_for(nc, error, room));
         errno = error;
     }
     lmi_nc_drop(nc);

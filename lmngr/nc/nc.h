@@ -52,6 +52,9 @@ LMI_SHARED void lmi_nc_own_domain(lmngr_nc *nc);
 /* What registering `len` bytes takes from the pinned budget: 0 for a context that pins nothing. */
 size_t lmi_nc_pinned_cost(const lmngr_nc *nc, size_t len);
 
+/* The same for any kind: device memory is not charged, since the kernel's lock limit does not count it. */
+size_t lmi_region_cost(const lmngr_nc *nc, const lmngr_region *region);
+
 /* Checks a caller's region: its kind and, for device memory, its descriptor and range. Touches no memory. */
 lmngr_status lmi_region_check_kind(const lmngr_region *region);
 
@@ -61,6 +64,12 @@ lmngr_status lmi_region_check_kind(const lmngr_region *region);
 lmngr_status lmi_nc_register(lmngr_nc *nc, const lmngr_region *region, void **handle);
 
 /* After LMNGR_ERR_REGISTER the bytes stay charged, and the caller must never reuse the range. */
-lmngr_status lmi_nc_deregister(lmngr_nc *nc, void *handle, size_t len);
+lmngr_status lmi_nc_deregister_region(lmngr_nc *nc, void *handle, const lmngr_region *region);
+
+/* The same, for host memory only. */
+static inline lmngr_status lmi_nc_deregister(lmngr_nc *nc, void *handle, size_t len)
+{
+    return lmi_nc_deregister_region(nc, handle, &(lmngr_region){.len = len});
+}
 
 #endif

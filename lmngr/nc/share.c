@@ -93,7 +93,7 @@ lmngr_status lmi_share_drop(struct lmi_share *share)
 {
     if (--share->holders > 0)
         return LMNGR_OK;
-    lmngr_status status = lmi_nc_deregister(share->nc, share->handle, share->region.len);
+    lmngr_status status = lmi_nc_deregister_region(share->nc, share->handle, &share->region);
     free(share);
     return status;
 }

@@ -1,6 +1,6 @@
 /* Growing and trimming. Each chunk has its place in the range that init set aside, so the pool stays contiguous. */
 #include "lmngr/pool/poison.h"
-#include "lmngr/pool/pool.h"
+#include "lmngr/pool/stash.h"
 #include <string.h>
 
 /* Poison takes real memory, so the rest of a larger pool gets it only as blocks are freed. */
@@ -23,6 +23,7 @@ static bool has_spoiled_block(const lmngr_pool *pool, size_t chunk)
 /* Gives back the pages of a chunk that is no longer registered, with any that it shares with absent neighbours. */
 static void vacate(lmngr_pool *pool, size_t chunk)
 {
+    pool->huge_bytes -= pool->chunk_huge_bytes[chunk];
     if (has_spoiled_block(pool, chunk)) {
         pool->chunks[chunk] = LMI_ABANDONED;
         pthread_mutex_lock(&pool->lock);
@@ -56,7 +57,10 @@ lmngr_status lmi_chunk_add(lmngr_pool *pool, size_t chunk)
     size_t count = lmi_pool_bindings(pool, bindings);
     pool->chunks[chunk] = LMI_PRESENT;
     mark_chunk(pool, chunk, lmi_unpoison);
-    lmngr_status status = lmi_memory_commit(&pool->memory, chunk_offset(pool, chunk), chunk_offset(pool, chunk + 1));
+    size_t *huge_bytes = &pool->chunk_huge_bytes[chunk];
+    lmngr_status status =
+        lmi_memory_commit(&pool->memory, chunk_offset(pool, chunk), chunk_offset(pool, chunk + 1), huge_bytes);
+    pool->huge_bytes += *huge_bytes;
     if (status == LMNGR_OK)
         status = lmi_regions_register(pool, bindings, count, chunk, chunk + 1);
     mark_chunk(pool, chunk, lmi_poison);
@@ -72,11 +76,12 @@ lmngr_status lmi_chunk_add(lmngr_pool *pool, size_t chunk)
     return LMNGR_OK;
 }
 
-lmngr_status lmi_pool_grow(lmngr_pool *pool, size_t growths)
+lmngr_status lmi_pool_grow(lmngr_pool *pool, size_t growths, bool patient)
 {
-    pthread_mutex_lock(&pool->admin);
+    lmngr_status status = lmi_pool_take_admin(pool, patient);
+    if (status != LMNGR_OK)
+        return status;
     const uint8_t *absent = memchr(pool->chunks, LMI_ABSENT, lmi_chunk_count(&pool->shape));
-    lmngr_status status = LMNGR_OK;
     if (absent && pool->growths == growths)
         status = lmi_chunk_add(pool, (size_t)(absent - pool->chunks));
     pthread_mutex_unlock(&pool->admin);
@@ -100,7 +105,7 @@ static bool is_idle(const lmngr_pool *pool, size_t chunk)
 static size_t withdraw_idle_chunks(lmngr_pool *pool)
 {
     pthread_mutex_lock(&pool->lock);
-    lmi_list_drain_stashes(pool);
+    lmi_stashes_drain(pool);
     size_t before = pool->blocks;
     for (size_t chunk = 1; chunk < lmi_chunk_count(&pool->shape); chunk++) {
         if (pool->chunks[chunk] == LMI_PRESENT && is_idle(pool, chunk)) {

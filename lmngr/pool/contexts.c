@@ -1,54 +1,7 @@
 /* Adding and removing a pool's contexts while other threads use its blocks. */
-#include "lmngr/nc/place.h"
 #include "lmngr/pool/devices.h"
-#include "lmngr/pool/pool.h"
+#include "lmngr/pool/stash.h"
 #include <stdlib.h>
-
-/* Contexts made one after another start their search at different slots, so the first probe usually finds it. */
-static size_t nth_slot(const lmngr_nc *nc, size_t probe)
-{
-    return (nc->serial + probe) % LMNGR_MAX_CONTEXTS;
-}
-
-/* Needs `admin` or a lent block, either of which keeps every binding that it sees from being freed. */
-static inline struct lmi_binding *find_binding(const lmngr_pool *pool, const lmngr_nc *nc, size_t *slot)
-{
-    for (size_t probe = 0; probe < LMNGR_MAX_CONTEXTS; probe++) {
-        struct lmi_binding *binding = pool->bindings[ *slot = nth_slot(nc, probe)];
-        if (binding && binding->nc == nc)
-            return binding;
-    }
-    return NULL;
-}
-
-static inline const struct lmi_share *region_of(const lmngr_block *block, const lmngr_nc *nc)
-{
-    if (!block || !nc || block->state < LMI_FIRST_EPOCH)
-        return NULL;
-    size_t slot;
-    const struct lmi_binding *binding = find_binding(block->pool, nc, &slot);
-    return binding ? *lmi_region_slot(block->pool, binding, block->index) : NULL;
-}
-
-void *lmngr_block_handle(const lmngr_block *block, const lmngr_nc *nc)
-{
-    const struct lmi_share *share = region_of(block, nc);
-    return share ? share->handle : NULL;
-}
-
-lmngr_status lmi_block_locate(const lmngr_block *block, const lmngr_nc *nc, struct lmi_place *place)
-{
-    if (!block || !nc)
-        return LMI_FAIL(LMNGR_ERR_ARG, "the block or the context is NULL");
-    /* Read first, so that a removed key never carries the generation that its removal began. */
-    uint64_t generation = block->pool->generation;
-    const struct lmi_share *share = region_of(block, nc);
-    if (!share)
-        return LMI_FAIL(LMNGR_ERR_NOT_FOUND, "block %u is not lent, or its pool lacks context \"%s\"", block->index,
-                        nc->name);
-    *place = (struct lmi_place){share->handle, share->range.start, share->range.end, share->region.access, generation};
-    return LMNGR_OK;
-}
 
 size_t lmi_pool_bindings(const lmngr_pool *pool, struct lmi_binding *bindings[LMNGR_MAX_CONTEXTS])
 {
@@ -82,7 +35,7 @@ static lmngr_status check_arguments(const lmngr_pool *pool, const lmngr_nc *nc, 
 static lmngr_status add_binding(lmngr_pool *pool, lmngr_nc *nc)
 {
     size_t probe = 0;
-    while (probe < LMNGR_MAX_CONTEXTS && pool->bindings[nth_slot(nc, probe)])
+    while (probe < LMNGR_MAX_CONTEXTS && pool->bindings[lmi_nth_slot(nc, probe)])
         probe++;
     if (probe == LMNGR_MAX_CONTEXTS)
         return LMI_FAIL(LMNGR_ERR_LIMIT, "cannot append \"%s\": a pool has at most %d contexts; remove one first",
@@ -96,7 +49,7 @@ static lmngr_status add_binding(lmngr_pool *pool, lmngr_nc *nc)
     if (pool->ready && (status = lmi_binding_lay_out(pool, binding)) == LMNGR_OK)
         status = lmi_regions_register(pool, &binding, 1, 0, lmi_chunk_count(&pool->shape));
     if (status == LMNGR_OK)
-        pool->bindings[nth_slot(nc, probe)] = binding;
+        pool->bindings[lmi_nth_slot(nc, probe)] = binding;
     else
         (void)lmi_binding_end(pool, binding);
     return status;
@@ -109,9 +62,9 @@ static lmngr_status append(lmngr_pool *pool, lmngr_nc *nc, bool for_module)
         return status;
     size_t slot;
     pthread_mutex_lock(&pool->admin);
-    if (!find_binding(pool, nc, &slot))
+    if (!lmi_find_binding(pool, nc, &slot))
         status = add_binding(pool, nc);
-    struct lmi_binding *binding = find_binding(pool, nc, &slot);
+    struct lmi_binding *binding = lmi_find_binding(pool, nc, &slot);
     if (binding && for_module)
         binding->modules++;
     else if (binding)
@@ -137,7 +90,7 @@ static bool is_due(const lmngr_pool *pool, struct lmi_binding *binding)
 {
     for (; binding->cursor < binding->end; binding->cursor++) {
         uint64_t state = lmi_descriptor(pool, binding->cursor)->state;
-        if (state >= LMI_FIRST_EPOCH && state < binding->epoch)
+        if (state >= LMI_FIRST_EPOCH && state % LMI_OWNER < binding->epoch)
             return false;
     }
     return true;
@@ -181,6 +134,7 @@ static lmngr_status remove_binding(lmngr_pool *pool, size_t slot)
     binding->epoch = ++pool->epoch;
     binding->end = pool->reach;
     lmi_list_update_quick_epoch(pool);
+    lmi_stashes_fence(pool);
     bool due = is_due(pool, binding);
     if (!due) {
         binding->next = pool->removed;
@@ -199,7 +153,7 @@ static lmngr_status remove_use(lmngr_pool *pool, lmngr_nc *nc, bool for_module)
         return status;
     size_t slot;
     pthread_mutex_lock(&pool->admin);
-    struct lmi_binding *binding = find_binding(pool, nc, &slot);
+    struct lmi_binding *binding = lmi_find_binding(pool, nc, &slot);
     if (binding && for_module)
         binding->modules--;
     else if (binding && binding->appended)

@@ -1,5 +1,5 @@
 /* The free list behind the stashes. The caller holds the pool's lock. */
-#include "lmngr/pool/pool.h"
+#include "lmngr/pool/stash.h"
 
 static void push(lmngr_pool *pool, lmngr_block *block)
 {
@@ -27,13 +27,13 @@ static void list_fresh(lmngr_pool *pool)
 }
 
 /* Used blocks go first, so that no more pages are touched than the peak needs. */
-static lmngr_block *take(lmngr_pool *pool, uint64_t state)
+lmngr_block *lmi_list_take(lmngr_pool *pool, uint64_t state)
 {
     lmngr_block *block = pool->head ? lmi_descriptor(pool, pool->head - 1) : take_fresh(pool);
     if (pool->head)
         pool->head = block->next;
     pool->peak = lmi_max(pool->peak, ++pool->out);
-    /* Publishes a fresh descriptor; pairs with lmngr_block_at() and the swap in claim(). */
+    /* Publishes a fresh descriptor; pairs with lmngr_block_at(). */
     atomic_store_explicit(&block->state, state, memory_order_release);
     return block;
 }
@@ -51,27 +51,6 @@ void lmi_list_put(lmngr_pool *pool, lmngr_block *block)
         pthread_cond_signal(&pool->changed);
 }
 
-static void recall(lmngr_pool *pool, struct lmi_stash *stash, unsigned count)
-{
-    for (unsigned i = 0; i < count; i++) {
-        lmngr_block *block = atomic_load_explicit(&stash->hints[i], memory_order_acquire);
-        uint64_t stashed = LMI_STASHED;
-        if (block->state == LMI_STASHED && atomic_compare_exchange_strong(&block->state, &stashed, LMI_IDLE))
-            lmi_list_put(pool, block);
-    }
-}
-
-void lmi_list_drain_stashes(lmngr_pool *pool)
-{
-    if (pool->out == 0)
-        return;
-    /* Otherwise blocks could move from stashes not yet searched to ones already searched. */
-    pool->quick_epoch = LMI_NO_EPOCH;
-    for (struct lmi_stash *stash = pool->stashes; stash; stash = stash->next)
-        recall(pool, stash, stash->count);
-    lmi_list_update_quick_epoch(pool);
-}
-
 void lmi_list_update_quick_epoch(lmngr_pool *pool)
 {
     uint64_t epoch = pool->waiters > 0 || pool->any_spoiled ? LMI_NO_EPOCH : pool->epoch;
@@ -81,33 +60,12 @@ void lmi_list_update_quick_epoch(lmngr_pool *pool)
 bool lmi_list_lend(lmngr_pool *pool, lmngr_block **blocks, size_t count)
 {
     if (pool->blocks - pool->out < count)
-        lmi_list_drain_stashes(pool);
+        lmi_stashes_drain(pool);
     if (pool->blocks - pool->out < count)
         return false;
     for (size_t i = 0; i < count; i++)
-        blocks[i] = take(pool, pool->epoch);
+        blocks[i] = lmi_list_take(pool, pool->epoch);
     return true;
-}
-
-void lmi_list_refill(lmngr_pool *pool, struct lmi_stash *stash)
-{
-    if (pool->quick_epoch == LMI_NO_EPOCH)
-        return;
-    /* Leaves most of a small pool to the other threads. */
-    size_t wanted = lmi_min(LMI_STASH_BLOCKS / 2, (pool->blocks - pool->out) / 4);
-    unsigned count = stash->count;
-    while (count < wanted && pool->head)
-        atomic_store_explicit(&stash->hints[count++], take(pool, LMI_STASHED), memory_order_relaxed);
-    atomic_store_explicit(&stash->count, count, memory_order_relaxed);
-}
-
-void lmi_list_flush(lmngr_pool *pool, struct lmi_stash *stash, unsigned keep)
-{
-    unsigned going = stash->count - keep;
-    recall(pool, stash, going);
-    for (unsigned i = 0; i < keep; i++)
-        atomic_store_explicit(&stash->hints[i], stash->hints[going + i], memory_order_relaxed);
-    atomic_store_explicit(&stash->count, keep, memory_order_relaxed);
 }
 
 void lmi_list_add_chunk(lmngr_pool *pool, size_t chunk)

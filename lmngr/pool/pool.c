@@ -1,7 +1,9 @@
 /* A pool's life: create, tune, init, query, destroy. */
 #include "lmngr/pool/pool.h"
 
+#include "lmngr/core/process.h"
 #include "lmngr/pool/poison.h"
+#include "lmngr/pool/stash.h"
 #include <stdlib.h>
 #include <string.h>
 #include <sys/mman.h>
@@ -41,8 +43,9 @@ lmngr_status lmngr_create(const lmngr_params *params, lmngr_pool **pool)
         return status;
     }
     made->quick_epoch = made->epoch = LMI_FIRST_EPOCH;
-    made->poison = lmi_poison_wanted();
-    made->careful = made->poison || made->plan.given.addr;
+    bool on_host = made->plan.given.kind == LMNGR_MEMORY_HOST;
+    made->poison = on_host && lmi_poison_wanted();
+    made->careful = made->poison || (on_host && made->plan.given.len > 0);
     made->memory.fd = -1;
     pthread_mutex_init(&made->admin, NULL);
     pthread_mutex_init(&made->lock, NULL);
@@ -70,7 +73,7 @@ lmngr_status lmngr_tune(lmngr_pool *pool, size_t block_size, size_t list_size, s
     return status;
 }
 
-/* ---- Init. One mapping holds the descriptors, the chunks' states and the spoiled bits, so that each costs memory
+/* ---- Init. One mapping holds the tables of blocks and of chunks, so that each costs memory
  * only once it is used. ---- */
 
 static size_t descriptor_count(const struct lmi_shape *shape)
@@ -80,7 +83,8 @@ static size_t descriptor_count(const struct lmi_shape *shape)
 
 static size_t table_bytes(const struct lmi_shape *shape)
 {
-    return descriptor_count(shape) * sizeof(lmngr_block) + lmi_chunk_count(shape) + descriptor_count(shape) / 8;
+    return descriptor_count(shape) * (sizeof(lmngr_block) + sizeof(uint64_t)) +
+           lmi_chunk_count(shape) * (sizeof(size_t) + 1) + descriptor_count(shape) / 8;
 }
 
 static lmngr_status map_tables(lmngr_pool *pool)
@@ -91,7 +95,9 @@ static lmngr_status map_tables(lmngr_pool *pool)
     if (tables == MAP_FAILED)
         return LMI_FAIL(LMNGR_ERR_NOMEM, "cannot map the descriptors of %zu blocks: %m", shape->most);
     pool->descriptors = tables;
-    pool->chunks = (uint8_t *)(pool->descriptors + descriptor_count(shape));
+    pool->user_words = (_Atomic uint64_t *)(pool->descriptors + descriptor_count(shape));
+    pool->chunk_huge_bytes = (size_t *)(pool->user_words + descriptor_count(shape));
+    pool->chunks = (uint8_t *)(pool->chunk_huge_bytes + lmi_chunk_count(shape));
     pool->spoiled = pool->chunks + lmi_chunk_count(shape);
     return LMNGR_OK;
 }
@@ -122,8 +128,9 @@ static lmngr_status build(lmngr_pool *pool)
             LMNGR_OK)
         return status;
     /* Memory that cannot be watched is taken on trust. */
-    if (pool->memory.given)
+    if (pool->memory.given && pool->memory.kind == LMNGR_MEMORY_HOST)
         (void)lmngr_watch_create(pool->memory.base, pool->memory.len, NULL, NULL, &pool->watch);
+    lmi_stashes_prepare();
     pool->absent_chunks = lmi_chunk_count(shape);
     return lmi_chunk_add(pool, 0);
 }
@@ -143,24 +150,42 @@ static lmngr_status init_once(lmngr_pool *pool)
     unmap_all(pool);
     /* The next try maps another range, unless the range is the caller's. */
     pthread_mutex_lock(&pool->lock);
-    pool->any_spoiled = pool->any_spoiled && pool->plan.given.addr;
+    pool->any_spoiled = pool->any_spoiled && pool->plan.given.len > 0;
     lmi_list_update_quick_epoch(pool);
     pthread_mutex_unlock(&pool->lock);
     return status;
 }
 
-lmngr_status lmngr_init(lmngr_pool *pool)
+lmngr_status lmi_pool_take_admin(lmngr_pool *pool, bool patient)
 {
-    lmngr_status status = lmi_pool_check(pool, __func__);
-    if (status != LMNGR_OK || pool->ready)
+    if ((patient ? pthread_mutex_lock(&pool->admin) : pthread_mutex_trylock(&pool->admin)) == 0)
+        return LMNGR_OK;
+    return LMI_FAIL(LMNGR_PENDING, "another thread is still registering or deregistering the pool's memory");
+}
+
+lmngr_status lmi_pool_init(lmngr_pool *pool, bool patient)
+{
+    lmngr_status status = lmi_pool_check(pool, "lmngr_init");
+    if (status != LMNGR_OK || pool->ready || (status = lmi_pool_take_admin(pool, patient)) != LMNGR_OK)
         return status;
-    pthread_mutex_lock(&pool->admin);
     status = init_once(pool);
     pthread_mutex_unlock(&pool->admin);
     return status;
 }
 
+lmngr_status lmngr_init(lmngr_pool *pool)
+{
+    return lmi_pool_init(pool, true);
+}
+
 /* ---- Query and destroy ---- */
+
+/* The smallest that any block has. */
+static size_t page_size_of(const lmngr_pool *pool)
+{
+    bool some_small = pool->memory.transparent && pool->huge_bytes < pool->blocks * pool->shape.stride;
+    return some_small ? lmi_page_size() : pool->memory.page_size;
+}
 
 lmngr_status lmngr_query(lmngr_pool *pool, lmngr_pool_info *info)
 {
@@ -169,7 +194,7 @@ lmngr_status lmngr_query(lmngr_pool *pool, lmngr_pool_info *info)
         return status;
     struct lmi_binding *bindings[LMNGR_MAX_CONTEXTS];
     pthread_mutex_lock(&pool->lock);
-    lmi_list_drain_stashes(pool);
+    lmi_stashes_drain(pool);
     bool ready = pool->ready;
     lmngr_pool_info ours = {.base = ready ? pool->memory.base : NULL,
                             .block_size = pool->shape.block_size,
@@ -177,7 +202,7 @@ lmngr_status lmngr_query(lmngr_pool *pool, lmngr_pool_info *info)
                             .stride = pool->shape.stride,
                             .list_size = ready ? pool->blocks : pool->shape.first,
                             .max_list_size = pool->shape.most,
-                            .page_size = ready ? pool->memory.page_size : 0,
+                            .page_size = ready ? page_size_of(pool) : 0,
                             .contexts = lmi_pool_bindings(pool, bindings),
                             .lent = pool->out,
                             .peak = pool->peak,
@@ -186,7 +211,9 @@ lmngr_status lmngr_query(lmngr_pool *pool, lmngr_pool_info *info)
                             .register_failures = pool->register_failures,
                             .generation = pool->generation,
                             .numa_node = pool->plan.numa_node,
-                            .access = pool->params.access};
+                            .access = pool->params.access,
+                            .huge_bytes = pool->huge_bytes,
+                            .kind = pool->plan.given.kind};
     pthread_mutex_unlock(&pool->lock);
     return lmi_write_struct(info, &ours, sizeof ours, "lmngr_pool_info");
 }
@@ -194,7 +221,7 @@ lmngr_status lmngr_query(lmngr_pool *pool, lmngr_pool_info *info)
 static lmngr_status check_unused(lmngr_pool *pool)
 {
     pthread_mutex_lock(&pool->lock);
-    lmi_list_drain_stashes(pool);
+    lmi_stashes_drain(pool);
     size_t lent = pool->out, waiters = pool->waiters;
     pthread_mutex_unlock(&pool->lock);
     if (lent > 0)

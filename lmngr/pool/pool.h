@@ -1,11 +1,10 @@
 /* A pool's parts.
  *
- * A block's `state` alone says who has it. A thread's stash holds only hints, of blocks that were STASHED when it put
- * them there, and whoever first swaps that state away has the block. So a starved thread can take from any stash,
- * and a thread that exits leaves nothing to clean up.
+ * A block is on the free list, in one thread's stash (stash.h), or lent. A starved thread can take from any stash, and
+ * a thread that exits leaves nothing to clean up.
  *
- * A lent block's state is the epoch in which it was lent. Removing a context starts a new epoch, and the context is
- * deregistered once no block of an earlier one is left.
+ * A lent block's state is the epoch in which it was lent, plus LMI_OWNER for each owner after the first. Removing a
+ * context starts a new epoch, and the context is deregistered once no block of an earlier one is left.
  *
  * Locks nest as: `admin` or the registry's, then `lock`. */
 #ifndef LMI_POOL_H
@@ -16,8 +15,9 @@
 
 enum { LMI_IDLE, LMI_STASHED, LMI_RETURNING, LMI_FIRST_EPOCH };
 #define LMI_NO_EPOCH UINT64_MAX
+#define LMI_OWNER (UINT64_C(1) << 40)
 
-enum { LMI_STASH_BLOCKS = 128, LMI_SEATS = 512, LMI_DESCRIPTOR_GROUP = 128, LMI_MOST_BLOCKS = INT32_MAX };
+enum { LMI_SEATS = 512, LMI_DESCRIPTOR_GROUP = 128, LMI_MOST_BLOCKS = INT32_MAX };
 
 /* All zero until it is first taken. */
 struct lmngr_block {
@@ -26,13 +26,6 @@ struct lmngr_block {
     char *addr;
     uint32_t index;
     uint32_t next; /* in the free list, the next block's index plus one */
-};
-
-/* Written by one thread, and read by any that holds the pool's lock. */
-struct lmi_stash {
-    _Alignas(2 * LMI_CACHE_LINE) atomic_uint count;
-    lmngr_block *_Atomic hints[LMI_STASH_BLOCKS];
-    struct lmi_stash *next;
 };
 
 struct lmi_seat {
@@ -44,6 +37,7 @@ struct lmi_seat {
 struct lmi_binding {
     lmngr_nc *nc;
     struct lmi_share **regions; /* for each region; NULL where it is not registered */
+    size_t region_count;
     uint32_t region_blocks, first_regions, chunk_regions;
     bool appended;  /* by lmngr_append_nc() */
     size_t modules; /* by lmi_pool_use_nc() */
@@ -63,6 +57,7 @@ enum lmi_chunk_state { LMI_ABSENT, LMI_PRESENT, LMI_LEAVING, LMI_ABANDONED };
 
 struct lmngr_pool {
     /* Read by every alloc and free. */
+    struct lmi_seat seats[LMI_SEATS]; /* written under `lock` */
     _Atomic uint64_t epoch;
     _Atomic uint64_t quick_epoch; /* a block of this epoch may be stashed; LMI_NO_EPOCH sends all to the list */
     bool careful;                 /* every alloc needs more than the short path does */
@@ -77,17 +72,18 @@ struct lmngr_pool {
     struct lmi_memory memory;
     lmngr_watch *watch; /* on the caller's memory, where that can be watched */
     lmngr_block *descriptors;
+    _Atomic uint64_t *user_words;
     uint8_t *spoiled; /* a bit for each block that a context failed to deregister; written under both locks */
 
     struct lmi_binding *_Atomic bindings[LMNGR_MAX_CONTEXTS]; /* written under `admin` */
     _Atomic uint64_t generation;
-    struct lmi_seat seats[LMI_SEATS]; /* written under `lock` */
 
     /* Held across registration, by whatever changes the contexts or the chunks. */
     _Alignas(2 * LMI_CACHE_LINE) pthread_mutex_t admin;
     uint8_t *chunks;
+    size_t *chunk_huge_bytes;
     size_t poisoned_bytes; /* how far chunks were poisoned when they came */
-    atomic_size_t pinned_bytes;
+    atomic_size_t pinned_bytes, huge_bytes;
     _Atomic uint64_t alloc_failures, register_failures;
 
     /* Guards what follows; never held across a context's callbacks. */
@@ -139,6 +135,10 @@ static inline bool lmi_is_spoiled(const lmngr_pool *pool, size_t index)
 /* pool.c. Fails for NULL, and in a forked child. */
 lmngr_status lmi_pool_check(const lmngr_pool *pool, const char *call);
 
+/* Without `patient`, gives LMNGR_PENDING instead of waiting for another thread that has `admin`. */
+lmngr_status lmi_pool_take_admin(lmngr_pool *pool, bool patient);
+lmngr_status lmi_pool_init(lmngr_pool *pool, bool patient);
+
 /* Fails once the caller has released the memory of a pool that is ready. */
 lmngr_status lmi_pool_check_memory(const lmngr_pool *pool);
 
@@ -156,10 +156,8 @@ void lmi_registry_settle(void);
 void lmi_list_put(lmngr_pool *pool, lmngr_block *block);
 /* Lends `count` blocks or none, looking in every stash before it gives up. */
 bool lmi_list_lend(lmngr_pool *pool, lmngr_block **blocks, size_t count);
-void lmi_list_refill(lmngr_pool *pool, struct lmi_stash *stash);
-/* Only for the stash's own thread: lists all but its `keep` newest blocks. */
-void lmi_list_flush(lmngr_pool *pool, struct lmi_stash *stash, unsigned keep);
-void lmi_list_drain_stashes(lmngr_pool *pool);
+/* Takes a block that the list is known to have. */
+lmngr_block *lmi_list_take(lmngr_pool *pool, uint64_t state);
 void lmi_list_add_chunk(lmngr_pool *pool, size_t chunk);
 /* Takes out the idle blocks that are spoiled or in a leaving chunk. Needs `admin` too. */
 void lmi_list_purge(lmngr_pool *pool);
@@ -169,7 +167,7 @@ void lmi_list_update_quick_epoch(lmngr_pool *pool);
 /* Commits and registers a chunk, and offers its blocks. Needs `admin`. */
 lmngr_status lmi_chunk_add(lmngr_pool *pool, size_t chunk);
 /* Adds a chunk, unless one has been added since `growths` was read. */
-lmngr_status lmi_pool_grow(lmngr_pool *pool, size_t growths);
+lmngr_status lmi_pool_grow(lmngr_pool *pool, size_t growths, bool patient);
 
 /* regions.c. All need `admin`, and work on the chunks in [from, to) that are present or leaving. */
 lmngr_status lmi_binding_lay_out(const lmngr_pool *pool, struct lmi_binding *binding);
@@ -180,13 +178,30 @@ void lmi_regions_withdraw(lmngr_pool *pool, struct lmi_binding *binding, size_t 
 /* Goes on after a failure, whose blocks it marks as spoiled. */
 lmngr_status lmi_regions_deregister(lmngr_pool *pool, struct lmi_binding *binding, size_t from, size_t to);
 
-static inline struct lmi_share **lmi_region_slot(const lmngr_pool *pool, const struct lmi_binding *binding,
-                                                 size_t index)
+static inline size_t lmi_region_index(const lmngr_pool *pool, const struct lmi_binding *binding, size_t index)
 {
     size_t chunk = lmi_chunk_of(&pool->shape, index);
     size_t before = chunk == 0 ? 0 : binding->first_regions + (chunk - 1) * binding->chunk_regions;
     uint32_t place = (uint32_t)(index - lmi_chunk_start(&pool->shape, chunk));
-    return &binding->regions[before + (place < binding->region_blocks ? 0 : place / binding->region_blocks)];
+    return before + (place < binding->region_blocks ? 0 : place / binding->region_blocks);
+}
+
+/* Contexts made one after another start their search at different slots, so the first probe usually finds it. */
+static inline size_t lmi_nth_slot(const lmngr_nc *nc, size_t probe)
+{
+    return (nc->serial + probe) % LMNGR_MAX_CONTEXTS;
+}
+
+/* Needs `admin` or a lent block, either of which keeps every binding that it sees from being freed. */
+static inline struct lmi_binding *lmi_find_binding(const lmngr_pool *pool, const lmngr_nc *nc, size_t *slot)
+{
+    for (size_t probe = 0; probe < LMNGR_MAX_CONTEXTS; probe++) {
+        *slot = lmi_nth_slot(nc, probe);
+        struct lmi_binding *binding = pool->bindings[*slot];
+        if (binding && binding->nc == nc)
+            return binding;
+    }
+    return NULL;
 }
 
 /* contexts.c */

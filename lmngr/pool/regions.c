@@ -2,7 +2,7 @@
 #include "lmngr/core/budget.h"
 #include "lmngr/core/options.h"
 #include "lmngr/core/process.h"
-#include "lmngr/pool/pool.h"
+#include "lmngr/pool/stash.h"
 #include "lmngr/rcache/reclaim.h"
 #include <stdio.h>
 #include <stdlib.h>
@@ -33,9 +33,15 @@ lmngr_status lmi_binding_lay_out(const lmngr_pool *pool, struct lmi_binding *bin
     binding->chunk_regions = (uint32_t)divide_up(shape->grow_by, binding->region_blocks);
     size_t regions = binding->first_regions + (lmi_chunk_count(shape) - 1) * binding->chunk_regions;
     free(binding->regions);
+    binding->region_count = regions;
     if (!(binding->regions = calloc(regions, sizeof(struct lmi_share *))))
         return LMI_FAIL(LMNGR_ERR_NOMEM, "no memory for %zu handles of context \"%s\"", regions, binding->nc->name);
     return LMNGR_OK;
+}
+
+static struct lmi_share **slot_of(const lmngr_pool *pool, const struct piece *piece)
+{
+    return &piece->binding->regions[lmi_region_index(pool, piece->binding, piece->start)];
 }
 
 /* Starts a walk, for next_piece(). */
@@ -67,7 +73,8 @@ static size_t piece_len(const lmngr_pool *pool, const struct piece *piece)
 
 static size_t piece_cost(const lmngr_pool *pool, const struct piece *piece)
 {
-    return lmi_nc_pinned_cost(piece->binding->nc, piece_len(pool, piece));
+    return lmi_region_cost(piece->binding->nc,
+                           &(lmngr_region){.len = piece_len(pool, piece), .kind = pool->memory.kind});
 }
 
 /* ---- Deregistering ---- */
@@ -79,7 +86,7 @@ static void spoil(lmngr_pool *pool, const struct piece *piece)
         pool->spoiled[index / 8] |= (uint8_t)(1U << index % 8);
     pool->any_spoiled = true;
     lmi_list_update_quick_epoch(pool);
-    lmi_list_drain_stashes(pool);
+    lmi_stashes_drain(pool);
     lmi_list_purge(pool);
     pthread_mutex_unlock(&pool->lock);
     pool->register_failures++;
@@ -88,7 +95,7 @@ static void spoil(lmngr_pool *pool, const struct piece *piece)
 void lmi_regions_withdraw(lmngr_pool *pool, struct lmi_binding *binding, size_t from, size_t to)
 {
     for (struct piece piece = before_chunk(pool, binding, from); next_piece(pool, &piece, to);) {
-        struct lmi_share *share = *lmi_region_slot(pool, binding, piece.start);
+        struct lmi_share *share = *slot_of(pool, &piece);
         if (share)
             lmi_share_withdraw(share);
     }
@@ -99,7 +106,7 @@ lmngr_status lmi_regions_deregister(lmngr_pool *pool, struct lmi_binding *bindin
     lmi_regions_withdraw(pool, binding, from, to);
     lmngr_status status = LMNGR_OK;
     for (struct piece piece = before_chunk(pool, binding, from); next_piece(pool, &piece, to);) {
-        struct lmi_share **slot = lmi_region_slot(pool, binding, piece.start);
+        struct lmi_share **slot = slot_of(pool, &piece);
         if (!*slot)
             continue;
         if (lmi_share_drop(*slot) == LMNGR_OK) {
@@ -135,8 +142,9 @@ static void register_piece(struct batch *batch, const struct piece *piece)
                            .len = piece_len(pool, piece),
                            .access = pool->params.access,
                            .fd = memory->fd,
-                           .offset = memory->fd < 0 ? 0 : memory->fd_offset + offset};
-    struct lmi_share **slot = lmi_region_slot(pool, piece->binding, piece->start);
+                           .offset = memory->fd < 0 ? 0 : memory->fd_offset + offset,
+                           .kind = memory->kind};
+    struct lmi_share **slot = slot_of(pool, piece);
     lmngr_status status = lmi_share_register(piece->binding->nc, &region, slot), none = LMNGR_OK;
     if (status == LMNGR_OK)
         pool->pinned_bytes += piece_cost(pool, piece);
@@ -215,7 +223,7 @@ static lmngr_status register_all(lmngr_pool *pool, struct lmi_binding *const *bi
     run_batch(&batch, most_threads);
     for (const struct piece *piece = batch.pieces; batch.status == LMNGR_OK && piece < batch.pieces + batch.count;
          piece++)
-        lmi_share_list(*lmi_region_slot(pool, piece->binding, piece->start), pool->watch, pool->generation);
+        lmi_share_list(*slot_of(pool, piece), pool->watch, pool->generation);
     free(batch.pieces);
     if (batch.status == LMNGR_OK)
         return LMNGR_OK;

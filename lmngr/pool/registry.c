@@ -1,5 +1,5 @@
 /* The list of the process's pools, for forks and for contexts that are about to be destroyed. */
-#include "lmngr/pool/pool.h"
+#include "lmngr/pool/stash.h"
 #include <unistd.h>
 
 static pthread_mutex_t registry_lock = PTHREAD_MUTEX_INITIALIZER; /* never held across a context's callbacks */
@@ -82,6 +82,7 @@ static void disown_pools(void)
             continue;
         pool->inherited = pool->careful = true;
         pool->quick_epoch = LMI_NO_EPOCH;
+        lmi_stashes_bar(pool);
         if (pool->ready && !pool->memory.given && pool->memory.fd >= 0)
             close(pool->memory.fd);
     }

@@ -57,7 +57,7 @@ static lmngr_status default_size(size_t *value, enum lmi_option option)
 /* At least one, so that memory too small for any is reported as such by init. */
 static size_t blocks_that_fit(const lmngr_region *given, size_t block_size, size_t alignment)
 {
-    size_t skipped = lmi_min(given->len, lmi_align_up((uintptr_t)given->addr, alignment) - (uintptr_t)given->addr);
+    size_t skipped = lmi_min(given->len, lmi_memory_skipped(given, alignment));
     return lmi_max(1, (given->len - skipped) / lmi_align_up(block_size, alignment));
 }
 
@@ -69,7 +69,7 @@ static lmngr_status choose_shape(lmngr_params *params, const lmngr_region *given
         (status = check_block(params->block_size, params->alignment)) != LMNGR_OK)
         return status;
     size_t list_size = params->list_size;
-    if (list_size == 0 && given->addr && params->max_list_size == 0)
+    if (list_size == 0 && given->len > 0 && params->max_list_size == 0)
         list_size = blocks_that_fit(given, params->block_size, params->alignment);
     if ((status = default_size(&list_size, LMI_OPT_LIST_SIZE)) != LMNGR_OK)
         return status;
@@ -91,12 +91,19 @@ static lmngr_status read_given_memory(const lmngr_params *params, lmngr_region *
         return status;
     if (params->huge_pages > LMNGR_HUGE_OFF || params->placement || params->flags & LMNGR_POOL_PRIVATE)
         return LMI_FAIL(LMNGR_ERR_ARG, "a pool over the caller's memory cannot choose its pages or their placement");
-    if (!given->addr || given->len == 0 || given->len > UINTPTR_MAX - (uintptr_t)given->addr || !is_mapped(given))
+    if ((status = lmi_region_check_kind(given)) != LMNGR_OK)
+        return status;
+    bool on_host = given->kind == LMNGR_MEMORY_HOST;
+    if ((!given->addr && given->kind != LMNGR_MEMORY_DMABUF) || given->len == 0 ||
+        given->len > UINTPTR_MAX - (uintptr_t)given->addr || (on_host && !is_mapped(given)))
         return LMI_FAIL(LMNGR_ERR_ARG, "the pool's memory, %zu bytes at %p, is empty or not all mapped", given->len,
                         given->addr);
+    if (given->kind == LMNGR_MEMORY_DEVICE)
+        given->fd = -1;
     struct stat file;
-    if (given->fd >= 0 && (fstat(given->fd, &file) != 0 || given->offset > (size_t)file.st_size ||
-                           given->len > (size_t)file.st_size - given->offset))
+    if (on_host && given->fd >= 0 &&
+        (fstat(given->fd, &file) != 0 || given->offset > (size_t)file.st_size ||
+         given->len > (size_t)file.st_size - given->offset))
         return LMI_FAIL(LMNGR_ERR_ARG,
                         "descriptor %d does not hold %zu bytes at offset %zu; set fd to -1 if the pool's "
                         "memory has no file",
@@ -142,7 +149,7 @@ lmngr_status lmi_pool_configure(lmngr_pool *pool, const lmngr_params *theirs)
     lmngr_status status = lmi_read_struct(params, sizeof *params, theirs, "lmngr_params");
     if (status != LMNGR_OK)
         return status;
-    if (params->access & ~LMNGR_ACCESS_ALL || params->flags & ~(size_t)LMNGR_POOL_PRIVATE ||
+    if (params->access & ~LMI_KNOWN_ACCESS || params->flags & ~(size_t)LMNGR_POOL_PRIVATE ||
         (unsigned)params->huge_pages > LMNGR_HUGE_REQUIRE)
         return LMI_FAIL(LMNGR_ERR_ARG, "lmngr_params has an unknown value: access is %#x, flags %#zx, huge_pages %d",
                         params->access, params->flags, (int)params->huge_pages);

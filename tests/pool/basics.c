@@ -78,7 +78,7 @@ Test(basics, bad_parameters_are_named)
 {
     lmngr_pool *pool = NULL;
     FAILS(LMNGR_ERR_ARG, lmngr_create(&(lmngr_params){0}, &pool), "struct_size");
-    FAILS(LMNGR_ERR_ARG, lmngr_create(PARAMS(.access = 16), &pool), "access is 0x10");
+    FAILS(LMNGR_ERR_ARG, lmngr_create(PARAMS(.access = 32), &pool), "access is 0x20");
     FAILS(LMNGR_ERR_ARG, lmngr_create(PARAMS(.flags = 2), &pool), "flags 0x2");
     FAILS(LMNGR_ERR_ARG, lmngr_create(PARAMS(.list_size = 9, .max_list_size = 8), &pool), "max_list_size");
     FAILS(LMNGR_ERR_ARG, lmngr_create(PARAMS(.placement = LMNGR_PLACE_NODE, .numa_node = 9999), &pool), "node 9999");
