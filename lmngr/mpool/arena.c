@@ -75,7 +75,8 @@ static lmngr_status add_region(struct arena *arena, size_t needed)
         return status;
     }
     uintptr_t start = (uintptr_t)region->memory.addr, end = lmi_page_down(start + region->memory.len);
-    region->owned = (struct lmi_owned){{.start = start, .end = end}, region->memory.fd, region->memory.offset};
+    region->owned =
+        (struct lmi_owned){{.start = start, .end = end}, .fd = region->memory.fd, .offset = region->memory.offset};
     lmi_owned_add(&region->owned);
     region->next = arena->regions;
     arena->regions = region;

@@ -1,44 +1,14 @@
 /* Making, changing, inspecting and destroying caches. */
 #include "lmngr/rcache/cache.h"
 
-#include "lmngr/core/fork.h"
 #include "lmngr/core/options.h"
 #include "lmngr/rcache/mappings.h"
 #include "lmngr/rcache/monitor.h"
-#include "lmngr/rcache/reclaim.h"
 #include "lmngr/rcache/releases.h"
 #include <stdlib.h>
 #include <string.h>
 
 enum { PATIENCE_NS = 2000000000 };
-
-static pthread_mutex_t caches_lock = PTHREAD_MUTEX_INITIALIZER; /* taken before any cache's lock */
-static lmngr_rcache *caches;
-
-static void lock_all(void)
-{
-    pthread_mutex_lock(&caches_lock);
-    for (lmngr_rcache *cache = caches; cache; cache = cache->next)
-        pthread_mutex_lock(&cache->lock);
-}
-
-static void unlock_all(void)
-{
-    for (lmngr_rcache *cache = caches; cache; cache = cache->next)
-        pthread_mutex_unlock(&cache->lock);
-    pthread_mutex_unlock(&caches_lock);
-}
-
-/* Entries are forgotten at a cache's next use, since most children never come to that. */
-static void unlock_all_in_child(void)
-{
-    for (lmngr_rcache *cache = caches; cache; cache = cache->next)
-        cache->reapers = 0;
-    lmi_pins_forget_in_child();
-    unlock_all();
-}
-
-LMI_ON_FORK(LMI_FORK_CACHES, lock_all, unlock_all, unlock_all_in_child)
 
 static lmngr_status no_cache(void)
 {
@@ -91,10 +61,8 @@ lmngr_status lmngr_rcache_create(const lmngr_rcache_params *params, lmngr_rcache
     made->seen = lmi_releases_settle();
     for (size_t i = 0; i < CACHE_LANES; i++)
         made->lanes[i].cache = made;
-    pthread_mutex_lock(&caches_lock);
-    made->next = caches;
-    caches = made;
-    pthread_mutex_unlock(&caches_lock);
+    made->page_mask = (uint32_t)lmi_page_size() - 1;
+    lmi_caches_add(made);
     *cache = made;
     return LMNGR_OK;
 }
@@ -109,16 +77,6 @@ static size_t count_held(lmngr_rcache *cache)
     return held;
 }
 
-static void unlist(lmngr_rcache *cache)
-{
-    pthread_mutex_lock(&caches_lock);
-    lmngr_rcache **link = &caches;
-    while (*link != cache)
-        link = &(*link)->next;
-    *link = cache->next;
-    pthread_mutex_unlock(&caches_lock);
-}
-
 lmngr_status lmngr_rcache_destroy(lmngr_rcache *cache)
 {
     if (!cache)
@@ -129,7 +87,7 @@ lmngr_status lmngr_rcache_destroy(lmngr_rcache *cache)
     lmngr_status status = lmngr_rcache_flush(cache);
     if (status != LMNGR_OK)
         return status;
-    unlist(cache);
+    lmi_caches_remove(cache);
     for (unsigned round = 0; cache->reapers;) /* in lmi_rcache_reclaim() */
         lmi_give_way(&round);
     for (size_t slot = 0; slot < LMNGR_MAX_CONTEXTS; slot++)
@@ -141,19 +99,6 @@ lmngr_status lmngr_rcache_destroy(lmngr_rcache *cache)
     pthread_mutex_destroy(&cache->lock);
     free(cache);
     return LMNGR_OK;
-}
-
-bool lmi_rcache_reclaim(void)
-{
-    struct harvest harvest = {0};
-    pthread_mutex_lock(&caches_lock);
-    for (lmngr_rcache *cache = caches; cache && !harvest.entries && !harvest.pins; cache = cache->next) {
-        lmi_cache_lock(cache);
-        lmi_cache_evict(cache);
-        harvest = lmi_cache_unlock_with_dead(cache);
-    }
-    pthread_mutex_unlock(&caches_lock);
-    return lmi_reap(harvest);
 }
 
 /* Ends a call that promises deregistration, some of which another thread may have taken on. */
@@ -228,11 +173,14 @@ lmngr_status lmngr_rcache_find_all(lmngr_rcache *cache, const void *addr, size_t
     lmi_cache_lock(cache);
     LMI_EACH_OVERLAP (place, &cache->index, (uintptr_t)addr, (uintptr_t)addr + len) {
         struct entry *entry = LMI_CONTAINER(place, struct entry, place);
-        if (entry->stage != READY || (entry->guard == BY_MONITOR && !settled))
+        /* A view's base stands for it, since any ticket of the view might be a promise. */
+        const struct view *view = view_of(entry);
+        if (entry->stage != READY || (entry->guard == BY_MONITOR && !settled) ||
+            (view && (view->parent || view->base->entry->stage == READY)))
             continue;
         if (found < capacity) {
-            regs[found] = entry->tickets; /* any lane's will do */
-            entry->tickets->state++;
+            regs[found] = view ? view->base : entry->tickets; /* any lane's will do */
+            regs[found]->state++;
         }
         found++;
     }
@@ -247,7 +195,9 @@ void lmngr_rcache_delete(lmngr_reg *reg)
         return;
     lmngr_rcache *cache = reg->lane->cache;
     lmi_cache_lock(cache);
-    lmi_entry_retire(cache, reg->entry);
+    struct entry *entry = view_of(reg->entry) ? view_of(reg->entry)->base->entry : reg->entry;
+    lmi_views_retire_over(cache, entry);
+    lmi_entry_retire(cache, entry);
     lmi_cache_unlock(cache);
 }
 
@@ -257,7 +207,7 @@ lmngr_status lmngr_rcache_invalidate(lmngr_rcache *cache, const void *addr, size
     if (status != LMNGR_OK)
         return status;
     lmi_cache_lock(cache);
-    lmi_cache_invalidate(cache, (uintptr_t)addr, (uintptr_t)addr + len, true);
+    lmi_cache_invalidate(cache, (uintptr_t)addr, (uintptr_t)addr + len, 0);
     lmi_cache_unlock(cache);
     return LMNGR_OK;
 }

@@ -11,7 +11,7 @@
 #ifndef LMI_CACHE_H
 #define LMI_CACHE_H
 
-#include "lmngr/nc/nc.h"
+#include "lmngr/nc/share.h"
 #include "lmngr/rcache/ranges.h"
 #include "lmngr/rcache/spans.h"
 #include <lmngr/rcache.h>
@@ -19,19 +19,24 @@
 
 enum { CACHE_LANES = 64 };
 
+/* Where a pin's registrations came from. Only those that the cache made count against the pinned budget as its own,
+ * and borrowed ones do not count against its limits either. */
+enum origin { MADE, BORROWED, ADOPTED };
+
 struct pin {
     struct pin *_Atomic next;
     lmngr_nc *nc; /* held */
     size_t len;   /* the entry's */
-    bool adopted; /* made elsewhere: `release` takes the place of deregistering */
-    void (*release)(void *arg, void *handle);
+    enum origin origin;
+    void (*release)(void *arg, void *handle); /* takes the place of deregistering an adopted one */
     void *arg;
     size_t segment_len, segments;
-    void *handles[];
+    struct lmi_share *shares[];
 };
 
-/* Who tells the cache that an entry's memory has been released. */
-enum guard { BY_MONITOR, BY_OWNER, BY_HAND };
+/* Who tells the cache that an entry's memory has been released. A lender recalls what the entry borrowed, and a
+ * promise ends with a put. */
+enum guard { BY_MONITOR, BY_OWNER, BY_HAND, BY_LENDER, BY_PROMISE };
 
 /* Building and ready entries are in the index. Only ready ones are handed out. A retired one dies at its last put. */
 enum stage { BUILDING, READY, RETIRED };
@@ -41,17 +46,35 @@ struct entry {
     struct lmi_range age;   /* a time at or before its last put; among the ages while it is ready */
     struct lmi_span span;
     struct pin *_Atomic pins; /* read with no lock by holders, so it only grows while the entry is held */
-    lmngr_reg *tickets;       /* at least one, and at most one for a lane */
+    lmngr_reg *tickets;       /* at least one, and about one for each lane */
     size_t busy;              /* once it is retired: its tickets that are still held */
     struct entry *next_dead;
     uint32_t contexts; /* a bit for the slot of each pin's context */
     unsigned access, epoch;
     enum guard guard;
     enum stage stage;
-    bool exact;   /* never merged or absorbed */
-    bool split;   /* a pin may have several segments, so it serves only requests for its whole range */
-    bool counted; /* in the cache's count of entries */
+    bool exact;    /* never merged or absorbed */
+    bool split;    /* a pin may have several segments, so it serves only requests for its whole range */
+    bool wider;    /* its registrations may reach beyond its range and rights, so it serves no exact get */
+    bool forkable; /* a forked child should have its memory: it is neither a pool's nor a device's */
+    bool counted;  /* in the cache's count of entries */
 };
+
+/* An entry whose guard is BY_PROMISE; see views.c. */
+struct view {
+    struct entry entry;  /* first, so that it is freed as an entry */
+    lmngr_reg *base;     /* held */
+    struct view *parent; /* a ready view that contains this one, or NULL */
+    bool has_children;
+    lmngr_region memory; /* as its holder described it; addr is NULL if it did not */
+};
+
+static inline struct view *view_of(struct entry *entry)
+{
+    return entry->guard == BY_PROMISE ? (struct view *)entry : NULL;
+}
+
+#define EACH_TICKET(ticket, entry) for (lmngr_reg * (ticket) = (entry)->tickets; (ticket); (ticket) = (ticket)->next)
 
 /* A ticket's state. The rest of the word is a generation, which advances whenever the ticket is closed. */
 #define TICKET_HOLDS ((UINT64_C(1) << 28) - 1)
@@ -60,8 +83,14 @@ struct entry {
 #define TICKET_LINGERS (UINT64_C(1) << 30) /* its last put has nothing to do */
 #define TICKET_GENERATION (UINT64_C(1) << 31)
 
-/* A ticket's traits, beside the access bits. */
-enum { TRAIT_GUARDED = 1 << 16, TRAIT_SPLIT = 1 << 17 };
+/* A ticket's traits, beside the access bits. A view's promise tickets are for stable holds, and its others are not. */
+enum {
+    TRAIT_GUARDED = 1 << 16,
+    TRAIT_SPLIT = 1 << 17,
+    TRAIT_VIEW = 1 << 18,
+    TRAIT_PROMISE = 1 << 19,
+    TRAIT_WIDER = 1 << 20
+};
 
 struct lmngr_reg {
     _Alignas(LMI_CACHE_LINE) _Atomic uint64_t state;
@@ -77,6 +106,7 @@ struct lmngr_reg {
 struct lane {
     _Alignas(LMI_CACHE_LINE) _Atomic uint64_t clock; /* ticks at each put; all lanes are brought level at a miss */
     _Atomic uint64_t hits;
+    lmngr_reg *_Atomic recent; /* the last hit's ticket, which is tried before any hint */
     lmngr_rcache *cache;
 };
 
@@ -85,6 +115,7 @@ struct lmngr_rcache {
     _Atomic uint64_t tidy; /* `seen`, or no value of the clock while there is something to reap */
     struct shelf *_Atomic shelf;
     _Atomic uint32_t contexts;
+    uint32_t page_mask;
     lmngr_nc *_Atomic ncs[LMNGR_MAX_CONTEXTS];
 
     size_t max_bytes, max_entries;
@@ -98,7 +129,7 @@ struct lmngr_rcache {
     struct lmi_ranges index, ages;
     struct entry *dead_entries; /* these two await lmi_cache_unlock_and_reap() */
     struct pin *dead_pins;
-    size_t retired_held;
+    size_t retired_held, views;
     uint64_t retirements, clock, lanes_used;
     lmngr_reg *spares;
     uint64_t misses, evictions, invalidations, invalidated_held, overflows, verdicts[LMI_VERDICTS];
@@ -124,13 +155,27 @@ static inline size_t entry_len(const struct entry *entry)
 
 static inline uint32_t entry_traits(const struct entry *entry)
 {
-    return entry->access | (entry->guard == BY_MONITOR ? TRAIT_GUARDED : 0U) | (entry->split ? TRAIT_SPLIT : 0U);
+    return entry->access | (entry->guard == BY_MONITOR ? TRAIT_GUARDED : 0U) | (entry->split ? TRAIT_SPLIT : 0U) |
+           (entry->guard == BY_PROMISE ? TRAIT_VIEW : 0U) | (entry->wider ? TRAIT_WIDER : 0U);
+}
+
+static inline bool is_stable(const struct request *request)
+{
+    return request->flags & LMNGR_GET_STABLE;
+}
+
+/* Whether a promise for the request is one for all of [start, end), since memory changes only by whole pages. */
+static inline bool touches_every_page(const lmngr_rcache *cache, const struct request *request, uintptr_t start,
+                                      uintptr_t end)
+{
+    uintptr_t mask = cache->page_mask;
+    return (request->start & ~mask) <= start && end - 1 <= ((request->end - 1) | mask);
 }
 
 /* Whether a range with these traits may be handed out for the request, contexts apart. */
 static inline bool serves(const struct request *request, uintptr_t start, uintptr_t end, uint32_t traits)
 {
-    if ((request->flags & LMNGR_GET_EXACT) && (traits & LMNGR_ACCESS_ALL) != request->access)
+    if ((request->flags & LMNGR_GET_EXACT) && (traits & (LMI_KNOWN_ACCESS | TRAIT_WIDER)) != request->access)
         return false;
     if (request->access & ~traits)
         return false;
@@ -159,6 +204,23 @@ static inline void count_one(_Atomic uint64_t *counter)
     atomic_store_explicit(counter, atomic_load_explicit(counter, memory_order_relaxed) + 1, memory_order_relaxed);
 }
 
+/* The part of a put that needs no lock. Returns the state from just before. */
+static inline uint64_t lmi_ticket_end_hold(lmngr_reg *ticket)
+{
+    struct lane *lane = ticket->lane;
+    uint64_t now = atomic_load_explicit(&lane->clock, memory_order_relaxed) + 1;
+    atomic_store_explicit(&lane->clock, now, memory_order_relaxed);
+    atomic_store_explicit(&ticket->last_put, now, memory_order_relaxed);
+    /* Ends this thread's use of the entry; pairs with close_tickets() in index.c. */
+    return atomic_fetch_sub_explicit(&ticket->state, 1, memory_order_acq_rel);
+}
+
+/* Whether lmi_ticket_idle() must follow. */
+static inline bool lmi_was_last_hold(uint64_t state)
+{
+    return (state & (TICKET_HOLDS | TICKET_LINGERS)) == 1;
+}
+
 /* hit.c */
 unsigned lmi_cache_lane(void);
 /* Lets later requests like this one find the ticket. Under the lock. */
@@ -171,8 +233,8 @@ void lmi_cache_free_shelves(lmngr_rcache *cache);
 void lmi_cache_lock(lmngr_rcache *cache);
 void lmi_cache_unlock(lmngr_rcache *cache);
 /* Adds a zeroed entry whose range and kind are set, and holds it. Needs a spare ticket, as the next does. */
-lmngr_reg *lmi_entry_begin(lmngr_rcache *cache, struct entry *entry, unsigned lane);
-lmngr_reg *lmi_entry_hold(lmngr_rcache *cache, struct entry *entry, unsigned lane);
+lmngr_reg *lmi_entry_begin(lmngr_rcache *cache, struct entry *entry, const struct request *request);
+lmngr_reg *lmi_entry_hold(lmngr_rcache *cache, struct entry *entry, const struct request *request);
 /* Gives a held entry the pins, and makes it ready unless it has been retired. */
 void lmi_entry_attach(lmngr_rcache *cache, struct entry *entry, struct pin *pins);
 void lmi_entry_remove_context(lmngr_rcache *cache, struct entry *entry, unsigned slot);
@@ -180,15 +242,26 @@ bool lmi_entry_held(const struct entry *entry);
 void lmi_entry_retire(lmngr_rcache *cache, struct entry *entry);
 /* Does what is left of a put that took the ticket's last hold; `state` is from just before. */
 void lmi_ticket_idle(lmngr_rcache *cache, lmngr_reg *ticket, uint64_t state);
-void lmi_cache_invalidate(lmngr_rcache *cache, uintptr_t start, uintptr_t end, bool by_hand_too);
+/* `spared` has a bit for each guard whose entries stay. */
+void lmi_cache_invalidate(lmngr_rcache *cache, uintptr_t start, uintptr_t end, unsigned spared);
 /* Retires idle entries, the one put longest ago first, until there is something to reap or none is left. */
 void lmi_cache_evict(lmngr_rcache *cache);
+
+/* views.c; all are called under the lock */
+/* Retires the view if nothing vouches for it any more, and otherwise makes sure of hearing when that is so. */
+void lmi_view_review(lmngr_rcache *cache, struct view *view);
+void lmi_view_retired(lmngr_rcache *cache, const struct view *view);
+void lmi_views_retire_over(lmngr_rcache *cache, const struct entry *base);
+
+/* caches.c: the process's caches */
+void lmi_caches_add(lmngr_rcache *cache);
+void lmi_caches_remove(lmngr_rcache *cache);
 
 /* pins.c */
 struct pin *lmi_pin_new(lmngr_nc *nc, size_t len, size_t segment_len);
 /* Registers the pin's next segment, which starts at that many segments into the region. */
 lmngr_status lmi_pin_extend(struct pin *pin, const lmngr_region *whole);
-/* Deregisters and frees a list, and returns the sum of its lengths. */
+/* Deregisters and frees a list, and returns the bytes that it counted for in the cache. */
 size_t lmi_pins_free(lmngr_rcache *cache, struct pin *pins);
 /* The part of the pinned budget that all caches have. */
 size_t lmi_pins_cost(void);
@@ -205,6 +278,7 @@ struct harvest lmi_cache_unlock_with_dead(lmngr_rcache *cache);
 bool lmi_reap(struct harvest harvest);
 
 /* miss.c */
+lmngr_status lmi_read_get_params(lmngr_get_params *ours, const lmngr_get_params *theirs);
 lmngr_status lmi_cache_miss(lmngr_rcache *cache, const void *addr, size_t len, unsigned access,
                             const lmngr_get_params *params, lmngr_reg **reg);
 /* Waits until the journal has every release that has taken effect. False if that took too long. */

@@ -8,6 +8,9 @@
  * at a new offset finds it. */
 enum { FINE = 12, COARSE = 21, LARGE_ENTRY = 32 * 1024, WAYS = 8, TICKETS_PER_BUCKET = 4, FIRST_TICKETS = 64 };
 
+/* A few large entries can need more hints than their tickets brought room for. */
+enum { MOST_BUCKETS_FOR_HINTS = 1 << 14 };
+
 /* A hint is one word, since a hit in a large cache waits mostly for memory: a ticket's line number above a tag. Keys
  * that share a bucket and a tag only displace each other. */
 enum { TAG_BITS = 16, TAG_MASK = (1 << TAG_BITS) - 1 };
@@ -21,9 +24,9 @@ struct bucket {
 struct shelf {
     struct shelf *older;
     size_t bytes;
-    size_t buckets; /* a power of two */
-    unsigned shift; /* 64 - log2(buckets) */
-    unsigned turn;  /* which way to overwrite next */
+    size_t buckets;   /* a power of two */
+    unsigned shift;   /* 64 - log2(buckets) */
+    size_t displaced; /* hints overwritten for want of room */
     struct bucket table[];
 };
 
@@ -51,6 +54,8 @@ static inline uint64_t hint_key(const struct request *request, unsigned grain)
     uint64_t place = request->start >> grain;
     if (request->flags & LMNGR_GET_EXACT)
         place = request->start + request->end * 0xa0761d6478bd642fU;
+    else if (is_stable(request) && grain == FINE) /* each range has a promise ticket of its own */
+        place += ((request->end - 1) >> grain) * 0xa0761d6478bd642fU;
     uint64_t kind = (uint64_t)request->contexts << 32 | request->lane << 16 | request->access << 8 | grain;
     return place * 0x9e3779b97f4a7c15U + kind * 0xd6e8feb86659fd93U;
 }
@@ -86,7 +91,7 @@ static unsigned way_for(struct shelf *shelf, struct bucket *bucket, uint64_t key
         if (!ticket || !(ticket->state & TICKET_USABLE))
             return way;
     }
-    return shelf->turn++ % WAYS;
+    return (unsigned)(shelf->displaced++ % WAYS);
 }
 
 static void add_hint(struct shelf *shelf, uint64_t key, lmngr_reg *ticket)
@@ -97,11 +102,28 @@ static void add_hint(struct shelf *shelf, uint64_t key, lmngr_reg *ticket)
     atomic_store_explicit(&bucket->hints[way_for(shelf, bucket, key)], hint, memory_order_release);
 }
 
+static bool is_large(const lmngr_reg *ticket)
+{
+    return atomic_load_explicit(&ticket->end, memory_order_relaxed) -
+               atomic_load_explicit(&ticket->start, memory_order_relaxed) >=
+           LARGE_ENTRY;
+}
+
 void lmi_hint_add(lmngr_rcache *cache, const struct request *request, lmngr_reg *ticket)
 {
-    add_hint(cache->shelf, hint_key(request, FINE), ticket);
-    if (!(request->flags & LMNGR_GET_EXACT) && entry_len(ticket->entry) >= LARGE_ENTRY)
-        add_hint(cache->shelf, hint_key(request, COARSE), ticket);
+    struct shelf *shelf = cache->shelf;
+    if (!(request->flags & LMNGR_GET_EXACT) && !(ticket->traits & TRAIT_PROMISE) && is_large(ticket)) {
+        const lmngr_reg *rival = hinted(shelf, hint_key(request, COARSE));
+        add_hint(shelf, hint_key(request, COARSE), ticket);
+        if (!rival)
+            return;
+    }
+    add_hint(shelf, hint_key(request, FINE), ticket);
+}
+
+static bool is_crowded(const struct shelf *shelf)
+{
+    return shelf->displaced > shelf->buckets && shelf->buckets < MOST_BUCKETS_FOR_HINTS;
 }
 
 static struct shelf *new_shelf(size_t buckets, size_t count, lmngr_reg **tickets)
@@ -122,12 +144,13 @@ static struct shelf *new_shelf(size_t buckets, size_t count, lmngr_reg **tickets
 
 lmngr_status lmi_cache_lock_with_spare(lmngr_rcache *cache)
 {
-    for (lmi_cache_lock(cache); !cache->spares; lmi_cache_lock(cache)) {
+    for (lmi_cache_lock(cache); !cache->spares || is_crowded(cache->shelf); lmi_cache_lock(cache)) {
         struct shelf *older = cache->shelf;
-        size_t count = older ? older->buckets * TICKETS_PER_BUCKET : FIRST_TICKETS;
+        size_t buckets = older ? 2 * older->buckets : FIRST_TICKETS / TICKETS_PER_BUCKET;
+        size_t count = older && !cache->spares ? older->buckets * TICKETS_PER_BUCKET : FIRST_TICKETS;
         lmi_cache_unlock(cache);
         lmngr_reg *tickets;
-        struct shelf *shelf = new_shelf((older ? 2 * count : count) / TICKETS_PER_BUCKET, count, &tickets);
+        struct shelf *shelf = new_shelf(buckets, count, &tickets);
         if (!shelf)
             return LMI_FAIL(LMNGR_ERR_NOMEM, "no memory for %zu more cache entries", count);
         lmi_cache_lock(cache);
@@ -152,6 +175,17 @@ void lmi_cache_free_shelves(lmngr_rcache *cache)
     }
 }
 
+/* A stable hold takes memory that is trusted anyway, or else a promise ticket for just its pages. */
+static inline bool suits_promise(const lmngr_rcache *cache, const struct request *request, uintptr_t start,
+                                 uintptr_t end, uint32_t traits)
+{
+    if (!is_stable(request))
+        return !(traits & TRAIT_PROMISE);
+    if (traits & TRAIT_PROMISE)
+        return touches_every_page(cache, request, start, end);
+    return !(traits & (TRAIT_GUARDED | TRAIT_VIEW));
+}
+
 /* The ticket may be closed and recycled at any moment. If the final exchange succeeds, it was not. */
 static inline __attribute__((always_inline)) bool take(lmngr_rcache *cache, lmngr_reg *ticket,
                                                        const struct request *request)
@@ -161,10 +195,11 @@ static inline __attribute__((always_inline)) bool take(lmngr_rcache *cache, lmng
     /* Pairs with the release that made it usable, in index.c. */
     uint64_t state = atomic_load_explicit(&ticket->state, memory_order_acquire);
     uint32_t traits = atomic_load_explicit(&ticket->traits, memory_order_relaxed);
-    if (!(state & TICKET_USABLE) || (state & TICKET_HOLDS) == TICKET_HOLDS ||
+    uintptr_t start = atomic_load_explicit(&ticket->start, memory_order_relaxed);
+    uintptr_t end = atomic_load_explicit(&ticket->end, memory_order_relaxed);
+    if (!serves(request, start, end, traits) || !(state & TICKET_USABLE) || (state & TICKET_HOLDS) == TICKET_HOLDS ||
         (request->contexts & ~atomic_load_explicit(&ticket->contexts, memory_order_acquire)) ||
-        !serves(request, atomic_load_explicit(&ticket->start, memory_order_relaxed),
-                atomic_load_explicit(&ticket->end, memory_order_relaxed), traits))
+        !suits_promise(cache, request, start, end, traits))
         return false;
     /* In this order. A release is first on its way to the monitor, then being written to the journal, then in it, and
      * at last applied to the ticket, so the checks cannot all miss it. */
@@ -176,6 +211,22 @@ static inline __attribute__((always_inline)) bool take(lmngr_rcache *cache, lmng
                                                    memory_order_relaxed);
 }
 
+static inline __attribute__((always_inline)) lmngr_reg *hit(lmngr_rcache *cache, struct shelf *shelf,
+                                                            const struct request *request)
+{
+    struct lane *lane = &cache->lanes[request->lane];
+    /* Pairs with the store below, by another thread of this lane. */
+    lmngr_reg *ticket = atomic_load_explicit(&lane->recent, memory_order_acquire);
+    if (!take(cache, ticket, request)) {
+        if (!take(cache, ticket = hinted(shelf, hint_key(request, FINE)), request) &&
+            !take(cache, ticket = hinted(shelf, hint_key(request, COARSE)), request))
+            return NULL;
+        atomic_store_explicit(&lane->recent, ticket, memory_order_release);
+    }
+    count_one(&lane->hits);
+    return ticket;
+}
+
 static inline __attribute__((always_inline)) lmngr_status
 get(lmngr_rcache *cache, const void *addr, size_t len, unsigned access, const lmngr_get_params *params, lmngr_reg **reg)
 {
@@ -185,14 +236,11 @@ get(lmngr_rcache *cache, const void *addr, size_t len, unsigned access, const lm
                               .flags = (unsigned)params->flags,
                               .lane = current_lane()};
     struct shelf *shelf = cache ? atomic_load_explicit(&cache->shelf, memory_order_acquire) : NULL;
-    if (LMI_LIKELY(shelf && reg && addr && request.start < request.end && access - 1 < LMNGR_ACCESS_ALL &&
-                   !(params->flags & ~(size_t)(LMNGR_GET_EXACT | LMNGR_GET_FIND)) &&
+    if (LMI_LIKELY(shelf && reg && addr && request.start < request.end && access - 1 < LMI_KNOWN_ACCESS &&
+                   !(params->flags & ~(size_t)(LMNGR_GET_EXACT | LMNGR_GET_FIND | LMNGR_GET_STABLE)) &&
                    select_contexts(cache, params->ncs, params->nc_count, &request.contexts))) {
-        lmngr_reg *ticket = hinted(shelf, hint_key(&request, FINE));
-        if (LMI_UNLIKELY(!ticket))
-            ticket = hinted(shelf, hint_key(&request, COARSE));
-        if (LMI_LIKELY(take(cache, ticket, &request))) {
-            count_one(&cache->lanes[request.lane].hits);
+        lmngr_reg *ticket = hit(cache, shelf, &request);
+        if (LMI_LIKELY(ticket)) {
             *reg = ticket;
             return LMNGR_OK;
         }
@@ -210,14 +258,12 @@ lmngr_status lmngr_rcache_get_with(lmngr_rcache *cache, const void *addr, size_t
                                    const lmngr_get_params *params, lmngr_reg **reg)
 {
     lmngr_get_params copy;
-    if (LMI_UNLIKELY(!params || params->struct_size != sizeof copy)) {
-        lmngr_status status = lmi_read_struct(&copy, sizeof copy, params, "lmngr_get_params");
+    if (LMI_UNLIKELY(!params || params->struct_size != sizeof copy || (params->nc_count && !params->ncs))) {
+        lmngr_status status = lmi_read_get_params(&copy, params);
         if (status != LMNGR_OK)
             return status;
         params = &copy;
     }
-    if (params->nc_count && !params->ncs)
-        return LMI_FAIL(LMNGR_ERR_ARG, "lmngr_get_params.nc_count is %zu, but ncs is NULL", params->nc_count);
     return get(cache, addr, len, access, params, reg);
 }
 
@@ -236,12 +282,8 @@ void lmngr_rcache_put(lmngr_reg *reg)
         lmi_warn("lmngr_rcache_put: ignored a put of a registration that is not held");
         return;
     }
-    struct lane *lane = reg->lane;
-    uint64_t now = atomic_load_explicit(&lane->clock, memory_order_relaxed) + 1;
-    atomic_store_explicit(&lane->clock, now, memory_order_relaxed);
-    atomic_store_explicit(&reg->last_put, now, memory_order_relaxed);
-    /* Ends this thread's use of the entry; pairs with close_tickets() in index.c. */
-    uint64_t state = atomic_fetch_sub_explicit(&reg->state, 1, memory_order_acq_rel);
-    if (LMI_UNLIKELY((state & (TICKET_HOLDS | TICKET_LINGERS)) == 1))
-        finish_put(lane->cache, reg, state);
+    lmngr_rcache *cache = reg->lane->cache;
+    uint64_t state = lmi_ticket_end_hold(reg);
+    if (LMI_UNLIKELY(lmi_was_last_hold(state)))
+        finish_put(cache, reg, state);
 }

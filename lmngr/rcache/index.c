@@ -2,8 +2,6 @@
 #include "lmngr/rcache/cache.h"
 #include "lmngr/rcache/releases.h"
 
-#define EACH_TICKET(ticket, entry) for (lmngr_reg * (ticket) = (entry)->tickets; (ticket); (ticket) = (ticket)->next)
-
 /* A time later than every put so far, and earlier than every put to come. */
 static uint64_t tick(lmngr_rcache *cache)
 {
@@ -20,9 +18,9 @@ static void open_ticket(const lmngr_rcache *cache, lmngr_reg *ticket)
 {
     const struct entry *entry = ticket->entry;
     atomic_store_explicit(&ticket->contexts, entry->contexts, memory_order_release);
+    bool lingers = entry->guard == BY_PROMISE ? !(ticket->traits & TRAIT_PROMISE) : cache->leave_pinned;
     atomic_fetch_or_explicit(&ticket->state,
-                             TICKET_OPEN | (entry->stage == READY ? TICKET_USABLE : 0) |
-                                 (cache->leave_pinned ? TICKET_LINGERS : 0),
+                             TICKET_OPEN | (entry->stage == READY ? TICKET_USABLE : 0) | (lingers ? TICKET_LINGERS : 0),
                              memory_order_release);
 }
 
@@ -37,7 +35,7 @@ static size_t close_tickets(struct entry *entry)
     return busy;
 }
 
-static lmngr_reg *new_ticket(lmngr_rcache *cache, struct entry *entry, unsigned lane)
+static lmngr_reg *new_ticket(lmngr_rcache *cache, struct entry *entry, unsigned lane, uint32_t traits)
 {
     lmngr_reg *ticket = cache->spares;
     cache->spares = ticket->next;
@@ -47,7 +45,7 @@ static lmngr_reg *new_ticket(lmngr_rcache *cache, struct entry *entry, unsigned 
     ticket->lane = &cache->lanes[lane];
     atomic_store_explicit(&ticket->start, entry->place.start, memory_order_relaxed);
     atomic_store_explicit(&ticket->end, entry->place.end, memory_order_relaxed);
-    atomic_store_explicit(&ticket->traits, entry_traits(entry), memory_order_relaxed);
+    atomic_store_explicit(&ticket->traits, traits, memory_order_relaxed);
     atomic_store_explicit(&ticket->last_put, 0, memory_order_relaxed);
     if (!(cache->lanes_used >> lane & 1)) {
         cache->lanes_used |= UINT64_C(1) << lane;
@@ -57,23 +55,25 @@ static lmngr_reg *new_ticket(lmngr_rcache *cache, struct entry *entry, unsigned 
     return ticket;
 }
 
-lmngr_reg *lmi_entry_hold(lmngr_rcache *cache, struct entry *entry, unsigned lane)
+lmngr_reg *lmi_entry_hold(lmngr_rcache *cache, struct entry *entry, const struct request *request)
 {
+    uint32_t traits = entry_traits(entry) | (entry->guard == BY_PROMISE && is_stable(request) ? TRAIT_PROMISE : 0U);
     lmngr_reg *ticket = entry->tickets;
-    while (ticket && (ticket->lane != &cache->lanes[lane] || (ticket->state & TICKET_HOLDS) > TICKET_HOLDS / 2))
+    while (ticket && (ticket->lane != &cache->lanes[request->lane] || ticket->traits != traits ||
+                      (ticket->state & TICKET_HOLDS) > TICKET_HOLDS / 2))
         ticket = ticket->next;
     if (!ticket)
-        ticket = new_ticket(cache, entry, lane);
+        ticket = new_ticket(cache, entry, request->lane, traits);
     atomic_fetch_add(&ticket->state, 1);
     return ticket;
 }
 
-lmngr_reg *lmi_entry_begin(lmngr_rcache *cache, struct entry *entry, unsigned lane)
+lmngr_reg *lmi_entry_begin(lmngr_rcache *cache, struct entry *entry, const struct request *request)
 {
     entry->epoch = cache->epoch;
     entry->stage = BUILDING;
     lmi_ranges_insert(&cache->index, &entry->place);
-    return lmi_entry_hold(cache, entry, lane);
+    return lmi_entry_hold(cache, entry, request);
 }
 
 bool lmi_entry_held(const struct entry *entry)
@@ -103,6 +103,10 @@ static void bury(lmngr_rcache *cache, struct entry *entry)
     }
     entry->next_dead = cache->dead_entries;
     cache->dead_entries = entry;
+    const struct view *view = view_of(entry);
+    uint64_t state = view ? lmi_ticket_end_hold(view->base) : 0;
+    if (lmi_was_last_hold(state))
+        lmi_ticket_idle(cache, view->base, state);
 }
 
 static void retire_closed(lmngr_rcache *cache, struct entry *entry, size_t busy)
@@ -117,6 +121,8 @@ static void retire_closed(lmngr_rcache *cache, struct entry *entry, size_t busy)
         cache->retired_held++;
     else
         bury(cache, entry);
+    if (view_of(entry))
+        lmi_view_retired(cache, view_of(entry));
 }
 
 void lmi_entry_retire(lmngr_rcache *cache, struct entry *entry)
@@ -129,8 +135,12 @@ void lmi_ticket_idle(lmngr_rcache *cache, lmngr_reg *ticket, uint64_t state)
 {
     struct entry *entry = ticket->entry;
     if (state & TICKET_OPEN) {
-        /* Nothing kept the ticket from being recycled meanwhile, but in this cache no idle entry should stay. */
-        if ((ticket->state & TICKET_OPEN) && !lmi_entry_held(entry))
+        /* Nothing kept the ticket from being recycled meanwhile, but these steps suit any entry. */
+        if (!(ticket->state & TICKET_OPEN))
+            return;
+        if (view_of(entry))
+            lmi_view_review(cache, view_of(entry));
+        else if (!cache->leave_pinned && !lmi_entry_held(entry))
             lmi_entry_retire(cache, entry);
     } else if (entry->epoch == cache->epoch && --entry->busy == 0) {
         cache->retired_held--;
@@ -175,7 +185,7 @@ void lmi_entry_remove_context(lmngr_rcache *cache, struct entry *entry, unsigned
 {
     size_t busy = close_tickets(entry);
     entry->contexts &= ~(UINT32_C(1) << slot);
-    if (busy || !entry->contexts) {
+    if (busy || !entry->contexts || view_of(entry)) {
         retire_closed(cache, entry, busy);
         return;
     }
@@ -189,13 +199,13 @@ void lmi_entry_remove_context(lmngr_rcache *cache, struct entry *entry, unsigned
         open_ticket(cache, ticket);
 }
 
-void lmi_cache_invalidate(lmngr_rcache *cache, uintptr_t start, uintptr_t end, bool by_hand_too)
+void lmi_cache_invalidate(lmngr_rcache *cache, uintptr_t start, uintptr_t end, unsigned spared)
 {
     LMI_EACH_OVERLAP (place, &cache->index, start, end) {
         struct entry *entry = LMI_CONTAINER(place, struct entry, place);
-        if (entry->guard == BY_HAND && !by_hand_too)
+        if (spared >> entry->guard & 1)
             continue;
-        bool ready = entry->stage == READY;
+        bool ready = entry->stage == READY && entry->counted;
         lmi_entry_retire(cache, entry);
         cache->invalidations += ready;
         cache->invalidated_held += ready && entry->busy;
@@ -225,7 +235,7 @@ void lmi_cache_evict(lmngr_rcache *cache)
         uint64_t used = lmi_entry_held(entry) ? now : lmi_min(last_put(entry), now - 1);
         if (used <= age->start) {
             lmi_entry_retire(cache, entry);
-            cache->evictions++;
+            cache->evictions += entry->counted;
         } else {
             lmi_ranges_remove(&cache->ages, age);
             lmi_ranges_insert_key(&cache->ages, age, used);
@@ -241,7 +251,7 @@ static void forget_parents_entries(lmngr_rcache *cache)
     cache->index.root = cache->ages.root = NULL;
     cache->dead_entries = NULL;
     cache->dead_pins = NULL;
-    cache->retired_held = 0;
+    cache->retired_held = cache->views = 0;
     cache->entries = 0;
     cache->bytes = 0;
     cache->epoch = lmi_fork_epoch();
@@ -253,11 +263,11 @@ static void apply_journal(lmngr_rcache *cache, uint64_t until)
         struct lmi_release release;
         if (!lmi_releases_read(at, &release)) {
             uint64_t before = cache->retirements;
-            lmi_cache_invalidate(cache, 0, UINTPTR_MAX, false);
+            lmi_cache_invalidate(cache, 0, UINTPTR_MAX, 1U << BY_HAND | 1U << BY_PROMISE);
             cache->overflows += cache->retirements != before;
             break;
         }
-        lmi_cache_invalidate(cache, release.start, release.end, false);
+        lmi_cache_invalidate(cache, release.start, release.end, 1U << BY_HAND);
     }
     cache->seen = until;
 }

@@ -122,16 +122,17 @@ lmngr_status lmi_check_mapped(uintptr_t start, uintptr_t end)
     return LMNGR_OK;
 }
 
-bool lmi_is_private(uintptr_t start, uintptr_t end, bool *known)
+bool lmi_widen_to_private_mappings(uintptr_t *start, uintptr_t *end, bool *known)
 {
     struct reader maps;
-    struct mapping mapping = {.end = start, .private_anonymous = true};
+    struct mapping mapping = {.end = *start, .private_anonymous = true};
     *known = open_maps(&maps);
     if (!*known)
         return false;
-    while (*known && mapping.private_anonymous && mapping.end < end)
-        *known = find_mapping(&maps, mapping.end, &mapping);
+    while (mapping.private_anonymous && mapping.end < *end && (*known = find_mapping(&maps, mapping.end, &mapping)))
+        *start = lmi_min(*start, mapping.start);
     close(maps.fd);
+    *end = lmi_max(*end, mapping.end);
     return *known && mapping.private_anonymous;
 }
 

@@ -21,8 +21,8 @@ lmngr_status lmi_check_range(const void *addr, size_t len);
 /* LMNGR_ERR_ARG if the range has a hole. */
 lmngr_status lmi_check_mapped(uintptr_t start, uintptr_t end);
 
-/* Whether all of the range is private anonymous memory. *known is false if /proc could not say. */
-bool lmi_is_private(uintptr_t start, uintptr_t end, bool *known);
+/* If all of the range is private anonymous memory, widens it to whole mappings. *known is false if /proc cannot say. */
+bool lmi_widen_to_private_mappings(uintptr_t *start, uintptr_t *end, bool *known);
 
 /* Where the mapping that holds `address` ends, or 0. */
 uintptr_t lmi_mapping_end(uintptr_t address);

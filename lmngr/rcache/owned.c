@@ -38,7 +38,9 @@ bool lmi_owned_find(uintptr_t start, uintptr_t end, struct lmi_owned *found)
 {
     lock();
     struct lmi_range *range = lmi_ranges_at(&set, start);
-    bool holds = range && end <= range->end;
+    while (range && range->end < end)
+        range = lmi_ranges_next(&set, start, start + 1, range);
+    bool holds = range;
     if (holds)
         *found = *LMI_CONTAINER(range, struct lmi_owned, range);
     unlock();

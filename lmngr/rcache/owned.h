@@ -8,6 +8,8 @@ struct lmi_owned {
     struct lmi_range range;
     int fd; /* what backs it, at offset, or -1 */
     size_t offset;
+    size_t kind;   /* an LMNGR_MEMORY_ value */
+    bool forkable; /* a forked child is meant to have it */
 };
 
 void lmi_owned_add(struct lmi_owned *owned);

@@ -1,5 +1,7 @@
 /* An entry's registrations: making, reading and undoing them, always with no lock held. */
+#include "lmngr/nc/place.h"
 #include "lmngr/rcache/cache.h"
+#include "lmngr/rcache/lend.h"
 #include "lmngr/rcache/reclaim.h"
 #include "lmngr/rcache/releases.h"
 #include <errno.h>
@@ -25,7 +27,7 @@ void lmi_pins_forget_in_child(void)
 
 struct pin *lmi_pin_new(lmngr_nc *nc, size_t len, size_t segment_len)
 {
-    struct pin *pin = calloc(1, sizeof *pin + ((len - 1) / segment_len + 1) * sizeof *pin->handles);
+    struct pin *pin = calloc(1, sizeof *pin + ((len - 1) / segment_len + 1) * sizeof(struct lmi_share *));
     if (pin) {
         lmi_nc_hold(nc);
         pin->nc = nc;
@@ -48,7 +50,7 @@ lmngr_status lmi_pin_extend(struct pin *pin, const lmngr_region *whole)
     region.len = segment_len(pin, pin->segments);
     size_t cost = lmi_nc_pinned_cost(pin->nc, region.len);
     budget_cost += cost; /* first, so that the budget never seems fuller of other things than it is */
-    lmngr_status status = lmi_nc_register(pin->nc, &region, &pin->handles[pin->segments]);
+    lmngr_status status = lmi_share_register(pin->nc, &region, &pin->shares[pin->segments]);
     if (status == LMNGR_OK)
         pin->segments++;
     else
@@ -56,13 +58,18 @@ lmngr_status lmi_pin_extend(struct pin *pin, const lmngr_region *whole)
     return status;
 }
 
-static void deregister(lmngr_rcache *cache, const struct pin *pin)
+static void undo(lmngr_rcache *cache, const struct pin *pin, struct lmi_share *share)
 {
-    for (size_t i = 0; i < pin->segments; i++) {
-        if (lmi_nc_deregister(pin->nc, pin->handles[i], segment_len(pin, i)) != LMNGR_OK)
-            cache->refusal = errno ? errno : EIO;
-        budget_cost -= lmi_nc_pinned_cost(pin->nc, segment_len(pin, i));
+    if (pin->origin == ADOPTED) {
+        if (pin->release)
+            pin->release(pin->arg, share->handle);
+        free(share);
+        return;
     }
+    size_t cost = pin->origin == MADE ? lmi_nc_pinned_cost(pin->nc, share->region.len) : 0;
+    if (lmi_share_drop(share) != LMNGR_OK)
+        cache->refusal = errno ? errno : EIO;
+    budget_cost -= cost;
 }
 
 size_t lmi_pins_free(lmngr_rcache *cache, struct pin *pins)
@@ -70,11 +77,9 @@ size_t lmi_pins_free(lmngr_rcache *cache, struct pin *pins)
     size_t bytes = 0;
     for (struct pin *pin = pins, *next; pin; pin = next) {
         next = pin->next;
-        if (!pin->adopted)
-            deregister(cache, pin);
-        else if (pin->release)
-            pin->release(pin->arg, pin->handles[0]);
-        bytes += pin->len;
+        for (size_t i = 0; i < pin->segments; i++)
+            undo(cache, pin, pin->shares[i]);
+        bytes += pin->origin == BORROWED ? 0 : pin->len;
         lmi_nc_drop(pin->nc);
         free(pin);
     }
@@ -135,36 +140,77 @@ bool lmi_reap_await(struct lmi_reap_wait *wait)
     return false;
 }
 
-static const struct pin *find_pin(const lmngr_reg *reg, const lmngr_nc *nc)
+/* The entry that has the pins. */
+static const struct entry *pinned_entry(const lmngr_reg *reg)
 {
-    const struct pin *pin = reg ? reg->entry->pins : NULL;
+    const struct view *view = view_of(reg->entry);
+    return view ? view->base->entry : reg->entry;
+}
+
+/* The registration that holds an address in the entry, or NULL. */
+static const struct lmi_share *share_at(const lmngr_reg *reg, const lmngr_nc *nc, uintptr_t address)
+{
+    const struct entry *entry = pinned_entry(reg);
+    const struct pin *pin = entry->pins;
     while (pin && pin->nc != nc)
         pin = pin->next;
     uint32_t slot;
-    return pin && select_contexts(reg->lane->cache, &pin->nc, 1, &slot) ? pin : NULL; /* it may have been removed */
+    if (!pin || !select_contexts(reg->lane->cache, &pin->nc, 1, &slot)) /* it may have been removed */
+        return NULL;
+    return pin->shares[pin->segments == 1 ? 0 : (address - entry->place.start) / pin->segment_len];
 }
 
 void *lmngr_reg_handle(const lmngr_reg *reg, const lmngr_nc *nc)
 {
-    const struct pin *pin = find_pin(reg, nc);
-    return pin ? pin->handles[0] : NULL;
+    const struct lmi_share *share = reg ? share_at(reg, nc, reg->entry->place.start) : NULL;
+    return share ? share->handle : NULL;
+}
+
+lmngr_status lmi_reg_locate(const lmngr_reg *reg, const lmngr_nc *nc, const void *addr, struct lmi_place *place)
+{
+    if (!reg)
+        return LMI_FAIL(LMNGR_ERR_ARG, "the registration is NULL");
+    uintptr_t start = reg->entry->place.start;
+    bool inside = (uintptr_t)addr - start < entry_len(reg->entry);
+    const struct lmi_share *share = share_at(reg, nc, inside ? (uintptr_t)addr : start);
+    if (!share)
+        return LMI_FAIL(LMNGR_ERR_NOT_FOUND, "the entry is not registered with that context; name it in the get");
+    if (!inside)
+        return LMI_FAIL(LMNGR_ERR_ARG, "%p is outside the entry's %zu bytes at %p", addr, entry_len(reg->entry),
+                        (void *)start);
+    *place = (struct lmi_place){.handle = share->handle,
+                                .start = (uintptr_t)share->region.addr,
+                                .end = (uintptr_t)share->region.addr + share->region.len,
+                                .access = share->region.access,
+                                .generation = share->generation};
+    return LMNGR_OK;
 }
 
 lmngr_status lmngr_reg_segment(const lmngr_reg *reg, const lmngr_nc *nc, const void *addr, void **handle, size_t *len)
 {
     if (!reg || !handle || !len)
         return LMI_FAIL(LMNGR_ERR_ARG, "the registration, or a place for the segment's handle or length, is NULL");
-    const struct pin *pin = find_pin(reg, nc);
-    if (!pin)
-        return LMI_FAIL(LMNGR_ERR_NOT_FOUND, "the entry is not registered with that context; name it in the get");
-    size_t offset = (uintptr_t)addr - reg->entry->place.start;
-    if (offset >= pin->len)
-        return LMI_FAIL(LMNGR_ERR_ARG, "%p is outside the entry's %zu bytes at %p", addr, pin->len,
-                        lmngr_reg_addr(reg));
-    size_t segment = offset / pin->segment_len;
-    *handle = pin->handles[segment];
-    *len = segment_len(pin, segment) - offset % pin->segment_len;
-    return LMNGR_OK;
+    struct lmi_place place;
+    lmngr_status status = lmi_reg_locate(reg, nc, addr, &place);
+    if (status == LMNGR_OK) {
+        *handle = place.handle;
+        *len = lmi_min(place.end, reg->entry->place.end) - (uintptr_t)addr;
+    }
+    return status;
+}
+
+void lmi_reg_lend(const lmngr_reg *reg)
+{
+    for (const struct pin *pin = reg->entry->pins; pin; pin = pin->next)
+        for (size_t i = 0; pin->origin == MADE && i < pin->segments; i++)
+            lmi_share_list(pin->shares[i], NULL, 0);
+}
+
+void lmi_reg_recall(const lmngr_reg *reg)
+{
+    for (const struct pin *pin = reg->entry->pins; pin; pin = pin->next)
+        for (size_t i = 0; pin->origin == MADE && i < pin->segments; i++)
+            lmi_share_withdraw(pin->shares[i]);
 }
 
 void *lmngr_reg_addr(const lmngr_reg *reg)

@@ -48,12 +48,17 @@ static void ring_alarm(struct lmi_alarm *alarm, uintptr_t start, uintptr_t end)
         sem_post(alarm->bell);
 }
 
-void lmi_releases_add(uintptr_t start, uintptr_t end)
+static void record(uintptr_t start, uintptr_t end)
 {
     /* A reader that sees either store also sees the clock that tells it of the overwriting; see lmi_releases_read(). */
     atomic_store_explicit(&ring[journal.count % CAPACITY].start, start, memory_order_release);
     atomic_store_explicit(&ring[journal.count % CAPACITY].end, end, memory_order_release);
     journal.count++;
+}
+
+void lmi_releases_add(uintptr_t start, uintptr_t end)
+{
+    record(start, end);
     LMI_EACH_OVERLAP (range, &journal.alarms, start, end)
         ring_alarm(LMI_CONTAINER(range, struct lmi_alarm, range), start, end);
 }
@@ -69,6 +74,13 @@ void lmi_releases_announce(uintptr_t start, uintptr_t end)
 {
     lmi_releases_begin();
     lmi_releases_add(start, end);
+    lmi_releases_end();
+}
+
+void lmi_releases_recall(uintptr_t start, uintptr_t end)
+{
+    lmi_releases_begin();
+    record(start, end);
     lmi_releases_end();
 }
 

@@ -32,6 +32,9 @@ void lmi_releases_end(void);
 /* All three in one. */
 void lmi_releases_announce(uintptr_t start, uintptr_t end);
 
+/* Makes caches drop their entries over memory that stays as it is, so no watch is told. */
+void lmi_releases_recall(uintptr_t start, uintptr_t end);
+
 /* The clock, once any writer now at work has finished. */
 uint64_t lmi_releases_settle(void);
 

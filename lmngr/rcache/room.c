@@ -41,7 +41,7 @@ lmngr_status lmi_job_check_limits(const struct job *job, uint32_t contexts, size
                         "LMNGR_RCACHE_MAX_BYTES, or register less at once",
                         cache_cost(contexts, len), __builtin_popcount(contexts), job->cache->max_bytes);
     size_t cost = budget_cost(job, contexts, len);
-    lmngr_status status = lmi_budget_check(0, cost);
+    lmngr_status status = cost ? lmi_budget_check(0, cost) : LMNGR_OK;
     if (status != LMNGR_ERR_EXHAUSTED)
         return status;
     /* Other threads change both figures, so the caches' share is read on both sides of the total. */
@@ -146,13 +146,12 @@ static lmngr_status add_pin(struct search *search, lmngr_nc *nc, const lmngr_reg
 static lmngr_status add_pins(const struct job *job, struct search *search, const struct entry *entry, uint32_t contexts,
                              struct pin **pins)
 {
-    lmngr_region region = {.struct_size = sizeof region,
-                           .addr = (void *)entry->place.start,
-                           .len = entry_len(entry),
-                           .access = entry->access,
-                           .fd = job->owned.fd};
+    lmngr_region region = job->memory;
     if (region.fd >= 0)
-        region.offset = job->owned.offset + (entry->place.start - job->owned.range.start);
+        region.offset += entry->place.start - (uintptr_t)region.addr;
+    region.addr = (void *)entry->place.start;
+    region.len = entry_len(entry);
+    region.access = entry->access;
     EACH_SLOT (slot, contexts) {
         lmngr_status status = add_pin(search, job->ncs[slot], &region, pins);
         if (status != LMNGR_OK)
@@ -165,8 +164,11 @@ lmngr_status lmi_job_pin(struct job *job, struct entry *entry, uint32_t contexts
 {
     struct search search = {.cache = job->cache, .may_evict = may_evict};
     lmi_reap_mark(&search.wait);
+    contexts &= ~job->lent;
     size_t bytes = cache_cost(contexts, entry_len(entry));
-    lmngr_status status = reserve(&search, entry, bytes, budget_cost(job, contexts, entry_len(entry)));
+    lmngr_status status = job->lent && !contexts
+                              ? LMNGR_OK
+                              : reserve(&search, entry, bytes, budget_cost(job, contexts, entry_len(entry)));
     if (status != LMNGR_OK)
         return status;
     *pins = job->adopted;
@@ -175,6 +177,8 @@ lmngr_status lmi_job_pin(struct job *job, struct entry *entry, uint32_t contexts
         return LMNGR_OK;
     }
     status = add_pins(job, &search, entry, contexts, pins);
+    if (status == LMNGR_OK)
+        status = lmi_job_pin_loans(job, entry_len(entry), pins);
     if (status != LMNGR_OK) {
         lmi_pins_free(job->cache, *pins);
         job->cache->bytes -= bytes;

@@ -1,7 +1,7 @@
-/* Watched pages form islands, and an island is unwatched only as a whole, once its last span has gone. Unwatching a
- * part would split a mapping, and that is unsafe: madvise() lets go of the address space while it waits for the
- * monitor, and if its mapping is split meanwhile, Linux 6.1 skips the pages beyond the split, which then are not
- * zeroed. */
+/* Watched mappings form islands, and an island is unwatched only as a whole, once its last span has gone. Watching or
+ * unwatching part of a mapping would split it. mremap() refuses a range that spans a split. And madvise() lets go of
+ * the address space while it waits for the monitor: if its mapping is split meanwhile, Linux 6.1 skips the pages beyond
+ * the split, which then are not zeroed. */
 #include "lmngr/rcache/spans.h"
 
 #include "lmngr/core/fork.h"
@@ -33,10 +33,11 @@ static void init(void)
     spans.most = lmi_max_map_count() / 4;
 }
 
-enum lmi_verdict lmi_span_check(uintptr_t start, uintptr_t end)
+enum lmi_verdict lmi_span_check(uintptr_t start, uintptr_t end, struct lmi_range *mappings)
 {
     bool known;
-    if (lmi_is_private(start, end, &known))
+    *mappings = (struct lmi_range){.start = start, .end = end};
+    if (lmi_widen_to_private_mappings(&mappings->start, &mappings->end, &known))
         return LMI_WATCHED;
     return known ? LMI_NOT_PRIVATE : LMI_WATCH_FAILED;
 }
@@ -62,16 +63,23 @@ static struct lmi_range *raise_island(struct lmi_range *island)
     return swallowed;
 }
 
-static enum lmi_verdict watch(const struct lmi_span *span, uintptr_t start, uintptr_t end)
+static enum lmi_verdict watch(struct lmi_range *island, const struct lmi_range *pages, const struct lmi_range *mappings)
 {
-    if (lmi_spans_crowded() && !island_touching(&span->range))
+    if (lmi_spans_crowded() && !island_touching(mappings))
         return LMI_WATCH_FAILED;
     /* Even inside an island, since that may have been mapped anew. */
-    int error = lmi_monitor_watch(lmi_page_down(start), lmi_page_up(end));
+    if (lmi_monitor_watch(mappings->start, mappings->end) == 0) {
+        island->start = lmi_min(island->start, mappings->start);
+        island->end = lmi_max(island->end, mappings->end);
+        return LMI_WATCHED;
+    }
+    /* Another thread may have replaced the rest of them meanwhile. */
+    int error = lmi_monitor_watch(lmi_page_down(pages->start), lmi_page_up(pages->end));
     return !error ? LMI_WATCHED : error == EBUSY ? LMI_OTHER_OWNER : LMI_WATCH_FAILED;
 }
 
-enum lmi_verdict lmi_span_add(struct lmi_span *span, const struct lmi_range *needed, uintptr_t start, uintptr_t end)
+enum lmi_verdict lmi_span_add(struct lmi_span *span, const struct lmi_range *needed, const struct lmi_range *checked,
+                              const struct lmi_range *mappings)
 {
     static pthread_once_t once = PTHREAD_ONCE_INIT;
     pthread_once(&once, init);
@@ -80,7 +88,7 @@ enum lmi_verdict lmi_span_add(struct lmi_span *span, const struct lmi_range *nee
         return LMI_WATCH_FAILED;
     *spare = span->range = (struct lmi_range){.start = lmi_page_down(needed->start), .end = lmi_page_up(needed->end)};
     pthread_mutex_lock(&spans.lock);
-    enum lmi_verdict verdict = watch(span, start, end);
+    enum lmi_verdict verdict = watch(spare, checked, mappings);
     if (verdict == LMI_WATCHED) {
         lmi_ranges_insert(&spans.set, &span->range);
         span->epoch = lmi_fork_epoch();

@@ -21,17 +21,18 @@ struct lmi_span {
     unsigned epoch; /* lmi_fork_epoch() when it was added, or 0 */
 };
 
-/* LMI_WATCHED if every release of this memory would raise an event. */
-enum lmi_verdict lmi_span_check(uintptr_t start, uintptr_t end);
+/* LMI_WATCHED if every release of this memory would raise an event. Sets the range of the mappings that hold it. */
+enum lmi_verdict lmi_span_check(uintptr_t start, uintptr_t end, struct lmi_range *mappings);
 
-/* For a user of the monitor. Watches [start, end), which has passed the check, and keeps all of `needed` watched: the
- * rest of that must be so already. Both are rounded out to pages. */
-enum lmi_verdict lmi_span_add(struct lmi_span *span, const struct lmi_range *needed, uintptr_t start, uintptr_t end);
+/* For a user of the monitor. Watches the mappings of a range that has passed the check, and keeps all of `needed`
+ * watched: the rest of that must be so already. */
+enum lmi_verdict lmi_span_add(struct lmi_span *span, const struct lmi_range *needed, const struct lmi_range *checked,
+                              const struct lmi_range *mappings);
 
 /* Does nothing to a zeroed span, or to one added before a fork. */
 void lmi_span_remove(struct lmi_span *span);
 
-/* True if watching has split so many mappings that more could starve the program of them. */
+/* True if watching keeps so many mappings from merging that more could starve the program of them. */
 bool lmi_spans_crowded(void);
 
 #endif

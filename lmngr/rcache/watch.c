@@ -136,7 +136,8 @@ static void finish_telling(lmngr_watch *watch)
 static lmngr_status refuse(const void *addr, enum lmi_verdict verdict)
 {
     static const char *const reasons[LMI_VERDICTS] = {
-        [LMI_NO_MONITOR] = "there is no monitor; it needs LMNGR_MONITOR=1, Linux 5.15 and leave to call userfaultfd",
+        [LMI_NO_MONITOR] =
+            "there is no monitor; it needs LMNGR_MONITOR=1, Linux 5.15 (6.10 on Arm) and leave to call userfaultfd",
         [LMI_NOT_PRIVATE] = "it is a shared or file mapping; only private anonymous memory can be watched",
         [LMI_OTHER_OWNER] = "another userfaultfd has it",
         [LMI_WATCH_FAILED] = "the kernel refused; mount /proc, or raise vm.max_map_count"};
@@ -146,15 +147,15 @@ static lmngr_status refuse(const void *addr, enum lmi_verdict verdict)
 static enum lmi_verdict arm(lmngr_watch *watch)
 {
     enum { PATIENCE_NS = 1000000000 };
-    struct lmi_range *range = &watch->alarm.range;
-    enum lmi_verdict verdict = lmi_span_check(range->start, range->end);
+    struct lmi_range *range = &watch->alarm.range, mappings;
+    enum lmi_verdict verdict = lmi_span_check(range->start, range->end, &mappings);
     if (verdict != LMI_WATCHED)
         return verdict;
     if (!lmi_monitor_acquire())
         return LMI_NO_MONITOR;
     lmi_monitor_await_quiet(PATIENCE_NS); /* or an earlier mapping's release could be taken for this one's */
     lmi_alarm_set(&watch->alarm);
-    verdict = lmi_span_add(&watch->span, range, range->start, range->end);
+    verdict = lmi_span_add(&watch->span, range, range, &mappings);
     if (verdict != LMI_WATCHED) {
         lmi_alarm_cancel(&watch->alarm);
         lmi_monitor_release();

@@ -1,5 +1,5 @@
 # The cache's tests read through real registrations, so they need io_uring here and verbs in the guest.
-set(hard_cases ../pool/support.c rig.c neighbours.c stale.c limits.c threads.c model.c)
+set(hard_cases ../pool/support.c rig.c neighbours.c stale.c stable.c limits.c threads.c model.c)
 
 # Criterion cannot start under ThreadSanitizer, and is slow to start each test under an emulator.
 function(cache_forking_program name)
@@ -8,7 +8,7 @@ function(cache_forking_program name)
 endfunction()
 
 if(LMNGR_WITH_URING)
-  set(sources ${hard_cases} entries.c watches.c allocator.c device_uring.c)
+  set(sources ${hard_cases} entries.c regions.c watches.c allocator.c device_uring.c)
   if(LMNGR_SANITIZE MATCHES thread)
     cache_forking_program(test-cache ${sources})
   else()

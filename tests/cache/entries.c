@@ -22,8 +22,6 @@ static void end(void)
         mock_end(&mocks[i]);
 }
 
-#define WITH(...) (&(lmngr_get_params){.struct_size = sizeof(lmngr_get_params), __VA_ARGS__})
-
 static lmngr_reg *get(const void *addr, size_t len, unsigned access, const lmngr_get_params *params)
 {
     lmngr_reg *reg = NULL;
@@ -192,7 +190,7 @@ Test(entries, an_inserted_registration_is_served_until_its_memory_goes)
     char *pages = map_pages(2);
     int releases = 0;
     lmngr_reg *reg;
-    lmngr_region region = {sizeof region, pages, 2 * PAGE, READ_WRITE, -1, 0};
+    lmngr_region region = {sizeof region, pages, 2 * PAGE, READ_WRITE, .fd = -1};
     OK(lmngr_rcache_insert(cache, &region, mocks[0].nc, mocks, count_release, &releases, &reg));
     lmngr_rcache_put(reg);
     reg = get(pages + PAGE, 8, READ, NULL);
@@ -255,6 +253,9 @@ Test(entries, scattered_entries_never_use_up_the_programs_mappings)
     char *pages = map_pages(2 * entries);
     for (size_t i = 0; i < entries; i++)
         use(pages + 2 * i * PAGE, PAGE, READ, NULL);
+    CHECK(stats_of(cache).entries == entries && munmap(pages, 2 * entries * PAGE) == 0);
+    for (size_t i = 0; i < entries; i++)
+        use(map_fenced(1), PAGE, READ, NULL);
     CHECK(stats_of(cache).entries <= limit / 4 + 1 && stats_of(cache).uncached == 0);
     end();
 }

@@ -1,11 +1,11 @@
 /* Limits, and memory or contexts that refuse. */
 #include "lmngr/core/budget.h"
+#include "lmngr/rcache/userfaultfd.h"
 #include "tests/cache/rig.h"
 #include <errno.h>
 #include <fcntl.h>
 #include <linux/filter.h>
 #include <linux/seccomp.h>
-#include <linux/userfaultfd.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <sys/ioctl.h>
@@ -179,10 +179,11 @@ Test(limits, without_userfaultfd_results_are_right_and_uncached)
         char *page = map_pages(1);
         lmngr_watch *watch;
         check_right_and_uncached(page);
-        CHECK(STATS.uncached_no_monitor == 3);
+        CHECK(STATS.uncached_no_monitor == 3 && !lmngr_monitor_available());
         FAILS(LMNGR_ERR_UNSUPPORTED, lmngr_watch_create(page, PAGE, NULL, NULL, &watch), "no monitor");
         rig_end();
         unsetenv("LMNGR_MONITOR");
+        CHECK(lmngr_monitor_available() == !denied);
         CHECK(prctl(PR_SET_NO_NEW_PRIVS, 1, 0, 0, 0) == 0);
         CHECK(prctl(PR_SET_SECCOMP, SECCOMP_MODE_FILTER, &(struct sock_fprog){LMI_COUNT(rules), rules}) == 0);
     }
@@ -209,18 +210,31 @@ Test(limits, another_owners_range_is_right_uncached_and_left_to_it)
     CHECK(is_watched(theirs) && is_watched(reused));
 }
 
-Test(limits, a_run_of_pages_is_watched_until_its_last_entry_goes)
+Test(limits, a_mapping_is_watched_whole_until_its_last_entry_goes)
 {
     START(.max_entries = 2);
-    char *pages = map_pages(8);
+    char *pages = map_fenced(8), *other = map_fenced(1);
     CHECK(!is_watched(pages));
-    CHECK(!hits(pages, 2 * PAGE));
-    OK(try_get(pages + PAGE, 2 * PAGE, LMNGR_ACCESS_WRITE));
-    CHECK(!hits(pages + 5 * PAGE, PAGE));
-    CHECK(is_watched(pages) && is_watched(pages + 2 * PAGE) && !is_watched(pages + 3 * PAGE));
-    CHECK(!hits(pages + 7 * PAGE, PAGE));
-    CHECK(!is_watched(pages) && !is_watched(pages + 2 * PAGE) && is_watched(pages + 5 * PAGE));
+    CHECK(!hits(pages, 2 * PAGE) && !hits(pages + 5 * PAGE, PAGE));
+    CHECK(is_watched(pages) && is_watched(pages + 7 * PAGE) && !is_watched(other));
+    CHECK(!hits(other, PAGE) && is_watched(pages));
+    OK(try_get(other, PAGE, LMNGR_ACCESS_WRITE));
+    CHECK(!is_watched(pages) && !is_watched(pages + 5 * PAGE) && is_watched(other));
     OK(lmngr_rcache_flush(rig.cache));
-    CHECK(!is_watched(pages + 5 * PAGE));
+    CHECK(!is_watched(other));
+    rig_end();
+}
+
+Test(limits, a_mapping_of_which_a_part_is_cached_can_be_resized_and_moved)
+{
+    START();
+    size_t pages = 16;
+    char *mapping = map_pages(pages);
+    for (int round = 0; round < 6; round++, pages *= 2) {
+        CHECK(!is_stale(mapping + 3 * PAGE, 2 * PAGE) && !is_stale(mapping + (pages - 2) * PAGE, PAGE));
+        CHECK(hits(mapping + 3 * PAGE, PAGE));
+        mapping = mremap(mapping, pages * PAGE, 2 * pages * PAGE, MREMAP_MAYMOVE);
+        CHECK(mapping != MAP_FAILED);
+    }
     rig_end();
 }

@@ -4,6 +4,7 @@
 #include <errno.h>
 #include <stdio.h>
 #include <stdlib.h>
+#include <unistd.h>
 
 struct rig rig;
 
@@ -105,6 +106,24 @@ char *map_pages(size_t count)
 {
     char *pages = mmap(NULL, count * PAGE, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
     CHECK(pages != MAP_FAILED);
+    return pages;
+}
+
+/* Between inaccessible pages, or the kernel would merge it with a neighbour, which would then be watched too. */
+char *map_fenced(size_t count)
+{
+    char *fenced = mmap(NULL, (count + 2) * PAGE, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+    CHECK(fenced != MAP_FAILED);
+    map_over(fenced + PAGE, count * PAGE);
+    return fenced + PAGE;
+}
+
+char *map_file(void *addr, size_t count)
+{
+    int fd = memfd_create("rig", MFD_CLOEXEC);
+    CHECK(ftruncate(fd, (off_t)(count * PAGE)) == 0);
+    char *pages = mmap(addr, count * PAGE, PROT_READ | PROT_WRITE, MAP_SHARED | (addr ? MAP_FIXED : 0), fd, 0);
+    CHECK(pages != MAP_FAILED && close(fd) == 0);
     return pages;
 }
 

@@ -49,6 +49,8 @@ void rig_end(void);
 lmngr_rcache_stats stats_of(lmngr_rcache *cache);
 #define STATS stats_of(rig.cache)
 
+#define WITH(...) (&(lmngr_get_params){.struct_size = sizeof(lmngr_get_params), __VA_ARGS__})
+
 lmngr_reg *hold(const void *addr, size_t len);
 /* A get and a put. True if it registered nothing. */
 bool hits(const void *addr, size_t len);
@@ -58,6 +60,9 @@ uint64_t read_through(const lmngr_reg *reg, const void *addr);
 bool is_stale(void *addr, size_t len);
 
 char *map_pages(size_t count);
+char *map_fenced(size_t count);
+/* Shares a new file's pages, at `addr` unless that is NULL. */
+char *map_file(void *addr, size_t count);
 void map_over(void *addr, size_t len);
 bool is_watched(const void *addr);
 

@@ -1,0 +1,147 @@
+/* Stable holds, and gets inside them: finding a view that serves, or making one. See views.c. */
+#include "lmngr/rcache/job.h"
+#include "lmngr/rcache/mappings.h"
+#include <stdlib.h>
+
+/* The views that contain a request. */
+struct survey {
+    struct view *serving; /* one to hand out as it is */
+    struct view *widest;
+    struct view *donor; /* one whose base has registrations that will do */
+};
+
+/* Narrows the range to the part of the base that one handle of each context covers, along with the request. */
+static bool narrow_to_base(const struct entry *base, const struct request *request, struct lmi_range *range)
+{
+    range->start = lmi_max(range->start, base->place.start);
+    range->end = lmi_min(range->end, base->place.end);
+    if (!base->split || (request->start == base->place.start && request->end == base->place.end))
+        return true;
+    for (const struct pin *pin = base->pins; pin; pin = pin->next) {
+        uintptr_t start = request->start - (request->start - base->place.start) % pin->segment_len;
+        range->start = lmi_max(range->start, start);
+        range->end = lmi_min(range->end, start + pin->segment_len);
+    }
+    return request->end <= range->end;
+}
+
+static bool can_donate(const struct view *view, const struct request *request)
+{
+    const struct entry *base = view->base->entry;
+    struct lmi_range range = view->entry.place;
+    return !(request->contexts & ~view->entry.contexts) &&
+           serves(request, base->place.start, base->place.end, entry_traits(base) & ~(uint32_t)TRAIT_SPLIT) &&
+           narrow_to_base(base, request, &range);
+}
+
+static struct survey survey(const struct job *job)
+{
+    const struct request *request = &job->request;
+    struct survey found = {0};
+    if (job->cache->views == 0)
+        return found;
+    LMI_EACH_OVERLAP (place, &job->cache->index, request->start, request->start + 1) {
+        struct view *view = view_of(LMI_CONTAINER(place, struct entry, place));
+        if (!view || place->end < request->end)
+            continue;
+        if (!found.widest || entry_len(&view->entry) > entry_len(&found.widest->entry))
+            found.widest = view;
+        if ((request->flags & LMNGR_GET_UNCACHED) || !can_donate(view, request))
+            continue;
+        found.donor = view;
+        if (serves(request, place->start, place->end, entry_traits(&view->entry)) &&
+            (!is_stable(request) || touches_every_page(job->cache, request, place->start, place->end))) {
+            found.serving = view;
+            break;
+        }
+    }
+    return found;
+}
+
+static bool describes(const lmngr_region *memory, const struct request *request)
+{
+    uintptr_t start = (uintptr_t)memory->addr;
+    return start && start <= request->start && request->end <= start + memory->len;
+}
+
+static void shape(const struct job *job, struct view *view, const struct view *around)
+{
+    const struct request *request = &job->request;
+    const struct entry *base = view->base->entry;
+    struct entry *entry = &view->entry;
+    entry->place.start = lmi_page_down(request->start);
+    entry->place.end = lmi_page_up(request->end);
+    if (around && !is_stable(request) && (!job->donated || around->base->entry == base))
+        entry->place = around->entry.place;
+    narrow_to_base(base, request, &entry->place);
+    entry->split = base->split && request->start == base->place.start && request->end == base->place.end;
+    entry->wider = base->wider || entry_len(entry) != entry_len(base);
+    entry->access = base->access;
+    entry->guard = BY_PROMISE;
+    for (const struct pin *pin = base->pins; pin; pin = pin->next) {
+        uint32_t slot;
+        if (select_contexts(job->cache, &pin->nc, 1, &slot))
+            entry->contexts |= slot;
+    }
+}
+
+/* Under the lock, with a spare ticket. The view takes over the hold on its base. */
+static lmngr_reg *open_view(const struct job *job, struct view *view, lmngr_reg *base, struct view *parent)
+{
+    lmngr_rcache *cache = job->cache;
+    *view = (struct view){.base = base, .parent = parent, .memory = job->described ? job->memory : (lmngr_region){0}};
+    shape(job, view, parent);
+    if (parent)
+        parent->has_children = true;
+    cache->views++;
+    lmngr_reg *ticket = lmi_entry_begin(cache, &view->entry, &job->request);
+    lmi_entry_attach(cache, &view->entry, NULL);
+    lmi_hint_add(cache, &job->request, ticket);
+    lmi_view_review(cache, view);
+    return ticket;
+}
+
+lmngr_status lmi_job_view(struct job *job, lmngr_reg *base, lmngr_reg **reg)
+{
+    lmngr_rcache *cache = job->cache;
+    struct view *view = malloc(sizeof *view);
+    lmngr_status status = view ? lmi_cache_lock_with_spare(cache) : LMI_FAIL(LMNGR_ERR_NOMEM, "no memory for an entry");
+    if (status != LMNGR_OK) {
+        free(view);
+        lmngr_rcache_put(base);
+        return status;
+    }
+    /* Afresh, since the lock was let go. Whichever view contains the request now vouches for it from now on. */
+    struct view *around = survey(job).widest;
+    bool is_trusted = base->entry->stage == READY && base->entry->guard != BY_MONITOR && !job->described;
+    bool wanted = job->donated || (!is_trusted && (around || is_stable(&job->request)));
+    *reg = wanted ? open_view(job, view, base, around) : base;
+    lmi_cache_unlock_and_reap(cache);
+    if (!wanted)
+        free(view);
+    return LMNGR_OK;
+}
+
+lmngr_status lmi_job_get(struct job *job, lmngr_reg **reg)
+{
+    lmngr_rcache *cache = job->cache;
+    struct survey found = survey(job);
+    if (found.serving)
+        return lmi_job_hit(job, &found.serving->entry, reg);
+    if (found.widest && !job->described && describes(&found.widest->memory, &job->request))
+        lmi_job_describe(job, &found.widest->memory);
+    job->viewed = is_stable(&job->request) || (found.widest && !(job->request.flags & LMNGR_GET_UNCACHED));
+    if (!job->viewed)
+        return lmi_job_find_or_register(job, reg);
+    lmngr_reg *base = found.donor ? found.donor->base : NULL;
+    lmngr_status status = LMNGR_OK;
+    if (base) {
+        base->state++;
+        job->donated = true;
+        count_one(&cache->lanes[job->request.lane].hits);
+        lmi_cache_unlock_and_reap(cache);
+    } else {
+        status = lmi_job_find_or_register(job, &base);
+    }
+    return status == LMNGR_OK ? lmi_job_view(job, base, reg) : status;
+}
