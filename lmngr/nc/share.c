@@ -1,5 +1,7 @@
 #include "lmngr/nc/share.h"
 
+#include "lmngr/core/fork.h"
+#include "lmngr/rcache/reclaim.h"
 #include "lmngr/rcache/releases.h"
 #include <stdlib.h>
 
@@ -26,11 +28,7 @@ static void forget_all(void)
     unlock();
 }
 
-/* Early, so that a fork takes this lock after those of the layers above. */
-__attribute__((constructor(101))) static void watch_forks(void)
-{
-    pthread_atfork(lock, unlock, forget_all);
-}
+LMI_ON_FORK(LMI_FORK_LEAVES, lock, unlock, forget_all)
 
 lmngr_status lmi_share_register(lmngr_nc *nc, const lmngr_region *region, struct lmi_share **share)
 {
@@ -58,7 +56,7 @@ void lmi_share_list(struct lmi_share *share, lmngr_watch *watch, uint64_t genera
     unlock();
 }
 
-bool lmi_share_withdraw(struct lmi_share *share)
+void lmi_share_withdraw(struct lmi_share *share)
 {
     lock();
     bool borrowed = share->listed && share->holders > 1;
@@ -66,9 +64,10 @@ bool lmi_share_withdraw(struct lmi_share *share)
         lmi_ranges_remove(&listed, &share->range);
     share->listed = false;
     unlock();
-    if (borrowed)
-        lmi_releases_announce(share->range.start, share->range.end);
-    return borrowed;
+    if (borrowed) {
+        lmi_releases_recall(share->range.start, share->range.end);
+        lmi_rcache_cleanup_all();
+    }
 }
 
 struct lmi_share *lmi_share_find(const lmngr_nc *nc, uintptr_t start, uintptr_t end, unsigned access)

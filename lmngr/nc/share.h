@@ -25,9 +25,9 @@ lmngr_status lmi_share_register(lmngr_nc *nc, const lmngr_region *region, struct
 /* Lets caches find it. The owner keeps its pages in place until it has withdrawn it. `watch` may be NULL. */
 void lmi_share_list(struct lmi_share *share, lmngr_watch *watch, uint64_t generation);
 
-/* Undoes that, if it was done. True if a cache has it: then its range has been announced as released, so that no get
- * hits it, and the owner should make the caches clean up. */
-bool lmi_share_withdraw(struct lmi_share *share);
+/* Undoes that, if it was done: no get hits it any more, and caches let go of it unless an entry is held. It takes
+ * caches' locks, and may run contexts' callbacks. */
+void lmi_share_withdraw(struct lmi_share *share);
 
 /* ---- Caches ---- */
 

@@ -48,7 +48,7 @@ lmngr_status lmi_pin_extend(struct pin *pin, const lmngr_region *whole)
     region.addr = (char *)whole->addr + pin->segments * pin->segment_len;
     region.offset += whole->fd >= 0 ? pin->segments * pin->segment_len : 0;
     region.len = segment_len(pin, pin->segments);
-    size_t cost = lmi_nc_pinned_cost(pin->nc, region.len);
+    size_t cost = lmi_region_cost(pin->nc, &region);
     budget_cost += cost; /* first, so that the budget never seems fuller of other things than it is */
     lmngr_status status = lmi_share_register(pin->nc, &region, &pin->shares[pin->segments]);
     if (status == LMNGR_OK)
@@ -66,7 +66,7 @@ static void undo(lmngr_rcache *cache, const struct pin *pin, struct lmi_share *s
         free(share);
         return;
     }
-    size_t cost = pin->origin == MADE ? lmi_nc_pinned_cost(pin->nc, share->region.len) : 0;
+    size_t cost = pin->origin == MADE ? lmi_region_cost(pin->nc, &share->region) : 0;
     if (lmi_share_drop(share) != LMNGR_OK)
         cache->refusal = errno ? errno : EIO;
     budget_cost -= cost;

@@ -22,7 +22,7 @@ static size_t cache_cost(uint32_t contexts, size_t len)
 static size_t budget_cost(const struct job *job, uint32_t contexts, size_t len)
 {
     size_t cost = 0;
-    if (!job->adopted)
+    if (!job->adopted && job->memory.kind == LMNGR_MEMORY_HOST)
         EACH_SLOT (slot, contexts)
             cost += lmi_nc_pinned_cost(job->ncs[slot], len);
     return cost;

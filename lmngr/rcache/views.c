@@ -13,11 +13,12 @@ static bool is_promise(const lmngr_reg *ticket)
     return ticket->traits & TRAIT_PROMISE;
 }
 
-/* Leaves one held promise ticket that does not linger. */
+/* Leaves one held promise ticket that does not linger. Hits stop meanwhile, or one could take a ticket just found idle.
+ */
 static lmngr_reg *find_anchor(const struct view *view)
 {
     EACH_TICKET (ticket, &view->entry)
-        if (is_promise(ticket) && (atomic_fetch_and(&ticket->state, ~TICKET_LINGERS) & TICKET_HOLDS))
+        if (is_promise(ticket) && (atomic_fetch_and(&ticket->state, ~(TICKET_LINGERS | TICKET_USABLE)) & TICKET_HOLDS))
             return ticket;
     return NULL;
 }
@@ -32,8 +33,7 @@ void lmi_view_review(lmngr_rcache *cache, struct view *view)
         return;
     }
     EACH_TICKET (ticket, &view->entry)
-        if (ticket != anchor)
-            atomic_fetch_or(&ticket->state, TICKET_LINGERS);
+        atomic_fetch_or(&ticket->state, TICKET_USABLE | (ticket == anchor ? 0 : TICKET_LINGERS));
 }
 
 void lmi_view_retired(lmngr_rcache *cache, const struct view *view)

@@ -19,19 +19,20 @@ enum { MOST_DEVICES = 1024 };
 
 lmngr_status report_numa_nodes(void)
 {
-    hwloc_topology_t topology;
+    const struct lmi_machine *machine;
     int here;
-    lmngr_status status = lmi_topology(&topology);
+    lmngr_status status = lmi_machine(&machine);
     if (status != LMNGR_OK || (status = lmi_numa_caller(&here)) != LMNGR_OK)
         return status;
     write_list("numa_nodes");
-    for (hwloc_obj_t node = NULL; (node = hwloc_get_next_obj_by_type(topology, HWLOC_OBJ_NUMANODE, node));) {
+    for (size_t i = 0; i < machine->nodes.count; i++) {
+        const struct lmi_domain *node = &machine->nodes.at[i];
         char text[1024];
         snprintf(text, sizeof text, "node%u", node->os_index);
         write_item(text);
-        hwloc_bitmap_list_snprintf(text, sizeof text, node->cpuset);
+        hwloc_bitmap_list_snprintf(text, sizeof text, node->cpus);
         write_text("cpus", text);
-        write_bytes("memory", node->attr->numanode.local_memory);
+        write_bytes("memory", node->memory);
         write_number("distance", lmi_numa_distance(here, (int)node->os_index));
         write_close();
     }
