@@ -17,8 +17,8 @@ median() {
 
 hosts=() ours=() added=()
 for _ in {1..21}; do
-    hosts+=("$(microseconds "$@" "$program" start)")
-    ours+=("$(microseconds "$@" "$run" "$program" start)")
+    hosts+=("$(microseconds "$@" "$program" --start-only)")
+    ours+=("$(microseconds "$@" "$run" "$program" --start-only)")
     added+=($((ours[-1] - hosts[-1])))
 done
 echo "milliseconds: host $(median "${hosts[@]}"), lmngr $(median "${ours[@]}"), added $(median "${added[@]}")"

@@ -28,3 +28,13 @@ endif()
 
 # The selector is part of lmngr-run, and belongs beside the drop-ins.
 install(TARGETS lmngr-select LIBRARY DESTINATION ${CMAKE_INSTALL_LIBDIR})
+
+function(lmngr_install_modulefile name modulefile_preloads modulefile_purpose)
+  file(RELATIVE_PATH modulefile_to_prefix ${CMAKE_INSTALL_FULL_DATADIR}/modulefiles/${name} ${CMAKE_INSTALL_PREFIX})
+  set(file ${PROJECT_BINARY_DIR}/${CMAKE_INSTALL_DATADIR}/modulefiles/${name}/${PROJECT_VERSION})
+  configure_file(modulefile.in ${file} @ONLY)
+  install(FILES ${file} DESTINATION ${CMAKE_INSTALL_DATADIR}/modulefiles/${name})
+endfunction()
+
+lmngr_install_modulefile(lmngr false "lmngr-run, which gives an MPI program faster collectives, and lmngr's libraries")
+lmngr_install_modulefile(lmngr-preload true "Gives every MPI program that is started from here lmngr's collectives")

@@ -93,7 +93,7 @@ static void prepare_preload(const char *program)
     /* It may still start a program that we can reach. */
     if (needs.is_static)
         fprintf(stderr, "lmngr: %s is linked statically, so it runs untouched; link it with a shared MPI\n", program);
-    /* That sanitizer wants to be loaded first, for fear of libraries that replace malloc. Ours does not. */
+    /* The selector says the same, but a program's own __asan_default_options() would hide that. */
     if (needs.address_sanitizer)
         append("ASAN_OPTIONS", "verify_asan_link_order=0");
     preload(RUN_SELECTOR);
