@@ -45,18 +45,18 @@ void lmi_mpi_start(void)
     started = true;
     PMPI_Comm_rank(MPI_COMM_WORLD, &rank);
     PMPI_Comm_size(MPI_COMM_WORLD, &size);
-    /* It watches to the end, since a program's own MPI_Ibarrier would pass for ours. */
     dropin_watchdog_start(rank, size);
     meet_all_ranks();
-    if (is_any_rank_obstructed(rank)) {
-        dropin_stand_aside();
-    } else {
-        dropin_attributes_start();
-        if (dropin_start("preload"))
-            dropin_memory_start();
-        dropin_stop_at_finalize();
-    }
+    bool is_obstructed = is_any_rank_obstructed(rank);
     dropin_watchdog_stop();
+    if (is_obstructed) {
+        dropin_stand_aside();
+        return;
+    }
+    dropin_attributes_start();
+    if (dropin_start("preload"))
+        dropin_memory_start();
+    dropin_stop_at_finalize();
 }
 
 static int start_after(int host_code)

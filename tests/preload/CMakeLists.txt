@@ -103,7 +103,7 @@ function(program_with_copied_host name soname)
   set(copy ${programs}/${name}/${soname})
   add_custom_command(OUTPUT ${copy} COMMAND ${CMAKE_COMMAND} -E copy ${library} ${copy}
                      COMMAND ${LMNGR_PATCHELF} --set-soname ${soname} ${copy})
-  piece(sum-${name} EXECUTABLE "programs/sum.c;${copy}" LINKS ${copy})
+  piece(sum-${name} EXECUTABLE "programs/sum.c;${copy}" LINKS -Wl,${copy},-rpath,${programs}/${name})
   target_include_directories(preload-${mpi}-sum-${name} SYSTEM PRIVATE ${HOST_${mpi}_INCLUDE_DIRS})
 endfunction()
 

@@ -22,9 +22,9 @@ check() {
     [[ $status == "$1" && $output == $2 ]] || fail "${*:3}"$'\n'"wanted $1 and: $2"$'\n'"got $status and: $output"
 }
 
-# job PATTERN RANKS COMMAND...: likewise for an MPI job with the report on. After a ":", more ranks may follow.
+# job RANKS -e PATTERN... COMMAND...: an MPI job, as launch.sh runs it. After a ":", more ranks may follow.
 job() {
-    LMNGR_FORWARD=none LAUNCH_LIMIT=60 check 0 "$1" "$here/../mpi/launch.sh" "$TEST_MPI" "$TEST_MPIRUN" "$2" -e . "${@:3}"
+    LMNGR_FORWARD=none LAUNCH_LIMIT=${LAUNCH_LIMIT:-60} check 0 '*' "$here/../mpi/launch.sh" "$TEST_MPI" "$TEST_MPIRUN" "$@"
 }
 
 # lines LEAST MOST PATTERN: how many lines of the last output match an extended regular expression.

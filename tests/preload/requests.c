@@ -9,7 +9,7 @@
 #include <unistd.h>
 
 #define CHECK(condition) ((condition) ? (void)0 : fail(__LINE__, #condition))
-#define POST(call) (posted++, CHECK((call) == MPI_SUCCESS))
+#define POST(call) ((void)posted++, CHECK((call) == MPI_SUCCESS))
 
 enum { LONG = 1 << 19, MIXED = 6 };
 

@@ -19,6 +19,7 @@ static const struct family {
 static struct {
     void *scope; /* for dlsym(): the libraries among which the program finds its MPI */
     struct object host, drop_in;
+    void *_Atomic handle; /* the drop-in's */
     __typeof__(&lmi_mpi_start) start; /* NULL if there is no drop-in */
 } chosen;
 
@@ -172,6 +173,12 @@ static void look_for_obstacle(__typeof__(&lmi_mpi_obstruct) obstruct)
         }
 }
 
+void *select_own_symbol(const char *symbol)
+{
+    void *handle = chosen.handle;
+    return dlsym(handle ? handle : RTLD_DEFAULT, symbol);
+}
+
 static void choose(void)
 {
     find_scope(RUN_REAL_MPI, &chosen.scope);
@@ -187,12 +194,11 @@ static void choose(void)
     if (!mpi_option_is("auto") && !mpi_option_is(build->name))
         say("LMNGR_MPI is \"%s\", but the program has loaded %s, so the build for %s is used; unset LMNGR_MPI",
             getenv("LMNGR_MPI"), chosen.host.path, build->name);
-    void *drop_in = open_drop_in(build);
-    chosen.start = drop_in ? (__typeof__(chosen.start))dlsym(drop_in, "lmi_mpi_start") : NULL;
-    if (!chosen.start)
+    if (!(chosen.handle = open_drop_in(build)) ||
+        !(chosen.start = (__typeof__(chosen.start))select_own_symbol("lmi_mpi_start")))
         return;
     object_holding((void *)chosen.start, &chosen.drop_in);
-    look_for_obstacle((__typeof__(&lmi_mpi_obstruct))dlsym(drop_in, "lmi_mpi_obstruct"));
+    look_for_obstacle((__typeof__(&lmi_mpi_obstruct))select_own_symbol("lmi_mpi_obstruct"));
 }
 
 void *select_target(const char *symbol)

@@ -10,7 +10,7 @@
 static bool leads_to_us(const struct reference *reference, const struct object *self)
 {
     const char *name = reference->name;
-    if (strncmp(name + (name[0] == 'P'), "MPI", 3) != 0 || !object_defines(self, name))
+    if (strncmp(name + (name[0] == 'P'), "MPI", 3) != 0)
         return false;
     void *target;
     memcpy(&target, reference->slot, sizeof target);

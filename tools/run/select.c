@@ -62,7 +62,7 @@ LMI_SHARED void *shmat(int shmid, const void *shmaddr, int shmflg)
 {
     void *attached = ((__typeof__(&shmat))dlsym(RTLD_NEXT, "shmat"))(shmid, shmaddr, shmflg);
     if (attached != (void *)-1 && (shmflg & SHM_REMAP)) {
-        void (*replaced)(int, void *) = (void (*)(int, void *))dlsym(RTLD_DEFAULT, "lmi_shmat_replaced");
+        void (*replaced)(int, void *) = (void (*)(int, void *))select_own_symbol("lmi_shmat_replaced");
         if (replaced)
             replaced(shmid, attached);
     }

@@ -17,6 +17,9 @@ bool select_is_host(const struct object *object);
  * the drop-in for it. */
 void *select_target(const char *symbol);
 
+/* A function of lmngr's libraries, or NULL if they are not loaded. */
+void *select_own_symbol(const char *symbol);
+
 /* Follows MPI_Init, which a tool may have taken straight to the host. */
 void select_after_init(void);
 
