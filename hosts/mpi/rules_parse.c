@@ -37,7 +37,10 @@ typedef lmngr_status number_parser(const char *text, const char *what, size_t *v
 /* N, N-M, N-, -M, N+ or N-inf. */
 static lmngr_status parse_span(char *text, number_parser *parse, const char *what, struct dropin_range *range)
 {
-    char *upper = text + strcspn(text, "-+");
+    size_t len = strlen(text);
+    if (len > 0 && text[len - 1] == '+')
+        text[len - 1] = '-';
+    char *upper = text + strcspn(text, "-");
     if (*upper == '\0') {
         lmngr_status status = parse(text, what, &range->least);
         range->most = range->least;

@@ -1,0 +1,46 @@
+"""Running MPI jobs under lmngr. MPI names the host, MPIRUN its launcher, and RUN the words before a program."""
+import os
+import re
+import subprocess
+import tempfile
+import unittest
+from pathlib import Path
+
+LAUNCH_OPTIONS = {
+    "openmpi": ["--oversubscribe", "--bind-to", "none", "--mca", "mpi_yield_when_idle", "1", "--mca", "pml", "ob1",
+                "--mca", "osc", "^ucx", "--mca", "btl", "self,vader", "--mca", "btl_vader_single_copy_mechanism",
+                "none"],
+    "mpich": [],
+}
+HOST_SETTINGS = {"OMPI_ALLOW_RUN_AS_ROOT": "1", "OMPI_ALLOW_RUN_AS_ROOT_CONFIRM": "1", "UCX_TLS": "sm,self",
+                 "ASAN_OPTIONS": "detect_leaks=0"}
+
+
+class JobTest(unittest.TestCase):
+    def setUp(self):
+        folder = tempfile.TemporaryDirectory()
+        self.addCleanup(folder.cleanup)
+        self.folder = Path(folder.name).resolve()
+
+    def launch(self, commands, fails=False, **settings):
+        """Runs a rank for each command, and gives all that the job printed."""
+        words = [word for command in commands for word in (":", "-np", "1", *command)][1:]
+        launcher = ["timeout", "-k", "5", "120", os.environ["MPIRUN"], *LAUNCH_OPTIONS[os.environ["MPI"]]]
+        job = subprocess.run(launcher + words, env={**os.environ, **HOST_SETTINGS, **settings}, cwd=self.folder,
+                             text=True, stdin=subprocess.DEVNULL, stdout=subprocess.PIPE, stderr=subprocess.STDOUT)
+        self.assertNotEqual(job.returncode, 124, job.stdout)
+        self.assertEqual(job.returncode != 0, fails, job.stdout)
+        return job.stdout
+
+    def run_steps(self, steps, ranks=("", ""), **settings):
+        """Runs program.c with the report on. Each of `ranks` holds one rank's own variables."""
+        program = [*os.environ["RUN"].split("|"), os.environ["PROGRAM"], *steps.split()]
+        return self.launch([["env", *own.split(), *program] for own in ranks], **{"LMNGR_REPORT": "1", **settings})
+
+    def assert_lines(self, output, *patterns):
+        for pattern in patterns:
+            self.assertRegex(output, re.compile(f"^lmngr: {pattern}$", re.MULTILINE))
+
+    def assert_totals(self, output, handled, forwarded):
+        lines = [line for line in output.splitlines() if line.startswith("lmngr:")]
+        self.assertEqual(lines[-1:], [f"lmngr: handled {handled}, forwarded {forwarded}"], output)

@@ -1,0 +1,103 @@
+"""lmngr-compare. The files in format-1/ stand for what users have stored: never change them."""
+import json
+import os
+import random
+import subprocess
+import tempfile
+import unittest
+from pathlib import Path
+
+HOST, OURS = (Path(__file__).parent / f"format-1/{name}.json" for name in ("host", "lmngr"))
+
+
+class Compare(unittest.TestCase):
+    def setUp(self):
+        folder = tempfile.TemporaryDirectory()
+        self.addCleanup(folder.cleanup)
+        self.file = Path(folder.name) / "run.json"
+
+    def compare(self, *files):
+        return subprocess.run([os.environ["COMPARE"], *files], text=True, capture_output=True)
+
+    def with_bytes(self, data):
+        self.file.write_bytes(data)
+        return self.compare(HOST, self.file)
+
+    def with_factors(self, factors, **fields):
+        """Compares the host's run with a copy in which lmngr took these multiples of its times."""
+        report = {**json.loads(HOST.read_text()), "forward": "auto", **fields}
+        for row in report["collectives"]:
+            row["forwarded"] = 0
+            row["ns"]["total"] = int(row["ns"]["total"] * factors.get((row["function"], row["from_bytes"]), 0.5))
+        return self.with_bytes(json.dumps(report).encode()).stdout
+
+    def test_format_1_is_read_in_either_order(self):
+        result = self.compare(HOST, OURS)
+        self.assertEqual((result.returncode, result.stderr), (0, ""))
+        self.assertEqual(result.stdout, self.compare(OURS, HOST).stdout)
+        self.assertEqual(result.stdout.replace(f"{HOST.parent}/", ""), (HOST.parent / "comparison.txt").read_text())
+
+    def test_gains_follow_the_times(self):
+        total = sum(row["ns"]["total"] for row in json.loads(HOST.read_text())["collectives"] if row["blocking"])
+        output = self.with_factors({})
+        self.assertIn(f"a rank gained {total / 2 / 2 / 1e6:.3f} ms", output)
+        self.assertRegex(output, r"\nallreduce +0-64 +\d+ +[0-9.]+ +[0-9.]+ +2.00 +\+")
+        self.assertIn("The host won nothing", output)
+
+    def test_the_rule_joins_classes_keeps_old_rules_and_is_accepted(self):
+        losses = {("allreduce", 32769): 3, ("allreduce", 262145): 3, ("allreduce", 2097153): 3, ("bcast", 0): 9,
+                  ("barrier", 0): 9, ("gatherv", 0): 9, ("gatherv", 65): 9, ("allreduce", 0): 1.05,
+                  ("iallreduce", 0): 99}
+        rule = "none,scan:>1k,allreduce:32769-,barrier,bcast:0-64,gatherv"
+        self.assertEqual(self.with_factors(losses, forward="none,scan:>1k").splitlines()[-1], f"LMNGR_FORWARD='{rule}'")
+        subprocess.run([os.environ["SHOW_RULES"], rule], check=True, stdout=subprocess.DEVNULL)
+
+    def test_a_loss_too_small_to_matter_gives_no_rule(self):
+        self.assertIn("The host won nothing", self.with_factors({("bcast", 0): 9}, wall_ns={"most": 10**15}))
+
+    def test_runs_that_are_not_alike_give_no_rule(self):
+        for fields, reason in (({"ranks": 4, "ranks_covered": 4}, "one run had 2 ranks and the other 4"),
+                               ({"ranks_covered": 1}, "covers only 1 of its 2 ranks"),
+                               ({"program": "other"}, "and the other of other")):
+            self.assertIn(reason, self.with_factors({("bcast", 0): 9}, **fields).splitlines()[-1])
+        self.assertIn("neither run was made with LMNGR_FORWARD=all", self.compare(OURS, OURS).stdout)
+        self.assertIn("lmngr ran no call", self.compare(HOST, HOST).stdout)
+
+    def test_other_encodings_and_new_fields_change_nothing(self):
+        text = OURS.read_text()
+        expected = self.with_bytes(text.encode()).stdout
+        for data in (text.replace("\n", "\r\n").encode("utf-8-sig"), text.encode("utf-16"),
+                     json.dumps({"later": [1], **json.loads(text)}).encode()):
+            self.assertEqual(self.with_bytes(data).stdout, expected)
+
+    def assert_refused(self, result, message):
+        self.assertEqual((result.returncode, result.stdout), (1, ""))
+        self.assertRegex(result.stderr, f"^lmngr-compare: {self.file} {message}.*\n$")
+
+    def test_damaged_and_foreign_files_are_named(self):
+        self.assert_refused(self.compare(HOST, self.file), "cannot be read: No such file")
+        good = OURS.read_bytes()
+        for data, message in ((b"", "is empty"), (good[:len(good) // 2], "is damaged or cut short"),
+                              (b"lmngr: handled 3, forwarded 0\n", "is not an lmngr report"),
+                              (b'{"format": 1}', "is not an lmngr report"), (b"[" * 100000, "is not an lmngr report"),
+                              (b"\x7fELF\xff\xfe\x00", "is not an lmngr report"),
+                              (good.replace(b'"format": 1', b'"format": 2'), "has format 2.*use a later lmngr"),
+                              (good.replace(b'"ns"', b'"us"'), 'is damaged: it lacks the field "ns.total"'),
+                              (good.replace(b'"ranks": 2', b'"ranks": true'), 'is damaged: .*"ranks" cannot be true'),
+                              (good.replace(b'"bcast"', b'"a;b"'), "is damaged: .* is not a collective")):
+            self.assert_refused(self.with_bytes(data), message)
+
+    def test_no_spoilt_field_gives_a_traceback(self):
+        generator = random.Random(1)
+        for _ in range(25):
+            report = json.loads(OURS.read_text())
+            row = generator.choice(report["collectives"])
+            parent = generator.choice([report, row, row, row["ns"], row["calls"]])
+            parent[generator.choice(sorted(parent))] = generator.choice([None, -1, 0, 1e400, 10**400, "", [1], {}, True])
+            result = self.with_bytes(json.dumps(report).encode())
+            if result.returncode != 0:
+                self.assert_refused(result, "(is|has) ")
+
+
+if __name__ == "__main__":
+    unittest.main()
