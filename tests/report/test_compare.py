@@ -8,6 +8,7 @@ import unittest
 from pathlib import Path
 
 HOST, OURS = (Path(__file__).parent / f"format-1/{name}.json" for name in ("host", "lmngr"))
+SPOILT = [None, -1, 0, 1e400, 10**400, "", [1], {}, True]
 
 
 class Compare(unittest.TestCase):
@@ -93,7 +94,7 @@ class Compare(unittest.TestCase):
             report = json.loads(OURS.read_text())
             row = generator.choice(report["collectives"])
             parent = generator.choice([report, row, row, row["ns"], row["calls"]])
-            parent[generator.choice(sorted(parent))] = generator.choice([None, -1, 0, 1e400, 10**400, "", [1], {}, True])
+            parent[generator.choice(sorted(parent))] = generator.choice(SPOILT)
             result = self.with_bytes(json.dumps(report).encode())
             if result.returncode != 0:
                 self.assert_refused(result, "(is|has) ")
