@@ -42,9 +42,9 @@ static void complete(int way, int count, MPI_Request *requests)
 }
 
 /* MPI_Comm_idup makes collectives of its own on the same communicator, from the progress loop. */
-static void *mix_on(void *parent)
+static void mix(void)
 {
-    MPI_Comm comm = *(MPI_Comm *)parent, copy;
+    MPI_Comm comm = MPI_COMM_WORLD, copy;
     for (int round = 0; round < ROUNDS; round++) {
         int sum, blocking_sum, from_left;
         MPI_Request requests[4];
@@ -60,12 +60,25 @@ static void *mix_on(void *parent)
         CHECK(sum == sum_of_ranks && blocking_sum == sum && from_left == round && requests[3] == MPI_REQUEST_NULL);
         MPI_Comm_free(&copy);
     }
-    return NULL;
 }
 
-static void mix(void)
+/* Making a team must not disturb them either. */
+static void first_call(void)
 {
-    mix_on(&(MPI_Comm){MPI_COMM_WORLD});
+    for (int round = 0; round < ROUNDS; round++) {
+        int sum;
+        MPI_Comm comm, copy;
+        MPI_Request request;
+        MPI_Comm_dup(MPI_COMM_WORLD, &comm);
+        MPI_Comm_idup(comm, &copy, &request);
+        for (int done, turns = (rank + round) % 3 * 20; turns > 0; turns--)
+            MPI_Request_get_status(request, &done, MPI_STATUS_IGNORE);
+        MPI_Allreduce(&rank, &sum, 1, MPI_INT, MPI_SUM, comm);
+        MPI_Wait(&request, MPI_STATUS_IGNORE);
+        CHECK(sum == sum_of_ranks);
+        MPI_Comm_free(&copy);
+        MPI_Comm_free(&comm);
+    }
 }
 
 /* Threads sleep in Open MPI's waits until a request wakes them. */
@@ -188,7 +201,7 @@ int main(int argc, char **argv)
         const char *name;
         void (*run)(void);
     } cases[] = {{"mix", mix},           {"threads", threads},        {"persistent", persistent},
-                 {"internal", internal}, {"inside_recv", inside_recv}};
+                 {"internal", internal}, {"first_call", first_call}, {"inside_recv", inside_recv}};
     int provided, wants_threads = argc > 1 && strcmp(argv[1], "threads") == 0;
     MPI_Init_thread(&argc, &argv, wants_threads ? MPI_THREAD_MULTIPLE : MPI_THREAD_SINGLE, &provided);
     MPI_Comm_rank(MPI_COMM_WORLD, &rank);

@@ -3,10 +3,9 @@ import os
 import subprocess
 import unittest
 
-from jobs import JobTest
+from jobs import RUN, JobTest
 
 PATH = f"{os.environ['COMPONENT_FOLDER']}:SYSTEM_DEFAULT:USER_DEFAULT"
-RUN = os.environ["RUN"].split("|")
 
 
 class Loading(JobTest):
@@ -19,14 +18,14 @@ class Loading(JobTest):
     def test_a_parameter_file_turns_it_on_with_nothing_preloaded(self):
         (self.folder / ".openmpi").mkdir()
         (self.folder / ".openmpi/mca-params.conf").write_text(f"mca_base_component_path = {PATH}\n")
-        commands = [[os.environ["PROGRAM"], "allreduce:8:5"]] * 2
+        command = [os.environ["PROGRAM"], "allreduce:8:5"]
         settings = {"HOME": str(self.folder), "LMNGR_REPORT": "1"}
-        self.assert_totals(self.launch(commands, **settings), 5, 0)
-        self.assertNotIn("lmngr:", self.launch(commands, OMPI_MCA_coll="^lmngr", **settings))
-        self.assertNotIn("lmngr:", self.launch(commands, OMPI_MCA_coll_lmngr_priority="-1", **settings))
+        self.assert_totals(self.launch(command, **settings), 5, 0)
+        self.assertNotIn("lmngr:", self.launch(command, OMPI_MCA_coll="^lmngr", **settings))
+        self.assertNotIn("lmngr:", self.launch(command, OMPI_MCA_coll_lmngr_priority="-1", **settings))
 
     def test_it_stands_aside_for_the_preload(self):
-        output = self.launch([[RUN[0], os.environ["PROGRAM"], "allreduce:8:5"]] * 2, LMNGR_REPORT="1",
+        output = self.launch([RUN[0], os.environ["PROGRAM"], "allreduce:8:5"], LMNGR_REPORT="1",
                              LMNGR_REPORT_FILE="report.json", OMPI_MCA_mca_base_component_path=PATH)
         self.assertEqual(output.count("lmngr: handled"), 1, output)
         self.assert_totals(output, 5, 0)
@@ -45,15 +44,15 @@ class Loading(JobTest):
 
 class Calls(JobTest):
     def run_cases(self, cases, ranks=3, **settings):
-        return self.launch([[*RUN, os.environ["REQUESTS"], *cases.split()]] * ranks,
+        return self.launch([*RUN, os.environ["REQUESTS"], *cases.split()], [""] * ranks,
                            **{"LMNGR_REPORT": "1", "LMNGR_FORWARD": "none", **settings})
 
     def test_requests_mix_with_open_mpis(self):
         for settings in {}, {"LMNGR_TRANSPORTS": "p2p"}, {"LMNGR_PROGRESS_THREAD": "1"}:
             with self.subTest(**settings):
-                output = self.run_cases("mix persistent inside_recv", **settings)
+                output = self.run_cases("mix first_call persistent inside_recv", **settings)
                 self.assert_lines(output, "iallreduce: 50 handled", "allreduce_init: 1 handled", "ibcast: 1 handled")
-                self.assert_totals(output, 103, 0)
+                self.assert_totals(output, 153, 0)
 
     def test_threads_are_woken(self):
         self.assert_totals(self.run_cases("threads", ranks=2), 150, 0)
@@ -86,7 +85,7 @@ class Calls(JobTest):
 class Sessions(JobTest):
     def test_sessions_are_forwarded(self):
         for words, totals in ([], (0, 2)), (["world"], (1, 2)):
-            output = self.launch([[*RUN, os.environ["SESSIONS"], *words]] * 2, LMNGR_REPORT="1", LMNGR_FORWARD="none")
+            output = self.launch([*RUN, os.environ["SESSIONS"], *words], LMNGR_REPORT="1", LMNGR_FORWARD="none")
             self.assertIn("MPI Sessions", output)
             self.assert_totals(output, *totals)
 

@@ -14,6 +14,8 @@ LAUNCH_OPTIONS = {
 }
 HOST_SETTINGS = {"OMPI_ALLOW_RUN_AS_ROOT": "1", "OMPI_ALLOW_RUN_AS_ROOT_CONFIRM": "1", "UCX_TLS": "sm,self",
                  "ASAN_OPTIONS": "detect_leaks=0"}
+RUN = os.environ["RUN"].split("|")
+WITH_OWN_VARIABLES = 'IFS="|" read -ra own <<<"$0"; set -f; exec env ${own[${OMPI_COMM_WORLD_RANK:-$PMI_RANK}]} "$@"'
 
 
 class JobTest(unittest.TestCase):
@@ -22,9 +24,9 @@ class JobTest(unittest.TestCase):
         self.addCleanup(folder.cleanup)
         self.folder = Path(folder.name).resolve()
 
-    def launch(self, commands, fails=False, **settings):
-        """Runs a rank for each command, and gives all that the job printed."""
-        words = [word for command in commands for word in (":", "-np", "1", *command)][1:]
+    def launch(self, command, ranks=("", ""), fails=False, **settings):
+        """Gives all that the job printed. Each of `ranks` holds one rank's own variables."""
+        words = ["-np", str(len(ranks)), "bash", "-c", WITH_OWN_VARIABLES, "|".join(ranks), *command]
         launcher = ["timeout", "-k", "5", "120", os.environ["MPIRUN"], *LAUNCH_OPTIONS[os.environ["MPI"]]]
         job = subprocess.run(launcher + words, env={**os.environ, **HOST_SETTINGS, **settings}, cwd=self.folder,
                              text=True, stdin=subprocess.DEVNULL, stdout=subprocess.PIPE, stderr=subprocess.STDOUT)
@@ -32,10 +34,9 @@ class JobTest(unittest.TestCase):
         self.assertEqual(job.returncode != 0, fails, job.stdout)
         return job.stdout
 
-    def run_steps(self, steps, ranks=("", ""), **settings):
-        """Runs program.c with the report on. Each of `ranks` holds one rank's own variables."""
-        program = [*os.environ["RUN"].split("|"), os.environ["PROGRAM"], *steps.split()]
-        return self.launch([["env", *own.split(), *program] for own in ranks], **{"LMNGR_REPORT": "1", **settings})
+    def run_steps(self, steps, **settings):
+        """Runs program.c with the report on."""
+        return self.launch([*RUN, os.environ["PROGRAM"], *steps.split()], **{"LMNGR_REPORT": "1", **settings})
 
     def assert_lines(self, output, *patterns):
         for pattern in patterns:

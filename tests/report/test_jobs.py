@@ -61,7 +61,7 @@ class Report(JobTest):
         self.assertRegex(comparison, "The host won")
 
     def test_abort_leaves_the_callers_report(self):
-        self.run_steps("allreduce:8:5 abort", ranks=["", "LOG=1"], fails=True, LMNGR_FORWARD="none",
+        self.run_steps("allreduce:8:5 abort", fails=True, LMNGR_FORWARD="none",
                        LMNGR_REPORT_FILE="report.json")
         report = json.loads((self.folder / "report.json").read_text())
         self.assertEqual([report[key] for key in ("aborted_by", "ranks", "ranks_covered", "handled")], [1, 2, 1, 5])
