@@ -7,8 +7,8 @@
 #include <stdlib.h>
 #include <string.h>
 
-#define BLANKS " \t\r"
-#define SEPARATORS ",;\n"
+#define BLANKS " \t"
+#define SEPARATORS ",;\r\n"
 
 static const char *const forwardings[] = {
     [DROPIN_FORWARD_AUTO] = "auto", [DROPIN_FORWARD_NONE] = "none", [DROPIN_FORWARD_ALL] = "all"};

@@ -200,7 +200,7 @@ int main(int argc, char **argv)
     static const struct {
         const char *name;
         void (*run)(void);
-    } cases[] = {{"mix", mix},           {"threads", threads},        {"persistent", persistent},
+    } cases[] = {{"mix", mix},           {"threads", threads},       {"persistent", persistent},
                  {"internal", internal}, {"first_call", first_call}, {"inside_recv", inside_recv}};
     int provided, wants_threads = argc > 1 && strcmp(argv[1], "threads") == 0;
     MPI_Init_thread(&argc, &argv, wants_threads ? MPI_THREAD_MULTIPLE : MPI_THREAD_SINGLE, &provided);

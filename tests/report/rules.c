@@ -135,7 +135,7 @@ Test(rules, random_rules_match_their_ranges_and_nothing_else)
 
 Test(rules, any_text_is_taken_or_explained)
 {
-    static const char *const pieces[] = {"bcast", "all", "nodes", "mpi_", "*", "[", "\\", ":", ":", ",",   "-",   "+",
+    static const char *const pieces[] = {"bcast", "all", "nodes", "mpi_", "*", "[", "\\", ":",  ":",  ",",   "-",   "+",
                                          "<",     ">",   "=",     " ",    "1", "k", ".",  "\n", "%s", "inf", "\xff"};
     unsigned seed = 2;
     for (int round = 0; round < 10000; round++) {

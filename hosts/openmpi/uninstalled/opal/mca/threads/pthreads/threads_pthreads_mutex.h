@@ -1,5 +1,5 @@
-/* Open MPI 5.0's mutex.h includes this header, which Open MPI does not install. Its locks are those of POSIX. Completing
- * a request signals through them; no lock is made here. */
+/* Open MPI 5.0's mutex.h includes this header, which Open MPI does not install. Its locks are those of POSIX.
+ * Completing a request signals through them; no lock is made here. */
 #include <pthread.h>
 
 typedef pthread_mutex_t opal_thread_internal_mutex_t;

@@ -1,0 +1,5 @@
+if(TARGET mca_coll_lmngr)
+  add_executable(front-ends blocking.c)
+  target_link_libraries(front-ends PRIVATE lmngr_host_openmpi)
+  set_target_properties(front-ends PROPERTIES RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/bench)
+endif()
