@@ -22,9 +22,10 @@ extern LMI_SHARED const mca_coll_base_component_t mca_coll_lmngr_component;
 
 static int register_parameters(void)
 {
-    int index = mca_base_component_var_register(
-        &mca_coll_lmngr_component.collm_version, "priority", "Priority of lmngr's collectives; below 0 turns them off",
-        MCA_BASE_VAR_TYPE_INT, NULL, 0, 0, OPAL_INFO_LVL_1, MCA_BASE_VAR_SCOPE_ALL_EQ, &priority);
+    int index = mca_base_component_var_register(&mca_coll_lmngr_component.collm_version, "priority",
+                                                "Priority of lmngr's collectives; below 0 turns them off",
+                                                MCA_BASE_VAR_TYPE_INT, NULL, 0, MCA_BASE_VAR_FLAG_SETTABLE,
+                                                OPAL_INFO_LVL_1, MCA_BASE_VAR_SCOPE_ALL_EQ, &priority);
     return index < 0 ? index : OMPI_SUCCESS;
 }
 
@@ -61,7 +62,7 @@ static mca_coll_base_module_t *query_communicator(ompi_communicator_t *comm, int
     if (ompi_mpi_state == OMPI_MPI_STATE_NOT_INITIALIZED)
         dropin_report_choose(ompi_comm_rank(comm) == 0, false);
     *its_priority = priority;
-    return component_module_create();
+    return priority < 0 ? NULL : component_module_create();
 }
 
 /* A program that uses only sessions never reaches MPI_Finalize. */
