@@ -5,13 +5,6 @@
 #include <stdlib.h>
 #include <string.h>
 
-struct end {
-    struct ibv_qp *qp;
-    uint8_t port;
-    struct ibv_port_attr state;
-    struct ibv_gid_entry gid;
-};
-
 static void require(int error, const char *step)
 {
     if (error != 0) {
@@ -21,7 +14,7 @@ static void require(int error, const char *step)
 }
 
 /* On Ethernet, RoCE v2 over IPv4 is the likeliest to have a route. */
-static struct ibv_gid_entry choose_gid(struct ibv_context *device, const struct end *end)
+static struct ibv_gid_entry choose_gid(struct ibv_context *device, const struct link_end *end)
 {
     static const uint8_t ipv4_prefix[12] = {[10] = 0xff, [11] = 0xff};
     struct ibv_gid_entry entry, first = {0};
@@ -33,35 +26,38 @@ static struct ibv_gid_entry choose_gid(struct ibv_context *device, const struct 
     return first;
 }
 
-static struct end open_end(struct ibv_pd *pd)
+struct link_end link_end_open(struct ibv_pd *pd, unsigned depth)
 {
-    struct end end = {0};
+    struct link_end end = {0};
     while (end.state.state != IBV_PORT_ACTIVE)
         require(ibv_query_port(pd->context, ++end.port, &end.state), "find an active port");
     end.gid = choose_gid(pd->context, &end);
-    struct ibv_cq *cq = ibv_create_cq(pd->context, 1, NULL, NULL, 0);
+    struct ibv_cq *cq = ibv_create_cq(pd->context, (int)depth, NULL, NULL, 0);
     struct ibv_qp_init_attr wanted = {.send_cq = cq,
                                       .recv_cq = cq,
-                                      .cap = {.max_send_wr = 1, .max_recv_wr = 1, .max_send_sge = 1, .max_recv_sge = 1},
+                                      .cap = {.max_send_wr = depth, .max_recv_wr = 1, .max_send_sge = 1, .max_recv_sge = 1},
                                       .qp_type = IBV_QPT_RC,
                                       .sq_sig_all = 1};
     if (!cq || !(end.qp = ibv_create_qp(pd, &wanted)))
         require(errno == 0 ? EIO : errno, "make a queue pair");
+    end.address = (struct link_address){end.gid.gid, end.qp->qp_num, end.state.lid, end.state.active_mtu};
     return end;
 }
 
-static void connect_end(const struct end *end, const struct end *peer)
+void link_end_connect(const struct link_end *end, const struct link_address *peer)
 {
     struct ibv_qp_attr attr = {
         .qp_state = IBV_QPS_INIT,
         .port_num = end->port,
-        .qp_access_flags = IBV_ACCESS_REMOTE_WRITE,
-        .path_mtu = end->state.active_mtu < peer->state.active_mtu ? end->state.active_mtu : peer->state.active_mtu,
-        .dest_qp_num = peer->qp->qp_num,
-        .ah_attr = {.dlid = peer->state.lid,
+        .qp_access_flags = IBV_ACCESS_REMOTE_WRITE | IBV_ACCESS_REMOTE_READ | IBV_ACCESS_REMOTE_ATOMIC,
+        .path_mtu = end->address.mtu < peer->mtu ? end->address.mtu : peer->mtu,
+        .dest_qp_num = peer->qp_number,
+        .ah_attr = {.dlid = peer->lid,
                     .port_num = end->port,
                     .is_global = end->state.link_layer == IBV_LINK_LAYER_ETHERNET,
-                    .grh = {.dgid = peer->gid.gid, .sgid_index = (uint8_t)end->gid.gid_index, .hop_limit = 64}},
+                    .grh = {.dgid = peer->gid, .sgid_index = (uint8_t)end->gid.gid_index, .hop_limit = 64}},
+        .max_rd_atomic = 1,
+        .max_dest_rd_atomic = 1,
         .min_rnr_timer = 12,
         .timeout = 18,
         .retry_cnt = 7};
@@ -81,13 +77,13 @@ static void connect_end(const struct end *end, const struct end *peer)
 
 struct link link_open(struct ibv_pd *from, struct ibv_pd *to)
 {
-    struct end sender = open_end(from), receiver = open_end(to);
-    connect_end(&sender, &receiver);
-    connect_end(&receiver, &sender);
+    struct link_end sender = link_end_open(from, 1), receiver = link_end_open(to, 1);
+    link_end_connect(&sender, &receiver.address);
+    link_end_connect(&receiver, &sender.address);
     return (struct link){sender.qp, receiver.qp};
 }
 
-static void close_end(struct ibv_qp *qp)
+void link_end_close(struct ibv_qp *qp)
 {
     struct ibv_cq *cq = qp->send_cq;
     require(ibv_destroy_qp(qp), "destroy a queue pair");
@@ -96,20 +92,31 @@ static void close_end(struct ibv_qp *qp)
 
 void link_close(struct link link)
 {
-    close_end(link.from);
-    close_end(link.to);
+    link_end_close(link.from);
+    link_end_close(link.to);
 }
 
-enum ibv_wc_status link_write(struct link link, struct ibv_sge source, uint64_t remote_addr, uint32_t rkey)
+void link_post_write(struct ibv_qp *qp, uint64_t id, struct ibv_sge source, uint64_t remote_addr, uint32_t rkey)
 {
-    struct ibv_send_wr *refused, write = {.sg_list = &source,
+    struct ibv_send_wr *refused, write = {.wr_id = id,
+                                          .sg_list = &source,
                                           .num_sge = 1,
                                           .opcode = IBV_WR_RDMA_WRITE,
                                           .wr.rdma = {.remote_addr = remote_addr, .rkey = rkey}};
-    require(ibv_post_send(link.from, &write, &refused), "post a write");
+    require(ibv_post_send(qp, &write, &refused), "post a write");
+}
+
+enum ibv_wc_status link_wait(struct link link)
+{
     struct ibv_wc completion;
     int found;
     while ((found = ibv_poll_cq(link.from->send_cq, 1, &completion)) == 0)
         ;
     return found == 1 ? completion.status : IBV_WC_GENERAL_ERR;
+}
+
+enum ibv_wc_status link_write(struct link link, struct ibv_sge source, uint64_t remote_addr, uint32_t rkey)
+{
+    link_post_write(link.from, 0, source, remote_addr, rkey);
+    return link_wait(link);
 }

@@ -2,8 +2,8 @@
 
 #include "lmngr/core/budget.h"
 #include "lmngr/core/process.h"
+#include "lmngr/nc/advice.h"
 #include <errno.h>
-#include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 #include <sys/stat.h>
@@ -171,18 +171,10 @@ lmngr_status lmi_region_check_kind(const lmngr_region *region)
     return LMNGR_OK;
 }
 
-/* The kernel also counts pins that the budget never saw, such as the host MPI's. */
 static lmngr_status explain_refusal(const lmngr_nc *nc, const lmngr_region *region, int error)
 {
-    char advice[256] = "", room[WORDS_BYTES];
-    size_t limit = (error == ENOMEM || error == EPERM) && lmi_region_cost(nc, region) ? lmi_lock_limit() : SIZE_MAX;
-    if (limit != SIZE_MAX)
-        snprintf(advice, sizeof advice,
-                 "; the lock limit (RLIMIT_MEMLOCK) is %zu bytes and lmngr has pinned %zu, so try raising it with "
-                 "`ulimit -l`",
-                 limit, lmi_budget_used());
-    else if (error == EBADF && region->fd < 0)
-        snprintf(advice, sizeof advice, "; it needs memory that a descriptor backs, such as a default pool's");
+    char advice[256], room[WORDS_BYTES];
+    lmi_nc_advise(nc, region, error, advice, sizeof advice);
     const char *words = words_for(nc, error, room);
     errno = error;
     return LMI_FAIL(LMNGR_ERR_REGISTER, "context \"%s\" refused to register %zu bytes at %p: %s%s", nc->name,

@@ -1,5 +1,5 @@
-set(threaded support.c contexts.c shm.c threads.c)
-lmngr_criterion_program(test-pool ${threaded} basics.c growth.c limits.c model.c options.c)
+set(threaded support.c contexts.c owners.c shm.c stashes.c threads.c)
+lmngr_criterion_program(test-pool ${threaded} basics.c growth.c kinds.c limits.c model.c options.c)
 target_link_libraries(test-pool PRIVATE lmngr)
 if(LMNGR_WITH_URING)
   target_sources(test-pool PRIVATE uring.c)
@@ -25,6 +25,12 @@ list(FILTER wrapped INCLUDE REGEX "^LINKER")
 target_link_options(test-pool-faults PRIVATE ${wrapped} LINKER:--wrap=free LINKER:--wrap=realloc)
 lmngr_test(pool-faults LABELS asan COMMAND test-pool-faults)
 
+if(LMNGR_WITH_FABRIC)
+  lmngr_criterion_program(test-pool-fabric support.c fabric.c)
+  target_link_libraries(test-pool-fabric PRIVATE lmngr PkgConfig::FABRIC)
+  lmngr_test(pool-fabric LABELS asan COMMAND test-pool-fabric --jobs 2)
+endif()
+
 add_executable(pool-misuse misuse.c)
 target_link_libraries(pool-misuse PRIVATE lmngr)
 if(LMNGR_SANITIZE MATCHES address)
@@ -34,11 +40,13 @@ elseif(NOT LMNGR_SANITIZE)
 endif()
 
 lmngr_test(pool-programs ENVIRONMENT BIN=${PROJECT_BINARY_DIR}/bin WITH_URING=$<BOOL:${LMNGR_WITH_URING}>
+                                     LIBRARY=$<TARGET_FILE:lmngr>
            COMMAND python3 -B ${CMAKE_CURRENT_SOURCE_DIR}/test_programs.py)
 
 if(LMNGR_WITH_VERBS)
-  lmngr_criterion_program(test-pool-guest support.c verbs.c machine.c ${PROJECT_SOURCE_DIR}/examples/pool/link.c)
-  target_link_libraries(test-pool-guest PRIVATE lmngr PkgConfig::VERBS)
+  lmngr_criterion_program(test-pool-guest support.c verbs.c verbs_kinds.c machine.c
+                          ${PROJECT_SOURCE_DIR}/examples/pool/link.c)
+  target_link_libraries(test-pool-guest PRIVATE lmngr PkgConfig::VERBS ${CMAKE_DL_LIBS})
   set(run ${PROJECT_SOURCE_DIR}/tests/guest-run)
   set(check ${CMAKE_CURRENT_SOURCE_DIR}/check-rdma $<TARGET_FILE:test-pool-guest> ${PROJECT_BINARY_DIR}/bin)
   lmngr_test(pool-rdma LABELS guest TIMEOUT 600 COMMAND ${run} ${check})

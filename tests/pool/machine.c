@@ -88,6 +88,7 @@ static size_t page_size_of(const lmngr_params *params)
 
 Test(machine, when_huge_pages_run_out_prefer_goes_on_and_require_fails_cleanly)
 {
+    setenv("LMNGR_COLLAPSE", "0", 1); /* or it would get transparent ones */
     set_huge_pages(2);
     CHECK(page_size_of(HUGE_BLOCKS(OFF, .list_size = 2)) == 4 * KIB);
     CHECK(page_size_of(HUGE_BLOCKS(PREFER, .list_size = 2)) == 2 * MIB);

@@ -1,13 +1,30 @@
 #include "tests/pool/shared.h"
 
 #include <fcntl.h>
+#include "lmngr/nc/shm_link.h"
 #include <signal.h>
+#include <stdio.h>
+#include <stdlib.h>
 #include <sys/mman.h>
 #include <sys/resource.h>
 #include <sys/wait.h>
 #include <unistd.h>
 
 TestSuite(shm, .timeout = 200);
+
+static size_t mapping_len_at(const void *addr)
+{
+    FILE *maps = fopen("/proc/self/maps", "r");
+    CHECK(maps);
+    size_t len = 0;
+    for (char line[1024], *rest; fgets(line, sizeof line, maps);) {
+        uintptr_t start = strtoull(line, &rest, 16), end = strtoull(rest + 1, NULL, 16);
+        if (start <= (uintptr_t)addr && (uintptr_t)addr < end)
+            len = end - start;
+    }
+    fclose(maps);
+    return len;
+}
 
 Test(shm, a_peer_shares_the_block_and_nothing_outlasts_the_last_region)
 {
@@ -71,6 +88,25 @@ Test(shm, regions_may_lie_inside_one_another)
     unshare_pool(&inner);
     unshare_pool(&outer);
     mock_end(&mock);
+}
+
+Test(shm, a_peer_can_map_just_a_part_of_a_region)
+{
+    struct shared shared = share(PARAMS(.block_size = 64 * MIB, .list_size = 1));
+    size_t page = (size_t)getpagesize(), offset = 40 * MIB + page - 3;
+    char *part, *again;
+    OK(lmi_shm_attach_part(&shared.key, offset, 6, 0, (void **)&part));
+    OK(lmi_shm_attach_part(&shared.key, offset + 5, 1, 0, (void **)&again));
+    memcpy(part, "part!", 6);
+    CHECK(strcmp(shared.bytes + offset, "part!") == 0 && mapping_len_at(part) == 2 * page);
+    OK(lmngr_shm_detach(&shared.key, part));
+    shared.bytes[offset + 5] = 9;
+    CHECK(*again == 9);
+    OK(lmngr_shm_detach(&shared.key, again));
+    GIVES(LMNGR_ERR_ARG, lmi_shm_attach_part(&shared.key, 64 * MIB - 1, 2, 0, (void **)&part));
+    GIVES(LMNGR_ERR_ARG, lmi_shm_attach_part(&shared.key, 1, SIZE_MAX, 0, (void **)&part));
+    GIVES(LMNGR_ERR_ARG, lmi_shm_attach_part(&shared.key, 0, 0, 0, (void **)&part));
+    unshare_pool(&shared);
 }
 
 Test(shm, memory_without_a_descriptor_is_refused)

@@ -35,6 +35,7 @@ class Info(unittest.TestCase):
         self.assertEqual(report["limits"]["pinned_budget"], 32768)
         self.assertIn(10, [node["distance"] for node in report["numa_nodes"]])
         self.assertTrue(by_name(report["features"])["shared_memory"]["works"])
+        self.assertLessEqual({"libfabric", "membarrier", "shared_huge_pages"}, set(by_name(report["features"])))
 
     def test_a_feature_that_fails_has_a_cause_and_a_remedy(self):
         report = json.loads(run("lmngr-info", "--json", LMNGR_MAX_PINNED="1").stdout)
@@ -69,6 +70,13 @@ class Info(unittest.TestCase):
         page = (ROOT / "docs/options.md").read_text().splitlines()
         rows = [line for line in page if line.startswith("| `LMNGR_")]
         self.assertEqual(rows, wanted, "the table in docs/options.md should read:\n" + "\n".join(wanted))
+
+
+class Library(unittest.TestCase):
+    def test_it_does_not_load_libfabric(self):
+        loaded = subprocess.run(["ldd", os.environ["LIBRARY"]], capture_output=True, text=True, check=True).stdout
+        self.assertIn("libhwloc", loaded)
+        self.assertNotIn("libfabric", loaded)
 
 
 class Bench(unittest.TestCase):

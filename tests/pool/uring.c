@@ -2,6 +2,7 @@
 
 #include <liburing.h>
 #include <lmngr/uring.h>
+#include <sys/mman.h>
 #include <sys/socket.h>
 #include <unistd.h>
 
@@ -67,6 +68,25 @@ static void try_parents_ring(void *nc)
     FAILS(LMNGR_ERR_REGISTER, lmngr_init(pool), "parent");
     OK(lmngr_destroy(pool));
     OK(lmngr_nc_destroy(nc));
+}
+
+Test(uring, a_read_only_file_that_the_kernel_will_not_pin_comes_with_a_remedy_that_works)
+{
+    int fd = memfd_create("file", 0);
+    CHECK(ftruncate(fd, 64 * KIB) == 0);
+    void *file = mmap(NULL, 64 * KIB, PROT_READ, MAP_SHARED, fd, 0);
+    lmngr_nc *context;
+    lmngr_rcache *cache;
+    lmngr_reg *reg;
+    OK(lmngr_nc_from_ring(&ring, 0, &context));
+    OK(lmngr_rcache_create(NULL, &cache));
+    OK(lmngr_rcache_append_nc(cache, context));
+    FAILS(LMNGR_ERR_REGISTER, lmngr_rcache_get(cache, file, 64 * KIB, LMNGR_ACCESS_READ, &reg), "MAP_PRIVATE with PROT_WRITE");
+    CHECK(mmap(file, 64 * KIB, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_FIXED, fd, 0) == file);
+    OK(lmngr_rcache_get(cache, file, 64 * KIB, LMNGR_ACCESS_READ, &reg));
+    lmngr_rcache_put(reg);
+    OK(lmngr_rcache_destroy(cache));
+    OK(lmngr_nc_destroy(context));
 }
 
 Test(uring, a_forked_child_leaves_the_parents_ring_alone)
