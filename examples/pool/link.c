@@ -33,11 +33,12 @@ struct link_end link_end_open(struct ibv_pd *pd, unsigned depth)
         require(ibv_query_port(pd->context, ++end.port, &end.state), "find an active port");
     end.gid = choose_gid(pd->context, &end);
     struct ibv_cq *cq = ibv_create_cq(pd->context, (int)depth, NULL, NULL, 0);
-    struct ibv_qp_init_attr wanted = {.send_cq = cq,
-                                      .recv_cq = cq,
-                                      .cap = {.max_send_wr = depth, .max_recv_wr = 1, .max_send_sge = 1, .max_recv_sge = 1},
-                                      .qp_type = IBV_QPT_RC,
-                                      .sq_sig_all = 1};
+    struct ibv_qp_init_attr wanted = {
+        .send_cq = cq,
+        .recv_cq = cq,
+        .cap = {.max_send_wr = depth, .max_recv_wr = 1, .max_send_sge = 1, .max_recv_sge = 1},
+        .qp_type = IBV_QPT_RC,
+        .sq_sig_all = 1};
     if (!cq || !(end.qp = ibv_create_qp(pd, &wanted)))
         require(errno == 0 ? EIO : errno, "make a queue pair");
     end.address = (struct link_address){end.gid.gid, end.qp->qp_num, end.state.lid, end.state.active_mtu};

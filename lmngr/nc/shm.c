@@ -1,4 +1,5 @@
 /* The shared-memory context: the process's table of regions, and the thread that hands them out while it has any. */
+#include "lmngr/core/fork.h"
 #include "lmngr/core/process.h"
 #include "lmngr/nc/shm_link.h"
 #include <errno.h>
@@ -245,11 +246,7 @@ static void start_afresh(void)
     after_fork();
 }
 
-/* Early, so that a fork takes these locks after those of the layers above. */
-__attribute__((constructor(101))) static void watch_forks(void)
-{
-    pthread_atfork(before_fork, after_fork, start_afresh);
-}
+LMI_ON_FORK(LMI_FORK_CONTEXTS, before_fork, after_fork, start_afresh)
 
 lmngr_status lmngr_nc_create_shm(lmngr_nc **nc)
 {

@@ -1,4 +1,5 @@
 /* Mapping other processes' regions. */
+#include "lmngr/core/fork.h"
 #include "lmngr/core/process.h"
 #include "lmngr/nc/shm_link.h"
 #include <linux/magic.h>
@@ -33,10 +34,7 @@ static void drop_lock(void)
     pthread_mutex_unlock(&lock);
 }
 
-__attribute__((constructor(101))) static void watch_forks(void)
-{
-    pthread_atfork(take_lock, drop_lock, drop_lock);
-}
+LMI_ON_FORK(LMI_FORK_LEAVES, take_lock, drop_lock, drop_lock)
 
 static struct attachment **bucket_of(const void *addr)
 {

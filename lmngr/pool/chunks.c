@@ -1,6 +1,7 @@
 /* Growing and trimming. Each chunk has its place in the range that init set aside, so the pool stays contiguous. */
 #include "lmngr/pool/poison.h"
 #include "lmngr/pool/stash.h"
+#include "lmngr/rcache/releases.h"
 #include <string.h>
 
 /* Poison takes real memory, so the rest of a larger pool gets it only as blocks are freed. */
@@ -38,7 +39,10 @@ static void vacate(lmngr_pool *pool, size_t chunk)
         from--;
     while (to < count && pool->chunks[to] == LMI_ABSENT && chunk_offset(pool, to) < lmi_align_up(end, page))
         to++;
-    lmi_memory_release(&pool->memory, chunk_offset(pool, from), to == count ? SIZE_MAX : chunk_offset(pool, to));
+    start = chunk_offset(pool, from);
+    end = to == count ? pool->memory.len : chunk_offset(pool, to);
+    if (lmi_memory_release(&pool->memory, start, end))
+        lmi_releases_announce((uintptr_t)pool->memory.base + start, (uintptr_t)pool->memory.base + end);
 }
 
 /* `mark` is lmi_poison or lmi_unpoison. */

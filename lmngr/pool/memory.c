@@ -205,12 +205,14 @@ lmngr_status lmi_memory_commit(const struct lmi_memory *memory, size_t start, si
     return memory->hugetlb ? commit_hugetlb(memory, start, end) : LMNGR_OK;
 }
 
-void lmi_memory_release(const struct lmi_memory *memory, size_t start, size_t end)
+bool lmi_memory_release(const struct lmi_memory *memory, size_t start, size_t end)
 {
     start = lmi_align_up(start, memory->page_size);
-    end = lmi_align_down(lmi_min(end, memory->len), memory->page_size);
-    if (start < end && !memory->given && !memory->reserved)
-        madvise(memory->base + start, end - start, memory->fd < 0 ? MADV_DONTNEED : MADV_REMOVE);
+    end = lmi_align_down(end, memory->page_size);
+    if (start >= end || memory->given || memory->reserved)
+        return false;
+    madvise(memory->base + start, end - start, memory->fd < 0 ? MADV_DONTNEED : MADV_REMOVE);
+    return true;
 }
 
 void lmi_memory_unmap(struct lmi_memory *memory, bool abandon)

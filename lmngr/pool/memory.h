@@ -35,8 +35,8 @@ size_t lmi_memory_skipped(const lmngr_region *given, size_t alignment);
  * Afterwards touching it cannot fail for lack of huge pages. */
 lmngr_status lmi_memory_commit(const struct lmi_memory *memory, size_t start, size_t end, size_t *huge_bytes);
 
-/* Gives back the pages that lie wholly in the range. */
-void lmi_memory_release(const struct lmi_memory *memory, size_t start, size_t end);
+/* Gives back the pages that lie wholly in the range. False if it gave back none. */
+bool lmi_memory_release(const struct lmi_memory *memory, size_t start, size_t end);
 
 /* With `abandon` the range stays mapped, so that nothing else is ever put there. */
 void lmi_memory_unmap(struct lmi_memory *memory, bool abandon);

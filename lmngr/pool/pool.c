@@ -4,6 +4,7 @@
 #include "lmngr/core/process.h"
 #include "lmngr/pool/poison.h"
 #include "lmngr/pool/stash.h"
+#include "lmngr/rcache/reclaim.h"
 #include <stdlib.h>
 #include <string.h>
 #include <sys/mman.h>
@@ -102,8 +103,31 @@ static lmngr_status map_tables(lmngr_pool *pool)
     return LMNGR_OK;
 }
 
+static void own_memory(lmngr_pool *pool)
+{
+    const struct lmi_memory *memory = &pool->memory;
+    if (memory->given && memory->kind == LMNGR_MEMORY_HOST)
+        return;
+    pool->owned =
+        (struct lmi_owned){.range = {.start = (uintptr_t)memory->base, .end = (uintptr_t)memory->base + memory->len},
+                           .fd = memory->fd,
+                           .offset = memory->fd_offset,
+                           .kind = memory->kind};
+    lmi_owned_add(&pool->owned);
+}
+
+/* Caches let go now, because their registrations may name the descriptor that is about to be closed. */
+static void disown_memory(lmngr_pool *pool)
+{
+    if (pool->owned.range.end == 0)
+        return;
+    lmi_owned_remove(&pool->owned);
+    lmi_rcache_cleanup_all();
+}
+
 static void unmap_all(lmngr_pool *pool)
 {
+    disown_memory(pool);
     if (pool->watch)
         lmngr_watch_destroy(pool->watch);
     pool->watch = NULL;
@@ -144,6 +168,7 @@ static lmngr_status init_once(lmngr_pool *pool)
                         "a context failed to deregister the pool's memory; make a pool over other memory");
     lmngr_status status = build(pool);
     if (status == LMNGR_OK) {
+        own_memory(pool);
         pool->ready = true;
         return LMNGR_OK;
     }

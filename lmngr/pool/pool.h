@@ -12,6 +12,7 @@
 
 #include "lmngr/nc/share.h"
 #include "lmngr/pool/memory.h"
+#include "lmngr/rcache/owned.h"
 
 enum { LMI_IDLE, LMI_STASHED, LMI_RETURNING, LMI_FIRST_EPOCH };
 #define LMI_NO_EPOCH UINT64_MAX
@@ -70,6 +71,8 @@ struct lmngr_pool {
     struct lmi_memory_plan plan;
     struct lmi_shape shape;
     struct lmi_memory memory;
+    struct lmi_owned
+        owned;          /* tells caches of the memory, for contexts that the pool lacks; empty if they must watch it */
     lmngr_watch *watch; /* on the caller's memory, where that can be watched */
     lmngr_block *descriptors;
     _Atomic uint64_t *user_words;

@@ -1,4 +1,5 @@
 /* The list of the process's pools, for forks and for contexts that are about to be destroyed. */
+#include "lmngr/core/fork.h"
 #include "lmngr/pool/stash.h"
 #include <unistd.h>
 
@@ -83,14 +84,12 @@ static void disown_pools(void)
         pool->inherited = pool->careful = true;
         pool->quick_epoch = LMI_NO_EPOCH;
         lmi_stashes_bar(pool);
+        if (pool->ready && pool->owned.range.end != 0)
+            lmi_owned_remove(&pool->owned);
         if (pool->ready && !pool->memory.given && pool->memory.fd >= 0)
             close(pool->memory.fd);
     }
     unlock_registry();
 }
 
-/* Early, so that a fork takes this lock after those of the layers above. */
-__attribute__((constructor(102))) static void watch_forks(void)
-{
-    pthread_atfork(lock_registry, unlock_registry, disown_pools);
-}
+LMI_ON_FORK(LMI_FORK_POOLS, lock_registry, unlock_registry, disown_pools)

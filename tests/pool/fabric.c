@@ -80,7 +80,8 @@ static bool progress(void)
 static void write_to(void *source, void *handle, size_t len, uint64_t addr, uint64_t key)
 {
     void *local = fi_mr_desc(handle);
-    struct fi_msg_rma write = {&(struct iovec){source, len}, &local, 1, peer, &(struct fi_rma_iov){addr, len, key}, 1, NULL, 0};
+    struct fi_msg_rma write = {&(struct iovec){source, len},         &local, 1,    peer,
+                               &(struct fi_rma_iov){addr, len, key}, 1,      NULL, 0};
     ssize_t result;
     while ((result = fi_writemsg(out.ep, &write, FI_COMPLETION | FI_DELIVERY_COMPLETE)) == -FI_EAGAIN)
         progress();

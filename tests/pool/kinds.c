@@ -1,4 +1,5 @@
-/* Pools of device memory and of huge pages, and what is said when memory is refused. A memfd stands in for a dma-buf. */
+/* Pools of device memory and of huge pages, and what is said when memory is refused. A memfd stands in for a dma-buf.
+ */
 #include "tests/pool/shared.h"
 
 #include "lmngr/core/process.h"
@@ -51,7 +52,8 @@ Test(kinds, device_memory_is_carved_up_untouched_and_is_not_charged)
     char *unmapped = (char *)((uintptr_t)1 << 40) + 100;
     size_t skipped = 4 * KIB - 100;
     use_device_pool(REGION(.len = MIB / 2, .fd = fd, .offset = 100, .kind = LMNGR_MEMORY_DMABUF), skipped);
-    use_device_pool(REGION(.addr = unmapped, .len = MIB / 2, .fd = fd, .offset = 100, .kind = LMNGR_MEMORY_DMABUF), skipped);
+    use_device_pool(REGION(.addr = unmapped, .len = MIB / 2, .fd = fd, .offset = 100, .kind = LMNGR_MEMORY_DMABUF),
+                    skipped);
     use_device_pool(REGION(.addr = unmapped, .len = MIB, .fd = -1, .kind = LMNGR_MEMORY_DEVICE), skipped);
     CHECK(lseek(fd, 0, SEEK_DATA) < 0 && close(fd) == 0);
 }
@@ -112,7 +114,8 @@ Test(kinds, a_shared_pool_that_prefers_huge_pages_gets_them_and_says_so)
 {
     if (!kernel_collapses_files())
         cr_skip_test("this kernel does not collapse a memfd into huge pages");
-    struct shared shared = share(PARAMS(.block_size = MIB, .list_size = 3, .max_list_size = 9, .huge_pages = LMNGR_HUGE_PREFER));
+    struct shared shared =
+        share(PARAMS(.block_size = MIB, .list_size = 3, .max_list_size = 9, .huge_pages = LMNGR_HUGE_PREFER));
     lmngr_pool_info info = query(shared.pool);
     CHECK(info.page_size == 2 * MIB && info.huge_bytes == 3 * MIB && huge_bytes_at(info.base) >= 4 * MIB);
 
@@ -135,7 +138,8 @@ Test(kinds, a_shared_pool_that_prefers_huge_pages_gets_them_and_says_so)
 Test(kinds, a_pool_too_large_to_commit_stays_untouched_and_says_so)
 {
     size_t machine = (size_t)sysconf(_SC_PHYS_PAGES) * lmi_page_size();
-    lmngr_pool *pool = MAKE_POOL(.block_size = 2 * MIB, .list_size = machine / (2 * MIB), .huge_pages = LMNGR_HUGE_PREFER);
+    lmngr_pool *pool =
+        MAKE_POOL(.block_size = 2 * MIB, .list_size = machine / (2 * MIB), .huge_pages = LMNGR_HUGE_PREFER);
     OK(lmngr_init(pool));
     lmngr_pool_info info = query(pool);
     CHECK(info.huge_bytes == 0 && info.page_size == lmi_page_size() && resident_pages(info.base, 64 * MIB) == 0);

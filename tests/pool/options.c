@@ -80,11 +80,11 @@ Test(options, text_loses_the_blanks_around_it)
     cr_assert_str_eq(lmi_option_text(LMI_OPT_NODE_ID), "rack 7");
 }
 
-Test(topology, loading_it_brings_in_no_plugin_and_leaves_the_environment)
+Test(topology, reading_it_leaves_no_plugin_loaded_and_leaves_the_environment)
 {
-    hwloc_topology_t first, second;
-    OK(lmi_topology(&first));
-    OK(lmi_topology(&second));
+    const struct lmi_machine *first, *second;
+    OK(lmi_machine(&first));
+    OK(lmi_machine(&second));
     CHECK(first == second && !getenv("HWLOC_PLUGINS_PATH"));
     FILE *maps = fopen("/proc/self/maps", "r");
     CHECK(maps);

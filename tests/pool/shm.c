@@ -1,7 +1,7 @@
 #include "tests/pool/shared.h"
 
-#include <fcntl.h>
 #include "lmngr/nc/shm_link.h"
+#include <fcntl.h>
 #include <signal.h>
 #include <stdio.h>
 #include <stdlib.h>

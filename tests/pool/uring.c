@@ -81,7 +81,8 @@ Test(uring, a_read_only_file_that_the_kernel_will_not_pin_comes_with_a_remedy_th
     OK(lmngr_nc_from_ring(&ring, 0, &context));
     OK(lmngr_rcache_create(NULL, &cache));
     OK(lmngr_rcache_append_nc(cache, context));
-    FAILS(LMNGR_ERR_REGISTER, lmngr_rcache_get(cache, file, 64 * KIB, LMNGR_ACCESS_READ, &reg), "MAP_PRIVATE with PROT_WRITE");
+    FAILS(LMNGR_ERR_REGISTER, lmngr_rcache_get(cache, file, 64 * KIB, LMNGR_ACCESS_READ, &reg),
+          "MAP_PRIVATE with PROT_WRITE");
     CHECK(mmap(file, 64 * KIB, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_FIXED, fd, 0) == file);
     OK(lmngr_rcache_get(cache, file, 64 * KIB, LMNGR_ACCESS_READ, &reg));
     lmngr_rcache_put(reg);

@@ -24,10 +24,11 @@ static enum ibv_wc_status fetch_and_add(lmngr_block *result, lmngr_block_desc co
 {
     struct ibv_sge old = {.addr = (uintptr_t)lmngr_block_addr(result), .length = sizeof amount};
     OK(lmngr_block_keys(result, devices[0], &old.lkey, NULL));
-    struct ibv_send_wr *refused, add = {.sg_list = &old,
-                                        .num_sge = 1,
-                                        .opcode = IBV_WR_ATOMIC_FETCH_AND_ADD,
-                                        .wr.atomic = {.remote_addr = counter.addr, .compare_add = amount, .rkey = counter.rkey}};
+    struct ibv_send_wr *refused,
+        add = {.sg_list = &old,
+               .num_sge = 1,
+               .opcode = IBV_WR_ATOMIC_FETCH_AND_ADD,
+               .wr.atomic = {.remote_addr = counter.addr, .compare_add = amount, .rkey = counter.rkey}};
     struct link link = link_open(lmngr_nc_pd(devices[0]), lmngr_nc_pd(devices[1]));
     CHECK(ibv_post_send(link.from, &add, &refused) == 0);
     enum ibv_wc_status outcome = link_wait(link);
@@ -120,8 +121,9 @@ static int make_file(void)
 
 static lmngr_pool *make_device_pool(int fd, size_t kind)
 {
-    lmngr_region memory = {sizeof memory, kind == LMNGR_MEMORY_DEVICE ? (void *)((uintptr_t)1 << 40) : NULL,
-                           .len = 8 * BLOCK_BYTES, .fd = fd, .offset = 64 * KIB, .kind = kind};
+    lmngr_region memory = {sizeof memory,          kind == LMNGR_MEMORY_DEVICE ? (void *)((uintptr_t)1 << 40) : NULL,
+                           .len = 8 * BLOCK_BYTES, .fd = fd,
+                           .offset = 64 * KIB,     .kind = kind};
     return MAKE_POOL(.block_size = BLOCK_BYTES, .memory = &memory);
 }
 
@@ -143,7 +145,8 @@ Test(verbs_kinds, a_write_reaches_the_right_part_of_an_unmapped_stand_in_for_a_d
     standing_in = true;
     int fd = make_file();
     lmngr_nc *in = new_domain(1, &(lmngr_verbs_params){sizeof(lmngr_verbs_params), 0, 3 * BLOCK_BYTES});
-    lmngr_pool *host = on_both_devices(MAKE_POOL(.block_size = BLOCK_BYTES)), *pool = make_device_pool(fd, LMNGR_MEMORY_DMABUF);
+    lmngr_pool *host = on_both_devices(MAKE_POOL(.block_size = BLOCK_BYTES)),
+               *pool = make_device_pool(fd, LMNGR_MEMORY_DMABUF);
     OK(lmngr_append_nc(pool, in));
     lmngr_block *source = take(host), *blocks[8];
     OK(lmngr_alloc_bulk(pool, blocks, 8));

@@ -3,7 +3,9 @@
 #include "lmngr/core/process.h"
 #include "tools/info/sections.h"
 #include "tools/info/writer.h"
+#include <dlfcn.h>
 #include <errno.h>
+#include <linux/membarrier.h>
 #include <lmngr/shm.h>
 #include <lmngr/uring.h>
 #include <lmngr/verbs.h>
@@ -11,6 +13,7 @@
 #include <stdio.h>
 #include <string.h>
 #include <sys/mman.h>
+#include <sys/syscall.h>
 #include <sys/uio.h>
 #include <sys/wait.h>
 #include <unistd.h>
@@ -112,6 +115,38 @@ static lmngr_status try_collapse(void)
     return madvise(page, HUGE_PAGE, MADV_COLLAPSE) == 0 ? LMNGR_OK : LMI_FAIL(LMNGR_ERR_SYSTEM, "MADV_COLLAPSE: %m");
 }
 
+static lmngr_status try_shared_huge_pages(void)
+{
+    lmngr_pool *pool;
+    lmngr_params params = {.struct_size = sizeof params,
+                           .block_size = HUGE_PAGE,
+                           .list_size = 1,
+                           .alignment = HUGE_PAGE,
+                           .huge_pages = LMNGR_HUGE_PREFER};
+    lmngr_pool_info info = {.struct_size = sizeof info};
+    lmngr_status status = lmngr_create(&params, &pool);
+    if (status != LMNGR_OK || (status = lmngr_init(pool)) != LMNGR_OK ||
+        (status = lmngr_query(pool, &info)) != LMNGR_OK)
+        return status;
+    return info.huge_bytes > 0 ? LMNGR_OK
+                               : LMI_FAIL(LMNGR_ERR_UNSUPPORTED, "a pool that preferred them got small pages");
+}
+
+static lmngr_status try_membarrier(void)
+{
+    if (syscall(SYS_membarrier, MEMBARRIER_CMD_REGISTER_PRIVATE_EXPEDITED, 0, 0) != 0)
+        return LMI_FAIL(LMNGR_ERR_SYSTEM, "membarrier: %m");
+    return LMNGR_OK;
+}
+
+/* Only whether it loads: asking for its providers would open every network on the machine. */
+static lmngr_status try_libfabric(void)
+{
+    if (!LMNGR_WITH_FABRIC)
+        return LMI_FAIL(LMNGR_ERR_UNSUPPORTED, "this lmngr was built with LMNGR_WITH_FABRIC off");
+    return dlopen("libfabric.so.1", RTLD_LAZY) ? LMNGR_OK : LMI_FAIL(LMNGR_ERR_NOT_FOUND, "%s", dlerror());
+}
+
 static lmngr_status try_placement(void)
 {
     return try_pool((lmngr_params){.placement = LMNGR_PLACE_CALLER}, NULL, NULL);
@@ -127,16 +162,25 @@ static const struct feature {
     {"verbs", try_verbs,
      "Without it, nodes use the host MPI's network. Load the device's driver, install ibverbs-providers and bring a "
      "port up; give a container /dev/infiniband."},
+    {"libfabric", try_libfabric,
+     "Only libfabric contexts and the ofi transport need it. Install libfabric; its fi_info lists the providers."},
     {"io_uring", try_uring,
      "Only io_uring contexts need it. Use Linux 5.13 or later, set kernel.io_uring_disabled=0, and allow io_uring's "
      "calls in a container's seccomp profile."},
     {"userfaultfd", try_monitor,
-     "Without it, users' buffers are registered afresh each time. Use Linux 5.15 or later, leave LMNGR_MONITOR on, and "
+     "Without it, users' buffers outside a stable hold are registered afresh each time. Use Linux 5.15 or later (6.10 "
+     "on aarch64), leave LMNGR_MONITOR on, and "
      "allow userfaultfd in a container's seccomp profile."},
     {"process_vm_readv", try_single_copy,
      "Without it, large messages are copied twice within a node. Set kernel.yama.ptrace_scope=0 or "
      "LMNGR_ALLOW_PTRACE=1; give a container CAP_SYS_PTRACE."},
     {"huge_pages", try_huge_pages, "Pools that prefer huge pages get transparent or small ones instead."},
+    {"shared_huge_pages", try_shared_huge_pages,
+     "Without them, shared pools that prefer huge pages get small ones. Reserve some, or use Linux 6.1 or later with "
+     "transparent huge pages, and leave LMNGR_COLLAPSE on."},
+    {"membarrier", try_membarrier,
+     "Without it, each alloc from a pool costs two fences more. Use Linux 4.14 or later, and allow membarrier in a "
+     "container's seccomp profile."},
     {"collapse", try_collapse,
      "Without it, single copies of large buffers are slower. Use Linux 6.1 or later, with transparent huge pages."},
     {"numa_placement", try_placement, "Only pools that ask for a placement need it."},

@@ -6,7 +6,7 @@
 #include "tools/info/sections.h"
 #include "tools/info/writer.h"
 #include <errno.h>
-#include <lmngr/lmngr.h>
+#include <lmngr/verbs.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
@@ -55,6 +55,27 @@ static void report_port(struct ibv_context *device, unsigned number)
     write_close();
 }
 
+/* A driver without dma-bufs refuses the call itself, before it looks at the descriptor. */
+static bool takes_dmabuf(struct ibv_pd *pd)
+{
+    return !ibv_reg_dmabuf_mr(pd, 0, lmi_page_size(), 0, -1, 0) && errno != EOPNOTSUPP && errno != EPROTONOSUPPORT;
+}
+
+static void report_memory_features(struct ibv_context *device)
+{
+    struct ibv_pd *pd = ibv_alloc_pd(device);
+    if (!pd)
+        return;
+    lmngr_nc *nc;
+    lmngr_verbs_params params = {.struct_size = sizeof params, .flags = LMNGR_VERBS_ON_DEMAND};
+    if (lmngr_nc_from_pd_with(pd, &params, &nc) == LMNGR_OK) {
+        write_flag("on_demand_paging", lmngr_verbs_flags(nc) & LMNGR_VERBS_ON_DEMAND);
+        lmngr_nc_destroy(nc);
+    }
+    write_flag("dmabuf", takes_dmabuf(pd));
+    ibv_dealloc_pd(pd);
+}
+
 static void report_verbs(const char *name)
 {
     struct ibv_device **list = ibv_get_device_list(NULL), **entry = list;
@@ -67,6 +88,8 @@ static void report_verbs(const char *name)
         write_bytes("largest_region", limits.max_mr_size);
         write_number("regions", limits.max_mr);
         write_number("protection_domains", limits.max_pd);
+        write_flag("atomics", limits.atomic_cap != IBV_ATOMIC_NONE);
+        report_memory_features(device);
         write_list("ports");
         for (unsigned port = 1; port <= limits.phys_port_cnt; port++)
             report_port(device, port);
