@@ -2,13 +2,12 @@
 #include "bench/memory/cache.h"
 
 #include "lmngr/core/process.h"
-#include <lmngr/mpool.h>
 #include <stdlib.h>
 #include <sys/mman.h>
 #include <sys/syscall.h>
 #include <unistd.h>
 
-enum { MANY = 65536, UNMAP_BYTES = 64 * 1024 };
+enum { MANY = 65536, HELD_PAGES = 16384, UNMAP_BYTES = 64 * 1024 };
 
 static int pretend_reg(void *arg, const lmngr_region *region, void **handle)
 {
@@ -23,9 +22,18 @@ static int pretend_dereg(void *arg, void *handle)
     return 0;
 }
 
-static char *map(size_t len)
+static lmngr_nc *make_context(void)
 {
-    char *base = mmap(NULL, len, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
+    lmngr_nc_ops ops = {sizeof ops, "none", pretend_reg, pretend_dereg,
+                        .flags = LMNGR_NC_THREAD_SAFE | LMNGR_NC_NO_PIN};
+    lmngr_nc *nc;
+    bench_check(lmngr_nc_create(&ops, NULL, &nc));
+    return nc;
+}
+
+static char *map(size_t len, int sharing)
+{
+    char *base = mmap(NULL, len, PROT_READ | PROT_WRITE, sharing | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
     if (base == MAP_FAILED) {
         bench_note("cannot map %zu bytes", len);
         exit(EXIT_FAILURE);
@@ -86,7 +94,7 @@ static void end_hits(const struct bench_pages *pages)
 
 static void compare_hits(const struct bench_settings *settings, lmngr_nc *nc, size_t entries, size_t threads)
 {
-    struct bench_pages trusted = {map(entries * lmi_page_size()), lmi_page_size(), entries, NULL};
+    struct bench_pages trusted = {map(entries * lmi_page_size(), MAP_PRIVATE), lmi_page_size(), entries, NULL};
     struct bench_pages guarded = trusted;
     size_t count = 0;
     struct bench_case cases[4];
@@ -95,7 +103,7 @@ static void compare_hits(const struct bench_settings *settings, lmngr_nc *nc, si
     cases[count++] = (struct bench_case){.name = "a system call (getppid)", .run = run_system_calls};
 #if BENCH_WITH_UCX
     struct bench_pages theirs = trusted;
-    cases[count++] = bench_ucx_cache_start(&theirs);
+    cases[count++] = bench_ucx_cache_start(&theirs, 1);
 #endif
     /* A thread's first get of an entry is no plain hit, so each thread draws until it has met them all. */
     for (size_t i = 0; i < count; i++)
@@ -111,10 +119,46 @@ static void compare_hits(const struct bench_settings *settings, lmngr_nc *nc, si
     munmap(trusted.base, entries * trusted.page_size);
 }
 
+/* Gets of single pages, at random, in memory that is registered as a whole. */
+static void compare_held(const struct bench_settings *settings, lmngr_nc *nc, size_t threads)
+{
+    size_t page = lmi_page_size();
+    struct bench_pages stable = {map(HELD_PAGES * page, MAP_SHARED), page, HELD_PAGES, make_cache(nc, 0)};
+    lmngr_reg *held;
+    lmngr_get_params promise = {sizeof promise, .flags = LMNGR_GET_STABLE};
+    bench_check(lmngr_rcache_get_with(stable.cache, stable.base, HELD_PAGES * page, LMNGR_ACCESS_ALL, &promise, &held));
+
+    lmngr_pool *pool;
+    lmngr_block *block;
+    bench_check(lmngr_create(&(lmngr_params){sizeof(lmngr_params), HELD_PAGES * page, .list_size = 1}, &pool));
+    bench_check(lmngr_append_nc(pool, nc));
+    bench_check(lmngr_alloc(pool, &block));
+    struct bench_pages pooled = {lmngr_block_addr(block), page, HELD_PAGES, stable.cache};
+
+    size_t count = 0;
+    struct bench_case cases[3];
+    cases[count++] = (struct bench_case){.name = "lmngr, in a stable hold", .run = run_hits, .arg = &stable};
+    cases[count++] = (struct bench_case){.name = "lmngr, in a pool's block", .run = run_hits, .arg = &pooled};
+#if BENCH_WITH_UCX
+    struct bench_pages theirs = stable;
+    cases[count++] = bench_ucx_cache_start(&theirs, HELD_PAGES);
+#endif
+    bench_compare(settings, threads, cases, count);
+    bench_report(settings, "Get + put, at random in 1 registration", threads, cases, count);
+#if BENCH_WITH_UCX
+    bench_ucx_cache_end(&theirs);
+#endif
+    lmngr_rcache_put(held);
+    bench_check(lmngr_free(block));
+    bench_check(lmngr_destroy(pool));
+    bench_check(lmngr_rcache_destroy(stable.cache));
+    munmap(stable.base, HELD_PAGES * page);
+}
+
 /* Only the munmap is timed, so this cannot use bench_compare(). */
 static uint64_t time_unmap(lmngr_rcache *cache)
 {
-    char *buffer = map(UNMAP_BYTES);
+    char *buffer = map(UNMAP_BYTES, MAP_PRIVATE);
     buffer[0] = 1;
     if (cache)
         get_and_put(cache, buffer, UNMAP_BYTES);
@@ -148,46 +192,20 @@ static void compare_unmaps(const struct bench_settings *settings, lmngr_nc *nc)
     free(times);
 }
 
-static void run_allocations(void *allocator, size_t thread, size_t count)
-{
-    (void)thread;
-    for (size_t i = 0; i < count; i++) {
-        void *addr;
-        bench_check(lmngr_mem_alloc(allocator, 256, 0, &addr));
-        bench_check(lmngr_mem_free(allocator, addr));
-    }
-}
-
-static void time_allocator(const struct bench_settings *settings)
-{
-    lmngr_mpool *mpool;
-    lmngr_allocator *allocator;
-    bench_check(lmngr_mpool_open());
-    bench_check(lmngr_mpool_create("shared", NULL, &mpool));
-    bench_check(lmngr_allocator_create(mpool, NULL, &allocator));
-    struct bench_case one = {.name = "lmngr_mem_alloc, shared", .run = run_allocations, .arg = allocator};
-    bench_compare(settings, 1, &one, 1);
-    bench_report(settings, "Alloc + free of 256 bytes", 1, &one, 1);
-    bench_check(lmngr_allocator_destroy(allocator));
-    bench_check(lmngr_mpool_destroy(mpool));
-    bench_check(lmngr_mpool_close());
-}
-
 void bench_cache(const struct bench_settings *settings)
 {
     if (!BENCH_WITH_UCX)
         bench_note("ucs_rcache is left out: the build found no UCX older than 1.14, whose interface it uses");
-    lmngr_nc_ops ops = {sizeof ops, "none", pretend_reg, pretend_dereg,
-                        .flags = LMNGR_NC_THREAD_SAFE | LMNGR_NC_NO_PIN};
-    lmngr_nc *nc;
-    bench_check(lmngr_nc_create(&ops, NULL, &nc));
+    lmngr_nc *nc = make_context();
+    compare_held(settings, nc, 1);
     compare_hits(settings, nc, 1, 1);
     compare_hits(settings, nc, MANY, 1);
     if (settings->threads > 1) {
+        compare_held(settings, nc, settings->threads);
         compare_hits(settings, nc, 1, settings->threads);
         compare_hits(settings, nc, MANY, settings->threads);
     }
     compare_unmaps(settings, nc);
-    time_allocator(settings);
+    bench_allocator(settings, nc);
     bench_check(lmngr_nc_destroy(nc));
 }

@@ -4,7 +4,7 @@
 
 #include "bench/memory/bench.h"
 
-/* One entry for each page, visited in a random order that every cache and run shares. */
+/* Pages, visited in a random order that every cache and run shares. */
 struct bench_pages {
     char *base;
     size_t page_size, count; /* count is a power of two */
@@ -22,7 +22,9 @@ static inline char *bench_next_page(const struct bench_pages *pages, uint64_t *d
     return pages->base + (*draw >> 40 & (pages->count - 1)) * pages->page_size;
 }
 
-struct bench_case bench_ucx_cache_start(struct bench_pages *pages);
+void bench_allocator(const struct bench_settings *settings, lmngr_nc *nc);
+
+struct bench_case bench_ucx_cache_start(struct bench_pages *pages, size_t pages_per_entry);
 void bench_ucx_cache_end(struct bench_pages *pages);
 
 #endif

@@ -30,7 +30,8 @@ typedef struct lmngr_mpool_component {
     int (*map)(void *arg, lmngr_region *region);
     void (*unmap)(void *arg, const lmngr_region *region);
     /** Optional: gives back the pages of part of a region, which stays usable. With it, an allocator takes untouched
-     *  memory to be free, and maps few large regions. Without it, it maps what it needs and unmaps what is empty. */
+     *  memory to be free, and maps few large regions. Without it, it maps what it needs and unmaps what it gives back.
+     */
     void (*discard)(void *arg, const lmngr_region *part);
 } lmngr_mpool_component;
 
@@ -65,18 +66,24 @@ enum {
 
 typedef struct lmngr_allocator_params {
     size_t struct_size;
-    size_t flags; /**< LMNGR_ALLOCATOR_ bits. */
+    size_t flags;      /**< LMNGR_ALLOCATOR_ bits. */
+    size_t keep_bytes; /**< Most idle memory that is kept for reuse; 0 follows LMNGR_ALLOCATOR_KEEP. */
 } lmngr_allocator_params;
 
-/** Takes memory from `source`, and registers it with the context of every module that exists now. */
+/** Takes memory from `source`, and registers it with the context of every module that exists now. It does so in
+ *  large pieces, which it reuses. A piece in which nothing is allocated is idle. Beyond keep_bytes of those, a free
+ *  deregisters the ones that have been idle longest and gives their pages back. */
 LMNGR_API lmngr_status lmngr_allocator_create(lmngr_mpool *source, const lmngr_allocator_params *params,
                                               lmngr_allocator **allocator);
 
-/** @retval LMNGR_ERR_STATE Memory is still allocated, or an entry of its cache is held. */
+/** Gives back every idle piece now. `bytes`, which may be NULL, gets their size. */
+LMNGR_API lmngr_status lmngr_allocator_trim(lmngr_allocator *allocator, size_t *bytes);
+
+/** @retval LMNGR_ERR_STATE Memory is still allocated, or an entry over it is held. */
 LMNGR_API lmngr_status lmngr_allocator_destroy(lmngr_allocator *allocator);
 
 /** The allocator's own cache, which has those contexts: get handles from it. Every other cache trusts the
- *  allocator's memory too, and needs no monitor for it. */
+ *  allocator's memory too, needs no monitor for it, and uses the same handles where it has the same context. */
 LMNGR_API lmngr_rcache *lmngr_allocator_cache(lmngr_allocator *allocator);
 
 /** Any size, even 0. `alignment` is 0 or a power of two; the least is 64, and 2 MiB from a size of 2 MiB.

@@ -1,1 +1,2 @@
-target_sources(lmngr_objects PRIVATE allocator.c arena.c collapse.c components.c fork.c registry.c)
+target_sources(lmngr_objects PRIVATE alloc.c allocator.c allocators.c arena.c collapse.c components.c extents.c fork.c
+                                     pieces.c registry.c)

@@ -229,7 +229,8 @@ static size_t hold_contexts(lmngr_nc *ncs[LMNGR_MAX_CONTEXTS + 1])
     return count;
 }
 
-lmngr_status lmi_mpool_use(lmngr_mpool *mpool, lmngr_rcache *cache, const lmngr_mpool_component **component)
+lmngr_status lmi_mpool_use(lmngr_mpool *mpool, lmngr_rcache *cache, const lmngr_mpool_component **component,
+                           struct lmi_mpool_contexts *contexts)
 {
     lmngr_nc *ncs[LMNGR_MAX_CONTEXTS + 1];
     lock();
@@ -237,7 +238,10 @@ lmngr_status lmi_mpool_use(lmngr_mpool *mpool, lmngr_rcache *cache, const lmngr_
     mpool->allocators++;
     unlock();
     lmngr_status status = LMNGR_OK;
+    *contexts = (struct lmi_mpool_contexts){.count = count, .max_reg_bytes = SIZE_MAX};
     for (size_t i = 0; i < count; i++) {
+        contexts->pinning += lmi_nc_pinned_cost(ncs[i], 1) > 0;
+        contexts->max_reg_bytes = lmi_min(contexts->max_reg_bytes, ncs[i]->ops.max_reg_bytes);
         if (status == LMNGR_OK)
             status = lmngr_rcache_append_nc(cache, ncs[i]);
         lmi_nc_drop(ncs[i]);

@@ -2,9 +2,13 @@
 #include "lmngr/mpool/collapse.h"
 #include "tests/cache/rig.h"
 #include <errno.h>
+#include <linux/filter.h>
+#include <linux/seccomp.h>
 #include <lmngr/mpool.h>
 #include <lmngr/shm.h>
 #include <stdlib.h>
+#include <sys/prctl.h>
+#include <sys/syscall.h>
 #include <unistd.h>
 
 static lmngr_mpool *source;
@@ -16,7 +20,8 @@ static void start(const char *component, size_t flags)
 {
     OK(lmngr_mpool_open());
     OK(lmngr_mpool_create(component, NULL, &source));
-    OK(lmngr_allocator_create(source, &(lmngr_allocator_params){sizeof(lmngr_allocator_params), flags}, &allocator));
+    OK(lmngr_allocator_create(source, &(lmngr_allocator_params){sizeof(lmngr_allocator_params), .flags = flags},
+                              &allocator));
 }
 
 static void end(void)
@@ -77,6 +82,7 @@ Test(allocator, components_and_modules_are_found_by_name)
     FAILS(LMNGR_ERR_STATE, lmngr_allocator_destroy(allocator), "in use");
     CHECK(own_regions == 1);
     OK(lmngr_mem_free(allocator, addr));
+    OK(lmngr_allocator_trim(allocator, NULL));
     CHECK(own_regions == 0);
     end();
 
@@ -154,19 +160,19 @@ Test(allocator, thousands_of_shared_blocks_take_few_descriptors)
         blocks[i] = allocate(i % 2 ? SIZE : 8);
         OK(lmngr_shm_find(blocks[i], i % 2 ? SIZE : 8, &key, &offset));
     }
-    CHECK(count_entries("/proc/self/fd") <= descriptors + 6);
+    CHECK(count_entries("/proc/self/fd") <= descriptors + 12);
     for (size_t i = 0; i < BLOCKS; i++)
         OK(lmngr_mem_free(allocator, blocks[i]));
     end();
     CHECK(count_entries("/proc/self/fd") == descriptors);
 }
 
-Test(allocator, a_peer_sees_a_shared_block_until_a_free_gives_its_pages_back)
+Test(allocator, a_peer_sees_a_shared_block_until_its_pages_are_given_back)
 {
     enum { SIZE = 4 * MIB, VAST = 256 * MIB };
     start("shared", LMNGR_ALLOCATOR_LAZY);
     char *small = allocate(1), *block = allocate(SIZE), *vast = allocate(VAST);
-    CHECK(resident_pages(vast, VAST) == 0);
+    CHECK(resident_pages(vast, VAST) == 0 && resident_pages(block, SIZE) == 0);
     memset(block, 7, SIZE);
     lmngr_shm_key key;
     size_t offset = 1;
@@ -175,12 +181,9 @@ Test(allocator, a_peer_sees_a_shared_block_until_a_free_gives_its_pages_back)
     OK(lmngr_shm_attach(&key, &view));
     CHECK(offset % LMI_HUGE_PAGE == 0 && ((char *)view)[offset + SIZE - 1] == 7);
     OK(lmngr_mem_free(allocator, block));
+    OK(lmngr_allocator_trim(allocator, NULL));
     CHECK(resident_pages((char *)view + offset, SIZE) == 0);
     OK(lmngr_shm_detach(&key, view));
-    setenv("LMNGR_COLLAPSE", "0", 1);
-    block = allocate(SIZE);
-    CHECK(resident_pages(block, SIZE) == 0 && !lmi_collapse(block, SIZE));
-    OK(lmngr_mem_free(allocator, block));
     OK(lmngr_mem_free(allocator, vast));
     OK(lmngr_mem_free(allocator, small));
     end();
@@ -206,6 +209,7 @@ Test(allocator, shared_memory_is_registered_with_the_other_modules_contexts)
         GIVES(lazy ? LMNGR_OK : LMNGR_ERR_LIMIT, lmngr_mem_alloc(allocator, 2 * MIB, 0, &more));
         OK(lmngr_mem_free(allocator, more));
         OK(lmngr_mem_free(allocator, word));
+        OK(lmngr_allocator_trim(allocator, NULL));
         CHECK(rig.live == 0);
         end();
     }
@@ -213,7 +217,7 @@ Test(allocator, shared_memory_is_registered_with_the_other_modules_contexts)
     rig_end();
 }
 
-Test(allocator, any_cache_trusts_its_memory_until_it_is_freed)
+Test(allocator, any_cache_trusts_its_memory_until_it_is_given_back)
 {
     setenv("LMNGR_MONITOR", "0", 1);
     START();
@@ -221,7 +225,12 @@ Test(allocator, any_cache_trusts_its_memory_until_it_is_freed)
     char *block = allocate(100 * KIB);
     CHECK(!is_stale(block, 100 * KIB) && hits(block + 8, 50 * KIB));
     OK(lmngr_mem_free(allocator, block));
+    CHECK(allocate(100 * KIB) == block && !is_stale(block, 100 * KIB) && rig.made == 1);
+    char *anchor = allocate(4 * MIB); /* keeps the region mapped */
+    OK(lmngr_mem_free(allocator, block));
+    OK(lmngr_allocator_trim(allocator, NULL));
     CHECK(allocate(100 * KIB) == block && !is_stale(block, 100 * KIB));
+    OK(lmngr_mem_free(allocator, anchor));
     CHECK(rig.made == 2 && STATS.uncached == 0);
     OK(lmngr_mem_free(allocator, block));
     end();
@@ -266,21 +275,217 @@ Test(allocator, a_forked_child_has_a_copy_of_its_own)
     end();
 }
 
-static void overwrite(void *block)
+struct vast {
+    char *block, *sparse;
+    int go[2];
+};
+
+enum { BEYOND_256_MIB = 258 * MIB };
+
+static void check_vast(void *arg)
 {
-    CHECK(*(char *)block == 1);
-    *(char *)block = 9;
+    struct vast *vast = arg;
+    char byte;
+    CHECK(read(vast->go[0], &byte, 1) == 1);
+    CHECK(resident_pages(vast->sparse + 4 * MIB, 4 * MIB) == 0 && vast->sparse[0] == 1);
+    for (size_t at = 0; at < BEYOND_256_MIB; at += PAGE)
+        CHECK(vast->block[at] == 1);
+    vast->block[0] = 9;
 }
 
-Test(allocator, a_child_cannot_overwrite_a_block_too_large_to_copy_either)
+Test(allocator, the_childs_copy_is_whole_at_any_size_and_leaves_out_untouched_pages)
 {
-    enum { SIZE = 258 * MIB };
     start("shared", LMNGR_ALLOCATOR_LAZY);
-    char *block = allocate(SIZE);
-    for (size_t at = 0; at < SIZE; at += PAGE)
-        block[at] = 1;
-    finish_child(start_child(overwrite, block));
-    CHECK(block[0] == 1);
-    OK(lmngr_mem_free(allocator, block));
+    struct vast vast = {.block = allocate(BEYOND_256_MIB), .sparse = allocate(8 * MIB)};
+    for (size_t at = 0; at < BEYOND_256_MIB; at += PAGE)
+        vast.block[at] = 1;
+    vast.sparse[0] = 1;
+    CHECK(pipe(vast.go) == 0);
+    pid_t child = start_child(check_vast, &vast);
+    vast.block[BEYOND_256_MIB - PAGE] = vast.block[0] = 2;
+    OK(lmngr_mem_free(allocator, vast.sparse));
+    OK(lmngr_allocator_trim(allocator, NULL));
+    CHECK(write(vast.go[1], "", 1) == 1);
+    finish_child(child);
+    CHECK(vast.block[0] == 2);
+    OK(lmngr_mem_free(allocator, vast.block));
     end();
+}
+
+/* ---- One registered arena ---- */
+
+static lmngr_mpool *network;
+
+static void start_registered(lmngr_nc *nc)
+{
+    OK(lmngr_mpool_open());
+    OK(lmngr_mpool_create("heap", MODULE(.nc = nc), &network));
+    start("heap", 0);
+}
+
+static void end_registered(void)
+{
+    end();
+    OK(lmngr_mpool_destroy(network));
+    OK(lmngr_mpool_close());
+}
+
+Test(allocator, a_thousand_allocations_are_one_registration_which_every_cache_uses)
+{
+    setenv("LMNGR_MONITOR", "0", 1);
+    START();
+    start_registered(rig.nc);
+    for (int round = 0; round < 1000; round++) {
+        char *block = allocate(20000);
+        CHECK(round % 50 ? hits(block, 20000) : !is_stale(block, 20000));
+        OK(lmngr_mem_free(allocator, block));
+    }
+    CHECK(rig.made == 1 && STATS.misses == 0);
+    OK(lmngr_allocator_trim(allocator, NULL));
+    CHECK(rig.live == 0);
+    char *block = allocate(20000);
+    CHECK(!is_stale(block, 20000) && rig.made == 2);
+    OK(lmngr_mem_free(allocator, block));
+    end_registered();
+    rig_end();
+}
+
+static void churn(size_t rounds)
+{
+    void *blocks[8] = {0};
+    uint64_t seed = 1;
+    for (size_t round = 0; round < rounds; round++) {
+        void **block = &blocks[draw(&seed, LMI_COUNT(blocks))];
+        OK(lmngr_mem_free(allocator, *block));
+        *block = allocate(draw(&seed, (size_t)1 << draw(&seed, 22)));
+    }
+    for (size_t i = 0; i < LMI_COUNT(blocks); i++)
+        OK(lmngr_mem_free(allocator, blocks[i]));
+}
+
+static void forbid_system_calls(void)
+{
+    struct sock_filter rules[] = {BPF_STMT(BPF_LD | BPF_W | BPF_ABS, offsetof(struct seccomp_data, nr)),
+                                  BPF_JUMP(BPF_JMP | BPF_JEQ | BPF_K, SYS_exit_group, 0, 1),
+                                  BPF_STMT(BPF_RET | BPF_K, SECCOMP_RET_ALLOW),
+                                  BPF_STMT(BPF_RET | BPF_K, SECCOMP_RET_KILL_PROCESS)};
+    CHECK(prctl(PR_SET_NO_NEW_PRIVS, 1, 0, 0, 0) == 0);
+    CHECK(prctl(PR_SET_SECCOMP, SECCOMP_MODE_FILTER, &(struct sock_fprog){LMI_COUNT(rules), rules}) == 0);
+}
+
+static void churn_without_system_calls(void *unused)
+{
+    (void)unused;
+    struct mock mock;
+    mock_start(&mock, 0, 0);
+    start_registered(mock.nc);
+    for (int round = 0; round < 3; round++)
+        churn(20000);
+    CHECK(mock.calls < 16);
+    if (SANITIZED) /* its malloc makes calls */
+        return;
+    forbid_system_calls();
+    churn(20000);
+    syscall(SYS_exit_group, 0);
+}
+
+Test(allocator, the_steady_state_makes_no_system_call)
+{
+    finish_child(start_child(churn_without_system_calls, NULL));
+}
+
+Test(allocator, idle_pieces_beyond_the_limit_go_back_oldest_first)
+{
+    struct mock mock;
+    mock_start(&mock, 4 * MIB, 0);
+    setenv("LMNGR_ALLOCATOR_KEEP", "8M", 1);
+    start_registered(mock.nc);
+    char *blocks[4], *vast = allocate(16 * MIB);
+    for (size_t i = 0; i < 4; i++)
+        memset(blocks[i] = allocate(4 * MIB), 1, 4 * MIB);
+    for (size_t i = 0; i < 4; i++)
+        OK(lmngr_mem_free(allocator, blocks[i]));
+    OK(lmngr_mem_free(allocator, vast));
+    for (size_t i = 0; i < 4; i++)
+        CHECK(resident_pages(blocks[i], 4 * MIB) == (i < 2 ? 0 : 4 * MIB / PAGE));
+    size_t bytes = 0;
+    CHECK(mock.live == 2);
+    OK(lmngr_allocator_trim(allocator, &bytes));
+    CHECK(mock.live == 0 && bytes == 8 * MIB);
+    end_registered();
+    mock_end(&mock);
+    setenv("LMNGR_ALLOCATOR_KEEP", "lots", 1);
+    OK(lmngr_mpool_open());
+    OK(lmngr_mpool_create("heap", NULL, &source));
+    FAILS(LMNGR_ERR_ARG, lmngr_allocator_create(source, NULL, &allocator), "LMNGR_ALLOCATOR_KEEP");
+}
+
+Test(allocator, pieces_fit_the_budget_and_idle_ones_give_way_to_pools_and_caches)
+{
+    setenv("LMNGR_MAX_PINNED", "1M", 1);
+    START();
+    start_registered(rig.nc);
+    char *blocks[16], *pages = map_pages(MIB / PAGE);
+    for (size_t i = 0; i < LMI_COUNT(blocks); i++)
+        blocks[i] = allocate(64 * KIB);
+    void *more = NULL;
+    GIVES(LMNGR_ERR_EXHAUSTED, lmngr_mem_alloc(allocator, 64 * KIB, 0, &more));
+    for (size_t i = 0; i < LMI_COUNT(blocks); i++)
+        OK(lmngr_mem_free(allocator, blocks[i]));
+    OK(lmngr_mem_free(allocator, allocate(MIB)));
+    CHECK(!is_stale(pages, MIB));
+    OK(lmngr_mem_free(allocator, allocate(MIB)));
+    lmngr_pool *pool = MAKE_POOL(.block_size = MIB, .list_size = 1);
+    OK(lmngr_append_nc(pool, rig.nc));
+    OK(lmngr_init(pool));
+    OK(lmngr_destroy(pool));
+    end_registered();
+    rig_end();
+}
+
+static void allocate_and_get(void *nc, size_t thread)
+{
+    uint64_t seed = thread + 1;
+    for (size_t round = 0; round < scaled(2000); round++) {
+        size_t size = 8 + draw(&seed, (size_t)1 << draw(&seed, 22));
+        char *block = allocate(size);
+        lmngr_reg *reg;
+        OK(lmngr_rcache_get(rig.cache, block, size, LMNGR_ACCESS_ALL, &reg));
+        const lmngr_region *region = lmngr_reg_handle(reg, nc);
+        CHECK((char *)region->addr <= block && block + size <= (char *)region->addr + region->len);
+        lmngr_rcache_put(reg);
+        OK(lmngr_mem_free(allocator, block));
+    }
+}
+
+Test(allocator, each_block_lies_in_one_registration_while_pieces_come_and_go)
+{
+    struct mock mock;
+    mock_start(&mock, 3 * MIB, LMNGR_NC_THREAD_SAFE);
+    setenv("LMNGR_ALLOCATOR_KEEP", "2M", 1);
+    OK(lmngr_rcache_create(NULL, &rig.cache));
+    OK(lmngr_rcache_append_nc(rig.cache, mock.nc));
+    start_registered(mock.nc);
+    run_threads(4, allocate_and_get, mock.nc);
+    CHECK(STATS.misses == 0);
+    end_registered();
+    OK(lmngr_rcache_destroy(rig.cache));
+    mock_end(&mock);
+}
+
+Test(collapse, only_pages_that_are_all_in_use_become_a_huge_page)
+{
+    char *start = (char *)lmi_align_up((uintptr_t)map_pages(6 * MIB / PAGE), LMI_HUGE_PAGE);
+    for (size_t at = 0; at < 2 * MIB; at += PAGE)
+        CHECK(((volatile char *)start)[at] == 0); /* maps the zero page */
+    start[0] = start[2 * MIB] = 1;
+    size_t before = resident_pages(start + 2 * MIB, 2 * MIB);
+    if (before == 1) /* otherwise the system gives huge pages by itself */
+        CHECK(!lmi_collapse(start, 2 * MIB) && !lmi_collapse(start + 2 * MIB, 2 * MIB));
+    CHECK(resident_pages(start + 2 * MIB, 2 * MIB) == before);
+    memset(start, 1, 2 * MIB);
+    bool kernel_can = lmi_collapse_allowed() && madvise(start + 2 * MIB, 2 * MIB, 25 /* MADV_COLLAPSE */) == 0;
+    CHECK(lmi_collapse(start, 2 * MIB) || !kernel_can);
+    setenv("LMNGR_COLLAPSE", "0", 1);
+    CHECK(!lmi_collapse(start, 2 * MIB));
 }

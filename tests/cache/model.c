@@ -1,13 +1,18 @@
-/* Random operations on four threads, which share the cache and reuse each other's addresses. The model is the word
- * that was last written to each page. $CACHE_OPERATIONS and $CACHE_SEED change the run. */
+/* Random operations on four threads, which share the cache, a pool and an allocator, and reuse each other's addresses.
+ * The model is the word that was last written to each page. $CACHE_OPERATIONS and $CACHE_SEED change the run. */
 #include "tests/cache/rig.h"
+#include <lmngr/mpool.h>
 #include <stdio.h>
 #include <stdlib.h>
 
 enum { THREADS = 4, BUFFERS = 6, PAGES = 6, HOLDS = 3 };
 
+enum source { ANONYMOUS, FILE_MAPPING, POOL_BLOCK, ALLOCATION, SOURCES };
+
 struct buffer {
     char *addr;
+    enum source source;
+    lmngr_block *block;
     uint64_t words[PAGES];
 };
 
@@ -15,6 +20,8 @@ struct held {
     lmngr_reg *reg;
     char *addr;
     uint64_t word;
+    const struct buffer *buffer;
+    size_t first, promised; /* the pages of a stable hold */
 };
 
 struct player {
@@ -24,7 +31,9 @@ struct player {
 };
 
 static size_t operations, first_seed;
-static atomic_size_t stale;
+static atomic_size_t stale, stable_holds, borrowed_holds;
+static lmngr_pool *pool;
+static lmngr_allocator *allocator;
 
 static void fill(struct player *player, struct buffer *buffer, size_t first, size_t count)
 {
@@ -45,15 +54,55 @@ static void get(struct player *player, const struct buffer *buffer, size_t first
 {
     struct held *held = &player->held[draw(&player->seed, HOLDS)];
     put(held);
-    lmngr_get_params params = {sizeof params, .flags = draw(&player->seed, 4) ? 0 : LMNGR_GET_EXACT};
+    size_t flags = (draw(&player->seed, 4) ? 0 : LMNGR_GET_EXACT) | (draw(&player->seed, 3) ? 0 : LMNGR_GET_STABLE);
     OK(lmngr_rcache_get_with(rig.cache, buffer->addr + first * PAGE, count * PAGE - 8,
-                             draw(&player->seed, 4) ? READ : READ_WRITE, &params, &held->reg));
+                             draw(&player->seed, 4) ? READ : READ_WRITE, WITH(.flags = flags), &held->reg));
     size_t page = first + draw(&player->seed, count);
-    held->addr = buffer->addr + page * PAGE;
-    held->word = buffer->words[page];
+    *held = (struct held){held->reg, buffer->addr + page * PAGE,          buffer->words[page], buffer,
+                          first,     flags & LMNGR_GET_STABLE ? count : 0};
+    stable_holds += held->promised > 0;
+    borrowed_holds += buffer->block && lmngr_reg_handle(held->reg, rig.nc) == lmngr_block_handle(buffer->block, rig.nc);
 }
 
-/* One page, because mremap() refuses a range that watching has split. */
+/* Ends just the holds that forbid changing those pages. A block's pages go on to its next user, so that is all its own.
+ */
+static void put_over(struct player *player, const struct buffer *buffer, size_t first, size_t count)
+{
+    for (struct held *held = player->held; held < player->held + HOLDS; held++)
+        if (held->buffer == buffer && (buffer->source >= POOL_BLOCK || (held->promised && held->first < first + count &&
+                                                                        first < held->first + held->promised)))
+            put(held);
+}
+
+static void acquire(struct player *player, struct buffer *buffer)
+{
+    size_t lot = draw(&player->seed, SOURCES + 2);
+    *buffer = (struct buffer){.source = lot < SOURCES ? (enum source)lot : ANONYMOUS};
+    if (buffer->source == POOL_BLOCK)
+        buffer->addr = lmngr_block_addr(buffer->block = take(pool));
+    else if (buffer->source == ALLOCATION)
+        OK(lmngr_mem_alloc(allocator, PAGES * PAGE, PAGE, (void **)&buffer->addr));
+    else
+        buffer->addr = buffer->source == FILE_MAPPING ? map_file(NULL, PAGES) : map_pages(PAGES);
+    fill(player, buffer, 0, PAGES);
+}
+
+static void release(struct player *player, struct buffer *buffer)
+{
+    put_over(player, buffer, 0, PAGES);
+    if (buffer->source == POOL_BLOCK) {
+        OK(lmngr_free(buffer->block));
+        OK(lmngr_trim(pool, NULL));
+    } else if (buffer->source == ALLOCATION) {
+        OK(lmngr_mem_free(allocator, buffer->addr));
+        OK(lmngr_allocator_trim(allocator, NULL));
+    } else {
+        CHECK(munmap(buffer->addr, PAGES * PAGE) == 0);
+    }
+    buffer->addr = NULL;
+}
+
+/* One page, because mremap() refuses a range that spans mappings. */
 static void remap(struct player *player, char *page)
 {
     char *other = map_pages(1);
@@ -65,52 +114,69 @@ static void remap(struct player *player, char *page)
     }
 }
 
-static void operate(struct player *player, struct buffer *buffer)
+static void replace(struct player *player, struct buffer *buffer, size_t first, size_t count)
 {
-    size_t first = draw(&player->seed, PAGES), count = 1 + draw(&player->seed, PAGES - first);
     char *addr = buffer->addr + first * PAGE;
-    switch (draw(&player->seed, 32)) {
-    case 0:
-        CHECK(munmap(buffer->addr, PAGES * PAGE) == 0);
-        buffer->addr = NULL;
-        return;
-    case 1:
+    size_t way = draw(&player->seed, 3);
+    put_over(player, buffer, first, count);
+    if (buffer->source == FILE_MAPPING) {
+        map_file(addr, count);
+    } else if (way == 0) {
         map_over(addr, count * PAGE);
-        break;
-    case 2:
+    } else if (way == 1) {
         CHECK(madvise(addr, count * PAGE, MADV_DONTNEED) == 0);
         for (size_t page = 0; page < count; page++)
             CHECK(*(uint64_t *)(addr + page * PAGE) == 0);
-        break;
-    case 3:
+    } else {
         remap(player, addr);
         count = 1;
-        break;
-    case 4:
-        put(&player->held[draw(&player->seed, HOLDS)]);
-        return;
-    default:
-        get(player, buffer, first, count);
-        return;
     }
     fill(player, buffer, first, count);
+}
+
+static void operate(struct player *player, struct buffer *buffer)
+{
+    size_t first = draw(&player->seed, PAGES), count = 1 + draw(&player->seed, PAGES - first);
+    size_t lot = draw(&player->seed, 32);
+    if (!buffer->addr)
+        acquire(player, buffer);
+    else if (lot == 0)
+        release(player, buffer);
+    else if (lot <= 3 && buffer->source < POOL_BLOCK)
+        replace(player, buffer, first, count);
+    else if (lot == 4)
+        put(&player->held[draw(&player->seed, HOLDS)]);
+    else
+        get(player, buffer, first, count);
 }
 
 static void play(void *arg, size_t thread)
 {
     (void)arg;
     struct player player = {.seed = first_seed + thread, .last_word = (uint64_t)thread << 56};
-    for (size_t i = 0; i < operations / THREADS; i++) {
-        struct buffer *buffer = &player.buffers[draw(&player.seed, BUFFERS)];
-        if (buffer->addr) {
-            operate(&player, buffer);
-        } else {
-            buffer->addr = map_pages(PAGES);
-            fill(&player, buffer, 0, PAGES);
-        }
-    }
+    for (size_t i = 0; i < operations / THREADS; i++)
+        operate(&player, &player.buffers[draw(&player.seed, BUFFERS)]);
     for (size_t i = 0; i < HOLDS; i++)
         put(&player.held[i]);
+    for (size_t i = 0; i < BUFFERS; i++)
+        if (player.buffers[i].addr)
+            release(&player, &player.buffers[i]);
+}
+
+/* Chunks and pieces hold one buffer or two, so that they come and go all the time. */
+static void play_on(size_t threads)
+{
+    lmngr_mpool *module;
+    pool = MAKE_POOL(.block_size = PAGES * PAGE, .list_size = 1, .grow_by = 2, .max_list_size = 4 * THREADS * BUFFERS);
+    OK(lmngr_append_nc(pool, rig.nc));
+    OK(lmngr_mpool_open());
+    OK(lmngr_mpool_create("shared", &(lmngr_mpool_params){sizeof(lmngr_mpool_params), .nc = rig.nc}, &module));
+    OK(lmngr_allocator_create(module, NULL, &allocator));
+    run_threads(threads, play, NULL);
+    OK(lmngr_allocator_destroy(allocator));
+    OK(lmngr_mpool_destroy(module));
+    OK(lmngr_mpool_close());
+    OK(lmngr_destroy(pool));
 }
 
 static size_t setting(const char *name, size_t fallback)
@@ -123,13 +189,14 @@ Test(model, random_operations_never_read_stale_bytes)
 {
     operations = setting("CACHE_OPERATIONS", scaled(60000));
     first_seed = setting("CACHE_SEED", 1);
+    rig.max_reg_bytes = 2 * PAGES * PAGE;
     START(.max_entries = 48);
-    run_threads(THREADS, play, NULL);
+    play_on(THREADS);
     lmngr_rcache_stats stats = STATS;
-    printf("%ju hits, %ju misses (%ju uncached), %ju invalidations, %ju evictions\n", (uintmax_t)stats.hits,
-           (uintmax_t)stats.misses, (uintmax_t)stats.uncached, (uintmax_t)stats.invalidations,
-           (uintmax_t)stats.evictions);
-    CHECK(stale == 0 && stats.hits > 0 && stats.invalidations > 0);
+    printf("%ju hits, %ju misses (%ju uncached), %ju invalidations, %ju evictions, %zu stable, %zu of a pool\n",
+           (uintmax_t)stats.hits, (uintmax_t)stats.misses, (uintmax_t)stats.uncached, (uintmax_t)stats.invalidations,
+           (uintmax_t)stats.evictions, (size_t)stable_holds, (size_t)borrowed_holds);
+    CHECK(stale == 0 && stats.hits > 0 && stats.invalidations > 0 && stable_holds > 0 && borrowed_holds > 0);
     rig_end();
 }
 
@@ -138,7 +205,7 @@ Test(model, without_invalidation_the_same_operations_do)
     operations = 1000;
     first_seed = 1;
     START(.max_entries = 48, .flags = LMNGR_RCACHE_BY_HAND);
-    run_threads(1, play, NULL);
+    play_on(1);
     CHECK(stale > 0);
     rig_end();
 }

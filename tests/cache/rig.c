@@ -45,7 +45,12 @@ void rig_start(const lmngr_rcache_params *params)
 {
     rig.device = device_open();
     rig.live = rig.made = 0;
-    lmngr_nc_ops ops = {sizeof ops, "rig", pass_reg, pass_dereg, .flags = rig.real_every ? LMNGR_NC_NO_PIN : 0};
+    lmngr_nc_ops ops = {sizeof ops,
+                        "rig",
+                        pass_reg,
+                        pass_dereg,
+                        .max_reg_bytes = rig.max_reg_bytes,
+                        .flags = rig.real_every ? LMNGR_NC_NO_PIN : 0};
     OK(lmngr_nc_create(&ops, rig.device, &rig.nc));
     OK(lmngr_rcache_create(params, &rig.cache));
     OK(lmngr_rcache_append_nc(rig.cache, rig.nc));

@@ -29,8 +29,9 @@ struct rig {
     lmngr_rcache *cache;
     lmngr_nc *nc, *device;
     atomic_int live, made;
-    int capacity;         /* refuses with ENOMEM beyond this many, unless it is 0 */
-    size_t real_every;    /* if set, only every so many pages reach the device, to stay within the lock limit */
+    int capacity;      /* refuses with ENOMEM beyond this many, unless it is 0 */
+    size_t real_every; /* if set, only every so many pages reach the device, to stay within the lock limit */
+    size_t max_reg_bytes;
     void (*inside)(void); /* runs in each callback */
 };
 extern struct rig rig;
