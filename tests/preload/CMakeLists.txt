@@ -97,14 +97,15 @@ function(fortran_program name source)
   add_custom_target(preload-${mpi}-${name} ALL DEPENDS ${programs}/${name})
 endfunction()
 
-# Links the program sum-<name> with a copy of the host in a folder of its own, under the soname given.
+# The program sum-<name> gets main() from a library, which is linked with a copy of the host under the soname given.
 function(program_with_copied_host name soname)
   list(GET HOST_${mpi}_LINK_LIBRARIES 0 library)
   set(copy ${programs}/${name}/${soname})
   add_custom_command(OUTPUT ${copy} COMMAND ${CMAKE_COMMAND} -E copy ${library} ${copy}
                      COMMAND ${LMNGR_PATCHELF} --set-soname ${soname} ${copy})
-  piece(sum-${name} EXECUTABLE "programs/sum.c;${copy}" LINKS -Wl,${copy},-rpath,${programs}/${name})
-  target_include_directories(preload-${mpi}-sum-${name} SYSTEM PRIVATE ${HOST_${mpi}_INCLUDE_DIRS})
+  piece(${name} SHARED "programs/sum.c;${copy}" LINKS -Wl,${copy},-rpath,${programs}/${name})
+  target_include_directories(preload-${mpi}-${name} SYSTEM PRIVATE ${HOST_${mpi}_INCLUDE_DIRS})
+  piece(sum-${name} EXECUTABLE programs/probe.c LINKS preload-${mpi}-${name})
 endfunction()
 
 find_program(LMNGR_PATCHELF patchelf)
@@ -164,3 +165,8 @@ foreach(mpi ${LMNGR_MPIS})
     skipped_test(preload-${mpi}-petsc "there is no PETSc (libpetsc-real-dev)")
   endif()
 endforeach()
+
+if(mpich IN_LIST LMNGR_MPIS)
+  add_test(NAME ship-hosts CONFIGURATIONS ship COMMAND ${here}/hosts.sh ${PROJECT_BINARY_DIR} mpich=5 abi mpich=3.4)
+  set_tests_properties(ship-hosts PROPERTIES LABELS ship TIMEOUT 1200 SKIP_RETURN_CODE 77)
+endif()

@@ -36,7 +36,7 @@ survives_a_wrong_mpi_option() {
     lines 1 1 "LMNGR_MPI is .$wrong., but the program has loaded"
 }
 
-# The program's run path leads to a copy of its MPI, which must be the only one loaded.
+# A library's run path leads to a copy of its MPI, which must be the only one loaded.
 serves_an_mpi_in_another_folder() {
     job 2 "${handled[@]}" -e "^libraries: 1 .*/elsewhere/" \
         env LMNGR_MPI="$TEST_MPI" "$run" "$programs/sum-elsewhere" list

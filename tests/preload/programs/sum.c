@@ -51,7 +51,7 @@ int main(int argc, char **argv)
     fflush(stdout);
     if (strcmp(task, "late") == 0)
         keep_others_waiting(rank);
-    if (rank == 1 && strcmp(task, "abort") == 0)
-        MPI_Abort(MPI_COMM_WORLD, 5);
+    if (strcmp(task, "abort") == 0)
+        return rank == 1 ? MPI_Abort(MPI_COMM_WORLD, 5) : pause();
     return MPI_Finalize();
 }
