@@ -38,10 +38,11 @@ LMI_SHARED int PMPI_Test(MPI_Request *request, int *flag, MPI_Status *status)
 }
 DROPIN_EXPORT(Test);
 
-LMI_SHARED int PMPI_Testany(int count, MPI_Request requests[], int *index, int *flag, MPI_Status *status)
+/* The hosts' headers call `ind` index or indx. */
+LMI_SHARED int PMPI_Testany(int count, MPI_Request requests[], int *ind, int *flag, MPI_Status *status)
 {
     begin_test();
-    return ended_one(DROPIN_HOST(Testany)(count, requests, index, flag, status));
+    return ended_one(DROPIN_HOST(Testany)(count, requests, ind, flag, status));
 }
 DROPIN_EXPORT(Testany);
 
@@ -52,10 +53,10 @@ LMI_SHARED int PMPI_Testall(int count, MPI_Request requests[], int *flag, MPI_St
 }
 DROPIN_EXPORT(Testall);
 
-LMI_SHARED int PMPI_Testsome(int count, MPI_Request requests[], int *ended, int indices[], MPI_Status *statuses)
+LMI_SHARED int PMPI_Testsome(int count, MPI_Request requests[], int *outcount, int indices[], MPI_Status *statuses)
 {
     begin_test();
-    return ended_many(DROPIN_HOST(Testsome)(count, requests, ended, indices, statuses), ended, statuses);
+    return ended_many(DROPIN_HOST(Testsome)(count, requests, outcount, indices, statuses), outcount, statuses);
 }
 DROPIN_EXPORT(Testsome);
 
@@ -68,12 +69,12 @@ LMI_SHARED int PMPI_Wait(MPI_Request *request, MPI_Status *status)
 }
 DROPIN_EXPORT(Wait);
 
-LMI_SHARED int PMPI_Waitany(int count, MPI_Request requests[], int *index, MPI_Status *status)
+LMI_SHARED int PMPI_Waitany(int count, MPI_Request requests[], int *ind, MPI_Status *status)
 {
     int done;
     begin_wait();
-    return ended_one(DROPIN_WAIT_IN_HOST(DROPIN_HOST(Waitany)(count, requests, index, status),
-                                         DROPIN_HOST(Testany)(count, requests, index, &done, status), done));
+    return ended_one(DROPIN_WAIT_IN_HOST(DROPIN_HOST(Waitany)(count, requests, ind, status),
+                                         DROPIN_HOST(Testany)(count, requests, ind, &done, status), done));
 }
 DROPIN_EXPORT(Waitany);
 
@@ -87,11 +88,12 @@ LMI_SHARED int PMPI_Waitall(int count, MPI_Request requests[], MPI_Status *statu
 }
 DROPIN_EXPORT(Waitall);
 
-LMI_SHARED int PMPI_Waitsome(int count, MPI_Request requests[], int *ended, int indices[], MPI_Status *statuses)
+LMI_SHARED int PMPI_Waitsome(int count, MPI_Request requests[], int *outcount, int indices[], MPI_Status *statuses)
 {
     begin_wait();
-    return ended_many(DROPIN_WAIT_IN_HOST(DROPIN_HOST(Waitsome)(count, requests, ended, indices, statuses),
-                                          DROPIN_HOST(Testsome)(count, requests, ended, indices, statuses), *ended),
-                      ended, statuses);
+    return ended_many(DROPIN_WAIT_IN_HOST(DROPIN_HOST(Waitsome)(count, requests, outcount, indices, statuses),
+                                          DROPIN_HOST(Testsome)(count, requests, outcount, indices, statuses),
+                                          *outcount),
+                      outcount, statuses);
 }
 DROPIN_EXPORT(Waitsome);

@@ -166,7 +166,8 @@ foreach(mpi ${LMNGR_MPIS})
   endif()
 endforeach()
 
-if(mpich IN_LIST LMNGR_MPIS)
-  add_test(NAME ship-hosts CONFIGURATIONS ship COMMAND ${here}/hosts.sh ${PROJECT_BINARY_DIR} mpich=5 abi mpich=3.4)
+if(mpich IN_LIST LMNGR_MPIS AND openmpi IN_LIST LMNGR_MPIS)
+  add_test(NAME ship-hosts CONFIGURATIONS ship COMMAND ${here}/hosts.sh ${PROJECT_BINARY_DIR} mpich=5 abi mpich=3.4
+                                                       openmpi=5)
   set_tests_properties(ship-hosts PROPERTIES LABELS ship TIMEOUT 1200 SKIP_RETURN_CODE 77)
 endif()

@@ -1,7 +1,7 @@
 #!/bin/bash
 # Usage: hosts.sh BUILD HOST...
 # Runs the tests of requests and entry points under MPIs from conda-forge, which it installs below BUILD. A HOST is a
-# package, such as mpich=5, mpich=3.4 or mvapich, and gets the drop-in that BUILD made for this machine's MPICH. The
+# package, such as mpich=5, mvapich or openmpi=5, and gets the drop-ins that BUILD made for this machine's MPIs. The
 # HOST "abi" is MPICH 5's libmpi_abi, for which it makes a second build.
 set -euo pipefail
 here=$(dirname "$(realpath "$0")")
@@ -19,13 +19,15 @@ try() {
     local run=$1 prefix=$2 library=$3 program=$2/lmngr-test
     local compile=(gcc -O1 -D_GNU_SOURCE -pthread "${@:4}" -I"$source_dir" -I"$prefix/include" -o "$program")
     local link=(-L"$prefix/lib" "-Wl,-rpath,$prefix/lib" -l"$library" -ldl)
-    local job=("$here/../mpi/launch.sh" mpich "$prefix/bin/mpiexec")
+    local family=mpich
+    [[ -e $prefix/bin/ompi_info ]] && family=openmpi
+    local job=("$here/../mpi/launch.sh" "$family" "$prefix/bin/mpiexec")
     "${compile[@]}" "$here/requests.c" "${link[@]}"
     "${job[@]}" 2 "$run" "$program" single
     "${job[@]}" 2 "$run" "$program" multiple
     "${compile[@]}" "$here/forms.c" "${link[@]}"
     "${job[@]}" 3 "$run" "$program"
-    if grep -qr MPI_Bcast_c "$prefix"/include/mpi*.h; then
+    if grep -qw MPI_Bcast_c "$prefix"/include/mpi*.h; then
         "${compile[@]}" -DFORMS_LARGE "$here/forms.c" "${link[@]}"
         "${job[@]}" 3 "$run" "$program"
     fi

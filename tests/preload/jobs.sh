@@ -32,7 +32,7 @@ can_be_moved() {
 survives_a_wrong_mpi_option() {
     local wrong=mpich
     [[ $TEST_MPI == mpich ]] && wrong=openmpi
-    job 2 "${handled[@]}" env LMNGR_MPI=$wrong "$run" "$sum"
+    job 2 "${handled[@]}" env LMNGR_MPI="$wrong" "$run" "$sum"
     lines 1 1 "LMNGR_MPI is .$wrong., but the program has loaded"
 }
 

@@ -19,7 +19,7 @@ static const struct family {
 static struct {
     void *scope; /* for dlsym(): the libraries among which the program finds its MPI */
     struct object host, drop_in;
-    void *_Atomic handle; /* the drop-in's */
+    void *_Atomic handle;             /* the drop-in's */
     __typeof__(&lmi_mpi_start) start; /* NULL if there is no drop-in */
 } chosen;
 
@@ -194,11 +194,12 @@ static void choose(void)
     if (!mpi_option_is("auto") && !mpi_option_is(build->name))
         say("LMNGR_MPI is \"%s\", but the program has loaded %s, so the build for %s is used; unset LMNGR_MPI",
             getenv("LMNGR_MPI"), chosen.host.path, build->name);
-    if (!(chosen.handle = open_drop_in(build)) ||
-        !(chosen.start = (__typeof__(chosen.start))select_own_symbol("lmi_mpi_start")))
+    void *handle = open_drop_in(build);
+    if (!handle || !(chosen.start = (__typeof__(chosen.start))dlsym(handle, "lmi_mpi_start")))
         return;
+    chosen.handle = handle;
     object_holding((void *)chosen.start, &chosen.drop_in);
-    look_for_obstacle((__typeof__(&lmi_mpi_obstruct))select_own_symbol("lmi_mpi_obstruct"));
+    look_for_obstacle((__typeof__(&lmi_mpi_obstruct))dlsym(handle, "lmi_mpi_obstruct"));
 }
 
 void *select_target(const char *symbol)

@@ -131,8 +131,9 @@ bool object_find_reference(const struct object *object, reference_test *test, co
         size_t first, bytes;
     } tables[] = {{table_of(object, DT_RELA), value_of(object, DT_RELACOUNT), value_of(object, DT_RELASZ)},
                   {table_of(object, DT_JMPREL), 0, value_of(object, DT_PLTRELSZ)}};
-    for (size_t table = 0; table < LMI_COUNT(tables); table++)
-        for (size_t i = tables[table].first; i < tables[table].bytes / sizeof(Elf64_Rela); i++) {
+    for (size_t table = 0; symbols && strings && table < LMI_COUNT(tables); table++)
+        for (size_t i = tables[table].first; tables[table].entries && i < tables[table].bytes / sizeof(Elf64_Rela);
+             i++) {
             const Elf64_Rela *entry = &tables[table].entries[i];
             const Elf64_Sym *symbol = &symbols[ELF64_R_SYM(entry->r_info)];
             struct reference reference = {.object = object,
