@@ -4,6 +4,7 @@
 #include "hosts/pmpi/memory.h"
 #include "hosts/pmpi/selector.h"
 #include "hosts/pmpi/watchdog.h"
+#include "lmngr/core/options.h"
 
 static bool started;
 
@@ -66,15 +67,30 @@ static int start_after(int host_code)
     return host_code;
 }
 
+/* That thread calls the host. */
+static bool wants_progress_thread(void)
+{
+    size_t wanted = 0;
+    return lmi_option(LMI_OPT_PROGRESS_THREAD, &wanted) == LMNGR_OK && wanted;
+}
+
 LMI_SHARED int PMPI_Init(int *argc, char ***argv)
 {
+    int provided;
+    if (wants_progress_thread())
+        return start_after(DROPIN_HOST(Init_thread)(argc, argv, MPI_THREAD_MULTIPLE, &provided));
     return start_after(DROPIN_HOST(Init)(argc, argv));
 }
 DROPIN_EXPORT(Init);
 
 LMI_SHARED int PMPI_Init_thread(int *argc, char ***argv, int required, int *provided)
 {
-    return start_after(DROPIN_HOST(Init_thread)(argc, argv, required, provided));
+    bool raises = wants_progress_thread();
+    int code = DROPIN_HOST(Init_thread)(argc, argv, raises ? MPI_THREAD_MULTIPLE : required, provided);
+    /* Some programs take any other level than theirs for a failure. */
+    if (raises && code == MPI_SUCCESS && provided && *provided > required)
+        *provided = required;
+    return start_after(code);
 }
 DROPIN_EXPORT(Init_thread);
 

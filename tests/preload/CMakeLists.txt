@@ -46,6 +46,8 @@ foreach(mpi ${LMNGR_MPIS})
   foreach(level single multiple)
     job_test(requests-${level} 2 LABELS asan COMMAND ${run} $<TARGET_FILE:preload-${mpi}-requests> ${level})
   endforeach()
+  job_test(requests-auto 2 ENVIRONMENT LMNGR_FORWARD=auto
+           COMMAND -e "iallreduce: [0-9]+ handled" ${run} $<TARGET_FILE:preload-${mpi}-requests> auto)
   job_test(requests-progress-thread 2 ENVIRONMENT LMNGR_PROGRESS_THREAD=1
            COMMAND ${run} $<TARGET_FILE:preload-${mpi}-requests> single)
   job_test(requests-p2p 2 ENVIRONMENT LMNGR_TRANSPORTS=p2p COMMAND ${run} $<TARGET_FILE:preload-${mpi}-requests> multiple)

@@ -1,5 +1,5 @@
-/* Non-blocking collectives as MPI_Requests, on 2 ranks. Usage: requests single|multiple
- * It prints how many calls lmngr must have handled. */
+/* Non-blocking collectives as MPI_Requests, on 2 ranks. Usage: requests single|multiple|auto
+ * The first two are thread levels, under LMNGR_FORWARD=none, and print how many calls lmngr must have handled. */
 #include "lmngr/core/base.h"
 #include <mpi.h>
 #include <pthread.h>
@@ -251,18 +251,10 @@ static void in_win_fence(void)
 static const struct call {
     const char *name;
     void (*make)(void);
-} calls[] = {NAMED(in_recv),
-             NAMED(in_ssend),
-             NAMED(in_sendrecv),
-             NAMED(in_probe),
-             NAMED(in_iprobe),
-             NAMED(in_mprobe),
-             NAMED(in_wait),
-             NAMED(in_our_barrier),
-             NAMED(in_forwarded_barrier),
-             NAMED(in_sendrecv_replace),
-             NAMED(in_comm_split),
-             NAMED(in_win_fence)};
+} polling_calls[] = {NAMED(in_recv),   NAMED(in_ssend),  NAMED(in_sendrecv), NAMED(in_probe),
+                     NAMED(in_iprobe), NAMED(in_mprobe), NAMED(in_wait),     NAMED(in_our_barrier)},
+  blocking_calls[] = {NAMED(in_forwarded_barrier), NAMED(in_sendrecv_replace), NAMED(in_comm_split),
+                      NAMED(in_win_fence)};
 
 /* Rank 1 starts late, and the sum takes several steps, so rank 0 cannot have done its part at its own start. */
 static void sum_during(void (*make_call)(void), MPI_Comm comm)
@@ -285,19 +277,27 @@ static void sum_during(void (*make_call)(void), MPI_Comm comm)
         CHECK(values[i] == 2 * i + 1);
 }
 
-static void requests_move_inside_calls(void)
+/* Also as the first `times` calls on a new communicator. */
+static void sum_during_each(const struct call *calls, size_t count, int times)
 {
-    static int exposed;
-    MPI_Intercomm_create(MPI_COMM_SELF, 0, other, peer, 1, &across);
-    MPI_Win_create(&exposed, sizeof exposed, 1, MPI_INFO_NULL, other, &window);
-    for (const struct call *call = calls; call < calls + LMI_COUNT(calls); call++) {
+    for (const struct call *call = calls; call < calls + count; call++) {
         MPI_Comm fresh;
         context = call->name;
         sum_during(call->make, MPI_COMM_WORLD);
         MPI_Comm_dup(MPI_COMM_WORLD, &fresh);
-        sum_during(call->make, fresh);
+        for (int i = 0; i < times; i++)
+            sum_during(call->make, fresh);
         MPI_Comm_free(&fresh);
     }
+}
+
+static void requests_move_inside_calls(int fresh_times_when_blocking)
+{
+    static int exposed;
+    MPI_Intercomm_create(MPI_COMM_SELF, 0, other, peer, 1, &across);
+    MPI_Win_create(&exposed, sizeof exposed, 1, MPI_INFO_NULL, other, &window);
+    sum_during_each(polling_calls, LMI_COUNT(polling_calls), 1);
+    sum_during_each(blocking_calls, LMI_COUNT(blocking_calls), fresh_times_when_blocking);
     MPI_Win_free(&window);
     MPI_Comm_free(&across);
 }
@@ -384,20 +384,27 @@ static void handles_may_be_freed_in_flight(void)
 
 int main(int argc, char **argv)
 {
-    int level = argc > 1 && strcmp(argv[1], "multiple") == 0 ? MPI_THREAD_MULTIPLE : MPI_THREAD_SINGLE, provided;
+    const char *mode = argc > 1 ? argv[1] : "";
+    int level = strcmp(mode, "multiple") == 0 ? MPI_THREAD_MULTIPLE : MPI_THREAD_SINGLE, provided;
     MPI_Init_thread(&argc, &argv, level, &provided);
-    CHECK(provided >= level);
+    CHECK(provided == level);
     MPI_Comm_rank(MPI_COMM_WORLD, &rank);
     peer = 1 - rank;
     MPI_Comm_dup(MPI_COMM_WORLD, &other);
     requests_mix();
-    requests_move_inside_calls();
-    if (level == MPI_THREAD_MULTIPLE)
-        requests_move_inside_an_older_call();
-    handles_may_be_freed_in_flight();
-    errors_reach_their_communicator();
+    if (strcmp(mode, "auto") == 0) {
+        /* Enough for each communicator to pass from the host to lmngr. */
+        requests_move_inside_calls(20);
+    } else {
+        /* With one thread, a team that is still being made cannot move while its rank is blocked in MPICH. */
+        requests_move_inside_calls(level == MPI_THREAD_MULTIPLE);
+        if (level == MPI_THREAD_MULTIPLE)
+            requests_move_inside_an_older_call();
+        handles_may_be_freed_in_flight();
+        errors_reach_their_communicator();
+        if (rank == 0)
+            printf("expect: ^lmngr: handled %d, forwarded %d$\n", posted, level == MPI_THREAD_MULTIPLE ? 2 : 1);
+    }
     MPI_Comm_free(&other);
-    if (rank == 0)
-        printf("expect: ^lmngr: handled %d, forwarded 2$\n", posted);
     return MPI_Finalize();
 }
