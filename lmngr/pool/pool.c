@@ -154,7 +154,6 @@ static lmngr_status build(lmngr_pool *pool)
     /* Memory that cannot be watched is taken on trust. */
     if (pool->memory.given && pool->memory.kind == LMNGR_MEMORY_HOST)
         (void)lmngr_watch_create(pool->memory.base, pool->memory.len, NULL, NULL, &pool->watch);
-    lmi_stashes_prepare();
     pool->absent_chunks = lmi_chunk_count(shape);
     return lmi_chunk_add(pool, 0);
 }

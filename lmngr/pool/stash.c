@@ -13,15 +13,21 @@ enum { CLAIMS_TO_TURN_QUICK = 16384, DRAIN_STORES_NS = 10000000 };
 
 static atomic_bool can_fence_others;
 
-static void ask_kernel(void)
+/* In a process that has several threads this takes 10 to 20 ms, so only one of them waits for it. */
+static void ask_to_fence_others(void)
 {
-    can_fence_others = syscall(SYS_membarrier, MEMBARRIER_CMD_REGISTER_PRIVATE_EXPEDITED, 0, 0) == 0;
+    static atomic_flag asked = ATOMIC_FLAG_INIT;
+    if (!atomic_flag_test_and_set(&asked))
+        can_fence_others = syscall(SYS_membarrier, MEMBARRIER_CMD_REGISTER_PRIVATE_EXPEDITED, 0, 0) == 0;
 }
 
-void lmi_stashes_prepare(void)
+extern __attribute__((weak, visibility("default"))) char __libc_single_threaded; /* from glibc 2.32 */
+
+/* With one thread it is instant. Otherwise it is left until a stash has earned it. */
+__attribute__((constructor)) static void ask_while_it_is_cheap(void)
 {
-    static pthread_once_t once = PTHREAD_ONCE_INIT;
-    pthread_once(&once, ask_kernel);
+    if (&__libc_single_threaded && __libc_single_threaded)
+        ask_to_fence_others();
 }
 
 static void fence_others(void)
@@ -54,8 +60,11 @@ void lmi_stashes_fence(lmngr_pool *pool)
 
 static void try_to_turn_quick(lmngr_pool *pool, struct lmi_stash *stash)
 {
+    if (pool->careful)
+        return;
+    ask_to_fence_others();
     pthread_mutex_lock(&pool->lock);
-    if (!stash->robbed && !pool->careful && can_fence_others) {
+    if (!stash->robbed && can_fence_others) {
         stash->quick_floor = stash->floor;
         stash->was_quick = true;
     }

@@ -96,9 +96,6 @@ static inline void lmi_stash_push(struct lmi_stash *stash, int count, lmngr_bloc
 /* Lends the top block of the caller's stash, or gives NULL. Needs no lock. */
 lmngr_block *lmi_stash_claim(lmngr_pool *pool, struct lmi_stash *stash);
 
-/* Lets stashes turn quick. The process's first call may take some milliseconds. */
-void lmi_stashes_prepare(void);
-
 /* The rest need the pool's lock. The caller's stash, made if need be; a thread that gets none just uses the list. */
 struct lmi_stash *lmi_stash_seat(lmngr_pool *pool);
 

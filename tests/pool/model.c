@@ -42,6 +42,10 @@ static void give_back(struct model *model, size_t count)
         CHECK(bytes[0] == loan->fill && bytes[model->block_size - 1] == loan->fill);
         for (size_t i = 0; i < CONTEXTS; i++)
             CHECK(mock_covers(&model->mocks[i], loan->block) == model->member[i]);
+        size_t more_owners = draw(&model->seed, 3);
+        OK(lmngr_block_retain(loan->block, more_owners));
+        OK(lmngr_free_bulk((lmngr_block *[]){loan->block, loan->block}, more_owners));
+        CHECK(lmngr_block_by_index(model->pool, lmngr_block_index(loan->block)) == loan->block);
         OK(lmngr_free(loan->block));
         *loan = model->loans[--model->lent];
     }

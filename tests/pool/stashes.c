@@ -1,7 +1,12 @@
 /* Robbing the stashes of threads that have stopped fencing, and waiting beside a slow context. */
 #include "tests/pool/support.h"
 
+#include <errno.h>
+#include <linux/filter.h>
+#include <linux/seccomp.h>
 #include <semaphore.h>
+#include <sys/prctl.h>
+#include <sys/syscall.h>
 #include <unistd.h>
 
 TestSuite(stashes, .timeout = 200);
@@ -77,6 +82,32 @@ Test(stashes, no_block_is_lent_twice_or_lost_when_busy_threads_are_robbed)
     mock_end(&mock);
 }
 
+static void deny_membarrier(void)
+{
+    struct sock_filter rules[] = {BPF_STMT(BPF_LD | BPF_W | BPF_ABS, offsetof(struct seccomp_data, nr)),
+                                  BPF_JUMP(BPF_JMP | BPF_JEQ | BPF_K, SYS_membarrier, 0, 1),
+                                  BPF_STMT(BPF_RET | BPF_K, SECCOMP_RET_ERRNO | EPERM),
+                                  BPF_STMT(BPF_RET | BPF_K, SECCOMP_RET_ALLOW)};
+    CHECK(prctl(PR_SET_NO_NEW_PRIVS, 1, 0, 0, 0) == 0);
+    CHECK(prctl(PR_SET_SECCOMP, SECCOMP_MODE_FILTER, &(struct sock_fprog){LMI_COUNT(rules), rules}) == 0);
+}
+
+static void turn_quick(void *unused, size_t me)
+{
+    (void)unused, (void)me;
+    for (size_t i = 0; i < CALM_CLAIMS; i++)
+        OK(lmngr_free(take(pool)));
+}
+
+Test(stashes, a_quick_one_is_robbed_even_after_the_program_has_denied_membarrier)
+{
+    pool = MAKE_POOL(.list_size = 1);
+    run_threads(1, turn_quick, NULL);
+    deny_membarrier();
+    OK(lmngr_free(take(pool)));
+    OK(lmngr_destroy(pool));
+}
+
 static void expect_no_block(void *unused)
 {
     (void)unused;
@@ -87,8 +118,7 @@ static void expect_no_block(void *unused)
 Test(stashes, a_forked_child_gets_nothing_from_a_quick_one)
 {
     pool = make_pool(NULL);
-    for (size_t i = 0; i < CALM_CLAIMS; i++)
-        OK(lmngr_free(take(pool)));
+    turn_quick(NULL, 0);
     finish_child(start_child(expect_no_block, NULL));
     OK(lmngr_destroy(pool));
 }
