@@ -53,16 +53,17 @@ static MPI_Win share_flags(void)
     flags = (void *)lmi_align_up((uintptr_t)base, sizeof **flags);
     for (int i = 0; i < FLAG_PAIRS; i++)
         atomic_store(&flags[i][rank].value, 0);
-    host.Barrier(MPI_COMM_WORLD);
+    host.Barrier(host.world);
     return window;
 }
 
-static void print_floor(const struct contender *contenders, const char *const *names, int count, bool csv)
+void print_ratios(const struct contender *contenders, const char *const *names, int count, const char *heading,
+                  bool csv)
 {
     if (csv)
         puts("operation,us,ratio");
     else
-        printf("%-20s%18s%24s\n", "# Operation", "Avg Latency(us)", "Ratio to flag exchange");
+        printf("%-20s%18s%24s\n", "# Operation", "Avg Latency(us)", heading);
     for (int i = 0; i < count; i++)
         printf(csv ? "%s,%.3f,%.3f\n" : "%-20s%18.3f%24.2f\n", names[i], contenders[i].avg_us,
                contenders[i].avg_us / contenders->avg_us);
@@ -74,7 +75,7 @@ int run_floor(const struct options *options)
     static const char *const names[] = {"flag_exchange", "barrier", "allreduce", "host_barrier", "host_allreduce"};
     MPI_Win window = share_flags();
     sides_allocate(BYTES, options->alloc_mem);
-    struct cell barrier = cell_create(LMCOLL_BARRIER, 0), allreduce = cell_create(LMCOLL_ALLREDUCE, BYTES);
+    struct cell barrier = cell_create(BARRIER, BLOCKING, 0), allreduce = cell_create(ALLREDUCE, BLOCKING, BYTES);
     struct contender contenders[] = {
         {.batch = exchange_batch, .cell = &barrier}, contender_for(&barrier, &ours, false),
         contender_for(&allreduce, &ours, false),     contender_for(&barrier, &host, false),
@@ -82,7 +83,7 @@ int run_floor(const struct options *options)
     };
     race(contenders, LMI_COUNT(contenders), options);
     if (rank == 0)
-        print_floor(contenders, names, LMI_COUNT(contenders), options->csv);
+        print_ratios(contenders, names, LMI_COUNT(contenders), "Ratio to flag exchange", options->csv);
     cell_destroy(&barrier);
     cell_destroy(&allreduce);
     sides_free(options->alloc_mem);

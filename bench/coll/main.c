@@ -24,7 +24,7 @@ void quit(int status, const char *format, ...)
 bool on_any_rank(bool condition)
 {
     int mine = condition, any = 0;
-    host.Allreduce(&mine, &any, 1, MPI_INT, MPI_LOR, MPI_COMM_WORLD);
+    host.Allreduce(&mine, &any, 1, MPI_INT, MPI_LOR, host.world);
     return any;
 }
 
@@ -39,8 +39,11 @@ int main(int argc, char **argv)
     struct options options = parse_options(argc, argv);
     if (ranks < 2)
         quit(EXIT_USAGE, "needs at least 2 ranks; start it as: mpirun -np 2 %s ...", argv[0]);
-    sides_find();
-    int status = options.command == COMMAND_FLOOR ? run_floor(&options) : run_comparison(&options);
+    sides_open(&options);
+    int status = options.command == COMMAND_FLOOR    ? run_floor(&options)
+                 : options.command == COMMAND_NATIVE ? run_native(&options)
+                                                     : run_comparison(&options);
+    sides_close();
     MPI_Finalize();
     return status;
 }

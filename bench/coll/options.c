@@ -11,11 +11,17 @@ static const char usage[] =
     "Usage: mpirun -np N lmcoll-bench COMMAND [FLAG...]\n"
     "Times lmngr's collectives and the host MPI's in the same run.\n"
     "\n"
-    "Commands:\n"
+    "Commands, of which all but the last two can be joined by commas:\n"
     "  barrier bcast reduce allreduce gather gatherv scatter scatterv allgather allgatherv\n"
     "  alltoall alltoallv reduce_scatter reduce_scatter_block scan exscan\n"
-    "  all      each of those in turn\n"
-    "  floor    barrier and 8-byte allreduce beside a bare exchange of flags between 2 ranks\n"
+    "  all          each of those in turn\n"
+    "  alltoallw\n"
+    "  neighbor_allgather neighbor_allgatherv neighbor_alltoall neighbor_alltoallv neighbor_alltoallw\n"
+    "  neighbor     each of those five\n"
+    "  nonblocking  all 22, started and awaited; or name one, such as iallreduce\n"
+    "  persistent   all 22, as persistent requests; or name one, such as allreduce_persistent\n"
+    "  floor        barrier and 8-byte allreduce beside a bare exchange of flags between 2 ranks\n"
+    "  native       an 8-byte allreduce through <lmngr/coll.h>: blocking, non-blocking and persistent\n"
     "\n"
     "Flags:\n"
     "  -m, --message-size [MIN:]MAX  bytes in one rank's block; k and M are powers of 1024 (default 1:1M)\n"
@@ -24,12 +30,15 @@ static const char usage[] =
     "  -x, --warmup N                untimed calls before those (default a third as many)\n"
     "  -f, --full                    also show the fastest and slowest rank, and the iterations\n"
     "  -c, --validation              check a result after every batch, not only the last, and show it\n"
+    "      --overlap                 also measure how much of a call hides behind a computation\n"
+    "  -t, --num-test-calls N        with --overlap, calls of MPI_Test during the computation (default 0)\n"
+    "      --dimensions N            of the neighbours' periodic grid, from 1 to 4 (default 1)\n"
     "      --csv                     print comma-separated values\n"
     "      --alloc-mem               take the buffers from MPI_Alloc_mem\n"
     "  -h, --help                    print this\n"
     "  -v, --version                 print the version\n";
 
-enum { FLAG_FACTOR = UCHAR_MAX + 1, FLAG_CSV, FLAG_ALLOC_MEM };
+enum { FLAG_FACTOR = UCHAR_MAX + 1, FLAG_CSV, FLAG_ALLOC_MEM, FLAG_OVERLAP, FLAG_DIMENSIONS };
 
 static const struct option long_flags[] = {
     {"message-size", required_argument, NULL, 'm'},
@@ -40,6 +49,9 @@ static const struct option long_flags[] = {
     {"validation", no_argument, NULL, 'c'},
     {"csv", no_argument, NULL, FLAG_CSV},
     {"alloc-mem", no_argument, NULL, FLAG_ALLOC_MEM},
+    {"overlap", no_argument, NULL, FLAG_OVERLAP},
+    {"num-test-calls", required_argument, NULL, 't'},
+    {"dimensions", required_argument, NULL, FLAG_DIMENSIONS},
     {0},
 };
 
@@ -90,16 +102,38 @@ static void parse_sizes(const char *text, struct options *options)
     options->max_bytes = (size_t)max;
 }
 
-static int parse_command(const char *word)
+static const char *set_of(enum collective collective, enum form form)
 {
-    for (int i = 0; i < COLLECTIVE_COUNT; i++)
-        if (strcmp(word, collective_name((lmcoll_collective)i)) == 0)
-            return i;
-    if (strcmp(word, "all") == 0)
-        return COMMAND_ALL;
-    if (strcmp(word, "floor") == 0)
-        return COMMAND_FLOOR;
-    quit(EXIT_USAGE, "there is no command '%s'; --help lists them", word);
+    if (form != BLOCKING)
+        return form == NONBLOCKING ? "nonblocking" : "persistent";
+    return collective <= EXSCAN ? "all" : collective >= NEIGHBOR_ALLGATHER ? "neighbor" : "alltoallw";
+}
+
+static void choose(const char *word, struct options *options)
+{
+    bool found = false;
+    for (enum form form = 0; form < FORM_COUNT; form++)
+        for (enum collective collective = 0; collective < COLLECTIVE_COUNT; collective++)
+            if (!strcmp(word, collective_name(collective, form)) || !strcmp(word, set_of(collective, form)))
+                options->chosen[form][collective] = found = true;
+    if (!found)
+        quit(EXIT_USAGE, "there is no command '%s'; --help lists them", word);
+}
+
+static void parse_command(char *words, struct options *options)
+{
+    if (strcmp(words, "floor") == 0)
+        options->command = COMMAND_FLOOR;
+    else if (strcmp(words, "native") == 0)
+        options->command = COMMAND_NATIVE;
+    else
+        while (words)
+            choose(strsep(&words, ","), options);
+    if (options->overlap &&
+        (options->command != COMMAND_COMPARE || memchr(options->chosen[BLOCKING], true, COLLECTIVE_COUNT)))
+        quit(EXIT_USAGE, "--overlap is for non-blocking and persistent collectives, such as iallreduce");
+    if (options->test_calls > 0 && !options->overlap)
+        quit(EXIT_USAGE, "-t needs --overlap");
 }
 
 static void apply_flag(int flag, const char *word, struct options *options)
@@ -129,6 +163,17 @@ static void apply_flag(int flag, const char *word, struct options *options)
     case FLAG_ALLOC_MEM:
         options->alloc_mem = true;
         break;
+    case FLAG_OVERLAP:
+        options->overlap = true;
+        break;
+    case 't':
+        options->test_calls = parse_count("-t", optarg, 0);
+        break;
+    case FLAG_DIMENSIONS:
+        options->dimensions = parse_count("--dimensions", optarg, 1);
+        if (options->dimensions > MOST_DIMENSIONS)
+            quit(EXIT_USAGE, "--dimensions takes at most %d, not '%s'", MOST_DIMENSIONS, optarg);
+        break;
     case ':':
         quit(EXIT_USAGE, "%s needs a value; see --help", word);
     default:
@@ -140,11 +185,12 @@ static void apply_flag(int flag, const char *word, struct options *options)
 
 struct options parse_options(int argc, char **argv)
 {
-    struct options options = {.min_bytes = 1, .max_bytes = 1 << 20, .factor = 2, .iterations = -1, .warmup = -1};
-    for (int flag; (flag = getopt_long(argc, argv, ":m:i:x:fc", long_flags, NULL)) != -1;)
+    struct options options = {
+        .min_bytes = 1, .max_bytes = 1 << 20, .factor = 2, .iterations = -1, .warmup = -1, .dimensions = 1};
+    for (int flag; (flag = getopt_long(argc, argv, ":m:i:x:t:fc", long_flags, NULL)) != -1;)
         apply_flag(flag, argv[optind - 1], &options);
     if (optind != argc - 1)
         quit(EXIT_USAGE, "give one command, such as allreduce or all; --help lists them");
-    options.command = parse_command(argv[optind]);
+    parse_command(argv[optind], &options);
     return options;
 }

@@ -16,16 +16,19 @@ static uint64_t collective_batch(struct contender *self, long calls)
 {
     bool singly = bytes_of(self->cell) > SMALL_BYTES, has_data = self->cell->count > 0;
     int root = (int)(self->step % ranks);
-    self->side->Barrier(MPI_COMM_WORLD);
+    self->side->Barrier(self->side->world);
     uint64_t spent = 0, start = lmi_now_ns();
     for (long i = 0; i < calls; i++) {
         if (has_data)
             cell_touch(self->cell, self->side, root, self->step + i);
         if (singly) {
-            self->side->Barrier(MPI_COMM_WORLD);
+            self->side->Barrier(self->side->world);
             start = lmi_now_ns();
         }
-        cell_call(self->cell, self->side, root);
+        if (self->call)
+            self->call(self, root);
+        else
+            cell_call(self->cell, self->side, root);
         if (singly)
             spent += lmi_now_ns() - start;
         root = root + 1 < ranks ? root + 1 : 0;
@@ -50,9 +53,9 @@ static void summarise(struct contender *contender, int batches)
     double *us = contender->batch_us;
     qsort(us, (size_t)batches, sizeof *us, by_value);
     double median = (us[(batches - 1) / 2] + us[batches / 2]) / 2;
-    host.Allreduce(&median, &contender->min_us, 1, MPI_DOUBLE, MPI_MIN, MPI_COMM_WORLD);
-    host.Allreduce(&median, &contender->max_us, 1, MPI_DOUBLE, MPI_MAX, MPI_COMM_WORLD);
-    host.Allreduce(&median, &contender->avg_us, 1, MPI_DOUBLE, MPI_SUM, MPI_COMM_WORLD);
+    host.Allreduce(&median, &contender->min_us, 1, MPI_DOUBLE, MPI_MIN, host.world);
+    host.Allreduce(&median, &contender->max_us, 1, MPI_DOUBLE, MPI_MAX, host.world);
+    host.Allreduce(&median, &contender->avg_us, 1, MPI_DOUBLE, MPI_SUM, host.world);
     contender->avg_us /= ranks;
 }
 
@@ -82,10 +85,10 @@ long race(struct contender *contenders, int count, const struct options *options
         if (contenders[i].side != &ours)
             continue;
         const struct cell *cell = contenders[i].cell;
-        refuse_if_forwarded(collective_name(cell->collective));
+        const char *name = collective_name(cell->collective, cell->form);
+        refuse_if_forwarded(name, cell->form);
         if (contenders[i].wrong && !contenders[i].validate)
-            quit(EXIT_FAILURE, "%s of %zu bytes gave a wrong result", collective_name(cell->collective),
-                 bytes_of(cell));
+            quit(EXIT_FAILURE, "%s of %zu bytes gave a wrong result", name, bytes_of(cell));
     }
     return iterations;
 }

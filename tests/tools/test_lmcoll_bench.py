@@ -7,6 +7,8 @@ from statistics import geometric_mean
 
 MOVES = "bcast gather gatherv scatter scatterv allgather allgatherv alltoall alltoallv".split()
 REDUCTIONS = "reduce allreduce reduce_scatter reduce_scatter_block scan exscan".split()
+NEIGHBORS = [f"neighbor_{name}" for name in "allgather allgatherv alltoall alltoallv alltoallw".split()]
+EVERY = ["barrier", *MOVES, *REDUCTIONS, "alltoallw", *NEIGHBORS]
 ENVIRONMENT = {
     **os.environ, "ASAN_OPTIONS": "detect_leaks=0",  # both MPIs leak
     "OMPI_ALLOW_RUN_AS_ROOT": "1", "OMPI_ALLOW_RUN_AS_ROOT_CONFIRM": "1", "OMPI_MCA_rmaps_base_oversubscribe": "1",
@@ -26,6 +28,12 @@ class Case(unittest.TestCase):
     def lines(self, result):
         self.assertEqual(result.returncode, 0, result.stdout + result.stderr)
         return result.stdout.splitlines()
+
+    def passed(self, result):
+        """The names in a table from --csv -c, all of whose rows must have passed."""
+        *rows, _ = csv.DictReader(self.lines(result))
+        self.assertEqual({row["validation"] for row in rows}, {"Pass"})
+        return [row["collective"] for row in rows]
 
     def refused(self, result, status, message):
         self.assertIn(message, result.stderr)
@@ -65,6 +73,36 @@ class Tables(Case):
                          ["flag_exchange", "barrier", "allreduce", "host_barrier", "host_allreduce"])
         self.assertEqual(rows[0]["ratio"], "1.000")
 
+    def test_native(self):
+        rows = list(csv.DictReader(self.lines(bench("native --csv -i 9 -x 1", ranks=3))))
+        self.assertEqual([row["operation"] for row in rows], ["blocking", "nonblocking", "persistent"])
+        self.assertEqual(rows[0]["ratio"], "1.000")
+
+
+class Forms(Case):
+    def test_nonblocking_and_neighbourhood_forms(self):
+        result = bench("alltoallw,neighbor,nonblocking --csv -c -m 12:12 -i 2 -x 0 --dimensions 2", ranks=3)
+        self.assertCountEqual(self.passed(result), ["alltoallw", *NEIGHBORS, *(f"i{name}" for name in EVERY)])
+
+    def test_overlap_follows_from_the_times(self):
+        row, _ = csv.DictReader(self.lines(bench("iallreduce --csv --overlap -t 2 -m 64k:64k -i 2 -x 0")))
+        for prefix, alone in (("", "lmngr_us"), ("host_", "host_us")):
+            exposed = (float(row[f"{prefix}overall_us"]) - float(row[f"{prefix}compute_us"])) / float(row[alone])
+            self.assertAlmostEqual(float(row[f"{prefix}overlap"]), min(max(100 - 100 * exposed, 0), 100), delta=0.2)
+            self.assertGreater(float(row[f"{prefix}compute_us"]), 0)
+
+
+class Component(Case):
+    def test_persistent_forms_and_only_our_side_reaches_the_component(self):
+        setup = 'export LMNGR_REPORT=1; exec "$RUN" --component "$0" "$@"'
+        result = bench("persistent --csv -c -m 12:12 -i 1 -x 0", ranks=3, setup=setup)
+        self.assertCountEqual(self.passed(result), [f"{name}_persistent" for name in EVERY])
+        # For each: 1 timed call, 1 checked, and a barrier before each of 2 batches.
+        self.assertIn(f"lmngr: handled {4 * len(EVERY)}, forwarded 0", result.stderr)
+
+    def test_without_the_component(self):
+        self.refused(bench("barrier -i 1"), 1, "under lmngr-run --component")
+
 
 class Refusals(Case):
     def test_bypassed_drop_in(self):
@@ -75,6 +113,9 @@ class Refusals(Case):
         result = bench("barrier -i 1", setup="export LMNGR_TRANSPORTS=shm LMNGR_NODE_ID=$$")
         self.refused(result, 1, "passed barrier to the host MPI")
         self.assertNotRegex(result.stdout, r"(?m)^\d")
+
+    def test_persistent_calls_under_the_drop_in(self):
+        self.refused(bench("barrier_persistent -i 1"), 1, "only the component runs persistent collectives")
 
     def test_wrong_result(self):
         spoil = 'export LD_PRELOAD="$SPOIL"'
@@ -92,7 +133,7 @@ class Refusals(Case):
 class Flags(Case):
     def test_help_and_version(self):
         text = " ".join(self.lines(bench("--help", ranks=0))).split()
-        self.assertLessEqual({"barrier", "all", "floor", *MOVES, *REDUCTIONS}, set(text))
+        self.assertLessEqual({"all", "neighbor", "nonblocking", "persistent", "floor", "native", *EVERY}, set(text))
         self.assertRegex(self.lines(bench("-v", ranks=0))[0], r"^lmcoll-bench \d+\.\d+\.\d+$")
 
     def test_bad_input(self):
@@ -101,6 +142,8 @@ class Flags(Case):
             "bcast -qf": "no flag '-q'", "bcast --fast": "no flag '--fast'", "bcast -m": "-m needs a value",
             "bcast -i 0": "-i takes a whole number from 1", "bcast -x -1": "-x takes a whole number from 0",
             "bcast -i 99999999999999999999": "-i takes", "bcast --factor 1": "--factor takes a whole number from 2",
+            "bcast,ifloor": "no command 'ifloor'", "bcast,": "no command ''", "ibcast -t 1": "-t needs --overlap",
+            "ibcast,bcast --overlap": "--overlap is for non-blocking", "neighbor --dimensions 5": "at most 4",
             "bcast -m 8: -m :8 --message-size=1k:1M": "needs at least 2 ranks",
             **{f"bcast -m {sizes}": f"not '{sizes}'" for sizes in ("0:8", "16:8", "8x", "1:2:3", "2G", "x:8")},
         }
