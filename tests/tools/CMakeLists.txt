@@ -22,3 +22,20 @@ if(LMNGR_MPIS)
   # The flags need no launcher, and the last MPI, MPICH, starts quickest.
   lmngr_test(tools-bench-flags LABELS asan ENVIRONMENT ${environment} COMMAND ${script} Flags)
 endif()
+
+if(TARGET lmcoll-bench-component)
+  lmngr_test(tools-bench-component COMMAND ${script} Component.test_without_the_component
+             ENVIRONMENT MPIRUN=${LMNGR_MPIRUN_openmpi} BENCH=$<TARGET_FILE:lmcoll-bench-component>
+                         RUN=$<TARGET_FILE:lmngr-run>)
+endif()
+
+set(script ${LMNGR_PYTHON} ${here}/test_headline.py)
+list(JOIN LMNGR_MPIS , mpis)
+lmngr_test(tools-headline COMMAND ${script} Arithmetic)
+if(LMNGR_MPIS AND NOT LMNGR_SANITIZE)
+  lmngr_test(tools-headline-collectives ENVIRONMENT BUILD=${PROJECT_BINARY_DIR} MPIS=${mpis}
+             COMMAND ${script} Collectives)
+endif()
+if(TARGET petsc-cg AND NOT LMNGR_SANITIZE)
+  lmngr_test(tools-headline-programs ENVIRONMENT BUILD=${PROJECT_BINARY_DIR} COMMAND ${script} Programs)
+endif()

@@ -1,0 +1,251 @@
+/* Times six collectives between two ranks, under whichever MPI it is built with. It knows nothing of lmngr.
+ *
+ *     cells heap|alloc_mem [quick]
+ *
+ * Each line has: collective, bytes in a block, microseconds a call, and the microseconds of a bare exchange of flags
+ * just before and just after. Those two tell how far apart the cores were. */
+#ifndef _GNU_SOURCE
+#define _GNU_SOURCE
+#endif
+#include <mpi.h>
+#include <sched.h>
+#include <stdatomic.h>
+#include <stdbool.h>
+#include <stdint.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#include <time.h>
+
+enum { RANKS = 2, PAGE = 4096, FLOATS_IN_A_LINE = 16, MOST_BATCHES = 7, LONGEST_BYTES = 4 << 20 };
+
+enum collective { BARRIER, BCAST, REDUCE, ALLREDUCE, ALLGATHER, ALLTOALL, COLLECTIVES };
+
+static const struct {
+    const char *name;
+    size_t blocks_in, blocks_out;
+} shapes[COLLECTIVES] = {{"barrier", 0, 0},   {"bcast", 1, 1},         {"reduce", 1, 1},
+                         {"allreduce", 1, 1}, {"allgather", 1, RANKS}, {"alltoall", RANKS, RANKS}};
+
+struct cell {
+    enum collective collective;
+    size_t count; /* floats in a block */
+    int calls;    /* in a batch */
+    /* The clock costs as much as a short call, so those are timed together, with the touching between them. */
+    bool is_timed_singly;
+};
+
+static int rank, batches = MOST_BATCHES;
+static bool is_quick;
+static float *input, *output;
+
+static double microseconds(void)
+{
+    struct timespec now;
+    clock_gettime(CLOCK_MONOTONIC, &now);
+    return 1e6 * (double)now.tv_sec + 1e-3 * (double)now.tv_nsec;
+}
+
+static int ascending(const void *left, const void *right)
+{
+    double difference = *(const double *)left - *(const double *)right;
+    return (difference > 0) - (difference < 0);
+}
+
+static double median(double *values, int count)
+{
+    qsort(values, (size_t)count, sizeof *values, ascending);
+    return values[count / 2];
+}
+
+/* ---- The state of the machine ---- */
+
+static struct flag {
+    _Alignas(128) atomic_long turn;
+} * flags;
+
+static MPI_Win share_flags(void)
+{
+    MPI_Win window;
+    MPI_Aint bytes = (RANKS + 1) * sizeof *flags;
+    int unit;
+    char *base;
+    MPI_Win_allocate_shared(rank == 0 ? bytes : 0, 1, MPI_INFO_NULL, MPI_COMM_WORLD, &base, &window);
+    MPI_Win_shared_query(window, 0, &bytes, &unit, &base);
+    flags = (struct flag *)(void *)(base + -(uintptr_t)base % sizeof *flags);
+    atomic_store(&flags[rank].turn, 0);
+    MPI_Barrier(MPI_COMM_WORLD);
+    return window;
+}
+
+static void exchange_flags(void)
+{
+    static long turn;
+    atomic_store_explicit(&flags[rank].turn, ++turn, memory_order_release);
+    for (unsigned polls = 1; atomic_load_explicit(&flags[!rank].turn, memory_order_acquire) < turn; polls++)
+        if (polls % (1U << 14) == 0)
+            sched_yield();
+}
+
+static double time_exchange(void)
+{
+    double us[MOST_BATCHES];
+    int exchanges = is_quick ? 1 : 200;
+    for (int batch = 0; batch < batches; batch++) {
+        exchange_flags();
+        double start = microseconds();
+        for (int i = 0; i < exchanges; i++)
+            exchange_flags();
+        us[batch] = (microseconds() - start) / exchanges;
+    }
+    return median(us, batches);
+}
+
+/* ---- The collectives ---- */
+
+static void call(const struct cell *cell, int root)
+{
+    int count = (int)cell->count;
+    if (cell->collective == BARRIER)
+        MPI_Barrier(MPI_COMM_WORLD);
+    else if (cell->collective == BCAST)
+        MPI_Bcast(rank == root ? input : output, count, MPI_FLOAT, root, MPI_COMM_WORLD);
+    else if (cell->collective == REDUCE)
+        MPI_Reduce(input, output, count, MPI_FLOAT, MPI_SUM, root, MPI_COMM_WORLD);
+    else if (cell->collective == ALLREDUCE)
+        MPI_Allreduce(input, output, count, MPI_FLOAT, MPI_SUM, MPI_COMM_WORLD);
+    else if (cell->collective == ALLGATHER)
+        MPI_Allgather(input, count, MPI_FLOAT, output, count, MPI_FLOAT, MPI_COMM_WORLD);
+    else
+        MPI_Alltoall(input, count, MPI_FLOAT, output, count, MPI_FLOAT, MPI_COMM_WORLD);
+}
+
+/* A program reads its results and writes new input. Otherwise both caches would keep a copy, and nothing would move. */
+static void touch_buffers(const struct cell *cell, int step)
+{
+    volatile float *from = output, *to = input;
+    for (size_t i = 0; i < cell->count * shapes[cell->collective].blocks_out; i += FLOATS_IN_A_LINE)
+        (void)from[i];
+    for (size_t i = 0; i < cell->count * shapes[cell->collective].blocks_in; i += FLOATS_IN_A_LINE)
+        to[i] = (float)(step % 8);
+}
+
+/* The root alternates, so that neither rank can run ahead. Gives the slower rank's time. */
+static double time_batch(const struct cell *cell)
+{
+    MPI_Barrier(MPI_COMM_WORLD);
+    double own = cell->is_timed_singly ? 0 : -microseconds(), other;
+    for (int step = 0; step < cell->calls; step++) {
+        touch_buffers(cell, step);
+        if (cell->is_timed_singly) {
+            MPI_Barrier(MPI_COMM_WORLD);
+            own -= microseconds();
+        }
+        call(cell, step % RANKS);
+        if (cell->is_timed_singly || step == cell->calls - 1)
+            own += microseconds();
+    }
+    MPI_Sendrecv(&own, 1, MPI_DOUBLE, !rank, 0, &other, 1, MPI_DOUBLE, !rank, 0, MPI_COMM_WORLD, MPI_STATUS_IGNORE);
+    return (own > other ? own : other) / cell->calls;
+}
+
+static float sample(size_t of_rank, size_t i)
+{
+    return (float)(1 + i % 509 + 512 * of_rank);
+}
+
+/* With rank 1 as the root. */
+static float right_value(const struct cell *cell, size_t block, size_t i)
+{
+    switch (cell->collective) {
+    case BCAST:
+        return rank == 1 ? 0 : sample(1, i);
+    case REDUCE:
+        return rank == 1 ? sample(0, i) + sample(1, i) : output[i];
+    case ALLREDUCE:
+        return sample(0, i) + sample(1, i);
+    default:
+        return sample(block, i + (cell->collective == ALLTOALL ? (size_t)rank * cell->count : 0));
+    }
+}
+
+static void check_result(const struct cell *cell)
+{
+    for (size_t i = 0; i < RANKS * cell->count; i++) {
+        input[i] = sample((size_t)rank, i);
+        output[i] = 0;
+    }
+    call(cell, 1);
+    for (size_t block = 0; block < shapes[cell->collective].blocks_out; block++) {
+        for (size_t i = 0; i < cell->count; i++) {
+            if (output[block * cell->count + i] != right_value(cell, block, i)) {
+                fprintf(stderr, "%s of %zu floats gave a wrong result\n", shapes[cell->collective].name, cell->count);
+                MPI_Abort(MPI_COMM_WORLD, 1);
+            }
+        }
+    }
+}
+
+static void measure(enum collective collective, size_t bytes)
+{
+    int calls = bytes <= PAGE ? 2000 : bytes <= 64 << 10 ? 100 : 8;
+    const struct cell cell = {collective, bytes / sizeof(float), is_quick ? 1 : calls, bytes > PAGE};
+    double us[MOST_BATCHES];
+    if (!is_quick)
+        time_batch(&cell);
+    double before = time_exchange();
+    for (int batch = 0; batch < batches; batch++)
+        us[batch] = time_batch(&cell);
+    double after = time_exchange();
+    check_result(&cell);
+    if (rank == 0)
+        printf("%s %zu %.4f %.4f %.4f\n", shapes[collective].name, bytes, median(us, batches), before, after);
+}
+
+static float *allocate(bool from_mpi)
+{
+    void *buffer = NULL;
+    if (from_mpi)
+        MPI_Alloc_mem(RANKS * LONGEST_BYTES, MPI_INFO_NULL, &buffer);
+    else
+        buffer = aligned_alloc(PAGE, RANKS * LONGEST_BYTES);
+    if (buffer)
+        return memset(buffer, 0, RANKS * LONGEST_BYTES);
+    perror("cells");
+    exit(1);
+}
+
+static void release(float *buffer, bool from_mpi)
+{
+    if (from_mpi)
+        MPI_Free_mem(buffer);
+    else
+        free(buffer);
+}
+
+int main(int argc, char **argv)
+{
+    static const size_t sizes[] = {8, 256, 4 << 10, 64 << 10, 1 << 20, LONGEST_BYTES};
+    int ranks;
+    MPI_Init(&argc, &argv);
+    MPI_Comm_rank(MPI_COMM_WORLD, &rank);
+    MPI_Comm_size(MPI_COMM_WORLD, &ranks);
+    if (ranks != RANKS || argc < 2) {
+        fputs("usage: mpirun -np 2 cells heap|alloc_mem [quick]\n", stderr);
+        MPI_Abort(MPI_COMM_WORLD, 2);
+    }
+    bool from_mpi = strcmp(argv[1], "alloc_mem") == 0;
+    is_quick = argc > 2;
+    batches = is_quick ? 1 : MOST_BATCHES;
+    MPI_Win window = share_flags();
+    input = allocate(from_mpi);
+    output = allocate(from_mpi);
+    measure(BARRIER, 0);
+    for (enum collective collective = BCAST; collective < COLLECTIVES; collective++)
+        for (size_t i = 0; i < sizeof sizes / sizeof *sizes; i++)
+            measure(collective, sizes[i]);
+    release(input, from_mpi);
+    release(output, from_mpi);
+    MPI_Win_free(&window);
+    return MPI_Finalize();
+}
