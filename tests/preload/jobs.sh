@@ -100,7 +100,8 @@ abort_leaves_the_callers_report() {
 
 runs_as_a_component() {
     job 2 "${handled[@]}" "$run" --component "$sum"
-    check 1 '' "$run" --component printenv LD_PRELOAD
+    check 1 '' "$run" --component printenv LD_PRELOAD OMPI_MPI_THREAD_LEVEL
+    check 0 3 env LMNGR_PROGRESS_THREAD=On "$run" --component printenv OMPI_MPI_THREAD_LEVEL
     check 0 '/*/lmngr/openmpi:/site' env OMPI_MCA_mca_base_component_path=/site \
         "$run" --component printenv OMPI_MCA_mca_base_component_path
     job 2 "${handled[@]}" "$run" --component "$run" "$sum"

@@ -2,6 +2,7 @@
 #include "hosts/pmpi/selector.h"
 #include "tools/run/alias.h"
 #include "tools/run/builds.h"
+#include "tools/run/option.h"
 #include "tools/run/select.h"
 #include <dlfcn.h>
 #include <limits.h>
@@ -182,7 +183,7 @@ void *select_own_symbol(const char *symbol)
 static void choose(void)
 {
     find_scope(RUN_REAL_MPI, &chosen.scope);
-    if (mpi_option_is("none"))
+    if (option_is("LMNGR_MPI", "none"))
         return;
     const struct build *build = find_build(identify_host());
     if (!build) {
@@ -191,7 +192,7 @@ static void choose(void)
             chosen.host.path);
         return;
     }
-    if (!mpi_option_is("auto") && !mpi_option_is(build->name))
+    if (!option_is("LMNGR_MPI", ",auto") && !option_is("LMNGR_MPI", build->name))
         say("LMNGR_MPI is \"%s\", but the program has loaded %s, so the build for %s is used; unset LMNGR_MPI",
             getenv("LMNGR_MPI"), chosen.host.path, build->name);
     void *handle = open_drop_in(build);

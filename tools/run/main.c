@@ -1,6 +1,7 @@
 /* lmngr-run: becomes the given program, with the MPI drop-in preloaded or Open MPI's component turned on. */
 #include "tools/run/builds.h"
 #include "tools/run/needs.h"
+#include "tools/run/option.h"
 #include <errno.h>
 #include <limits.h>
 #include <stdarg.h>
@@ -77,16 +78,6 @@ static void preload(const char *name)
     }
 }
 
-static void check_mpi_option(void)
-{
-    static const char *const words[] = {"auto", "none", "openmpi", "mpich", "abi"};
-    for (size_t i = 0; i < LMI_COUNT(words); i++)
-        if (mpi_option_is(words[i]))
-            return;
-    quit(EXIT_OWN_FAILURE, "LMNGR_MPI is \"%s\"; unset it, or set it to none to run without lmngr",
-         getenv("LMNGR_MPI"));
-}
-
 static void prepare_preload(const char *program)
 {
     struct needs needs = read_needs(program);
@@ -114,6 +105,9 @@ static void prepare_component(const char *program)
     *strrchr(folder, '/') = '\0';
     const char *usual = getenv(variable);
     set_list(variable, folder, usual && *usual ? usual : "SYSTEM_DEFAULT:USER_DEFAULT");
+    /* That thread calls the host, so MPI_Init must give MPI_THREAD_MULTIPLE. */
+    if (option_is("LMNGR_PROGRESS_THREAD", "1,yes,true,on"))
+        setenv("OMPI_MPI_THREAD_LEVEL", "3", 0);
 }
 
 static int print_version(void)
@@ -146,8 +140,10 @@ int main(int argc, char **argv)
         fputs(usage, stderr);
         return EXIT_OWN_FAILURE;
     }
-    check_mpi_option();
-    if (!mpi_option_is("none"))
+    if (!option_is("LMNGR_MPI", ",auto,none,openmpi,mpich,abi"))
+        quit(EXIT_OWN_FAILURE, "LMNGR_MPI is \"%s\"; unset it, or set it to none to run without lmngr",
+             getenv("LMNGR_MPI"));
+    if (!option_is("LMNGR_MPI", "none"))
         prepare(*command);
     execvp(*command, command);
     quit(errno == ENOENT ? EXIT_NOT_FOUND : EXIT_CANNOT_RUN, "cannot run %s: %s", *command, strerror(errno));
