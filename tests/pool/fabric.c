@@ -12,6 +12,9 @@
 
 enum { BLOCK_BYTES = 16 * KIB, BLOCKS = 7, USUAL = FI_MR_LOCAL | FI_MR_VIRT_ADDR | FI_MR_ALLOCATED | FI_MR_PROV_KEY };
 
+/* FI_MR_BASIC, whose name libfabric 2 deprecates. Only with it does tcp use addresses and keys of its own. */
+enum { BASIC = 1 };
+
 TestSuite(fabric, .timeout = 200);
 
 static struct side {
@@ -167,7 +170,7 @@ Test(fabric, tcp_with_offsets_and_our_keys)
 
 Test(fabric, tcp_with_addresses_and_its_own_keys)
 {
-    write_everywhere("tcp", FI_MR_BASIC, false);
+    write_everywhere("tcp", BASIC, false);
 }
 
 Test(fabric, shm_with_addresses_and_our_keys)
