@@ -15,16 +15,17 @@ static struct {
     sem_t stopped;
     bool runs;
     int rank, size;
-    uint64_t began_ns;
+    struct timespec began;
     size_t warning_ms, timeout_ms;
 } watchdog;
 
 static bool is_stopped_within(size_t ms)
 {
-    uint64_t end_ns = watchdog.began_ns % 1000000000 + ms % 1000 * 1000000;
-    struct timespec end = {(time_t)(watchdog.began_ns / 1000000000 + ms / 1000 + end_ns / 1000000000),
-                           (long)(end_ns % 1000000000)};
-    while (sem_clockwait(&watchdog.stopped, CLOCK_MONOTONIC, &end) != 0)
+    struct timespec end = {watchdog.began.tv_sec + (time_t)(ms / 1000),
+                           watchdog.began.tv_nsec + (long)(ms % 1000) * 1000000};
+    end.tv_sec += end.tv_nsec / 1000000000;
+    end.tv_nsec %= 1000000000;
+    while (sem_timedwait(&watchdog.stopped, &end) != 0)
         if (errno != EINTR)
             return false;
     return true;
@@ -56,7 +57,7 @@ void dropin_watchdog_start(int rank, int size)
 {
     watchdog.rank = rank;
     watchdog.size = size;
-    watchdog.began_ns = lmi_now_ns();
+    clock_gettime(CLOCK_REALTIME, &watchdog.began);
     /* A bad value is reported when the team is made. */
     lmi_option(LMI_OPT_STALL_WARNING, &watchdog.warning_ms);
     lmi_option(LMI_OPT_TIMEOUT, &watchdog.timeout_ms);

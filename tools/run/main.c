@@ -106,7 +106,7 @@ static void prepare_component(const char *program)
     const char *usual = getenv(variable);
     set_list(variable, folder, usual && *usual ? usual : "SYSTEM_DEFAULT:USER_DEFAULT");
     /* That thread calls the host, so MPI_Init must give MPI_THREAD_MULTIPLE. */
-    if (option_is("LMNGR_PROGRESS_THREAD", "1,yes,true,on"))
+    if (option_is("LMNGR_PROGRESS_THREAD", "1,y,yes,true,on"))
         setenv("OMPI_MPI_THREAD_LEVEL", "3", 0);
 }
 

@@ -13,12 +13,14 @@ static inline bool option_is(const char *variable, const char *words)
     static const char blanks[] = " \t\r\n";
     const char *value = getenv(variable);
     value = value ? value + strspn(value, blanks) : "";
-    for (;; words++) {
-        size_t len = strcspn(words, ",");
-        if (strncasecmp(value, words, len) == 0 && !value[len + strspn(value + len, blanks)])
+    size_t value_len = strlen(value);
+    while (value_len > 0 && strchr(blanks, value[value_len - 1]))
+        value_len--;
+    for (const char *word = words, *end;; word = end + 1) {
+        end = strchrnul(word, ',');
+        if ((size_t)(end - word) == value_len && strncasecmp(value, word, value_len) == 0)
             return true;
-        words += len;
-        if (!*words)
+        if (!*end)
             return false;
     }
 }
