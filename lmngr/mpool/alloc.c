@@ -7,7 +7,7 @@
 
 /* Below 2 MiB, lengths are rounded up to one of eight in each doubling. */
 enum { STEPS_LOG = 3, SMALLEST_RUN_LOG = 12, HUGE_LOG = 21, SMALL_BINS = (HUGE_LOG - SMALLEST_RUN_LOG) << STEPS_LOG };
-enum { BINNED_TRIED = 8 };
+enum { BINNED_TRIED = 8, LONGER_BINS_TRIED = 4 };
 
 static inline unsigned floor_log(size_t value)
 {
@@ -61,9 +61,29 @@ static lmngr_status check_possible(size_t size, size_t alignment)
     return LMNGR_OK;
 }
 
-static __attribute__((noinline)) lmngr_status cut_run(lmngr_allocator *allocator, size_t len, size_t alignment,
-                                                      struct extent **run)
+static inline struct extent *take_binned(lmngr_allocator *allocator, size_t len, size_t alignment)
 {
+    struct extent *run = *bin_for(allocator, len);
+    for (int tried = 0; run && tried < BINNED_TRIED; run = run->next, tried++) {
+        if (LMI_LIKELY(extent_len(run) == len && !(run->place.start & (alignment - 1)))) {
+            unlink_extent(run);
+            run->use = EXTENT_WHOLE;
+            use_piece(allocator, run->home);
+            return run;
+        }
+    }
+    return NULL;
+}
+
+/* A run that is up to half as long again will do, and spares cutting and joining when sizes vary. */
+static __attribute__((noinline)) lmngr_status find_run(lmngr_allocator *allocator, size_t len, size_t alignment,
+                                                       struct extent **run)
+{
+    size_t longer = len;
+    for (int tried = 0; tried < LONGER_BINS_TRIED && (longer = run_len(allocator, longer + 1)) <= len + len / 2;
+         tried++)
+        if (longer <= allocator->contexts.max_reg_bytes && (*run = take_binned(allocator, longer, alignment)))
+            return LMNGR_OK;
     struct extent *room = lmi_space_fit(&allocator->runs, len, alignment);
     if (!room && join_binned(allocator))
         room = lmi_space_fit(&allocator->runs, len, alignment);
@@ -79,17 +99,7 @@ static __attribute__((noinline)) lmngr_status cut_run(lmngr_allocator *allocator
 
 static inline lmngr_status take_run(lmngr_allocator *allocator, size_t len, size_t alignment, struct extent **run)
 {
-    struct extent *binned = *bin_for(allocator, len);
-    for (int tried = 0; binned && tried < BINNED_TRIED; binned = binned->next, tried++) {
-        if (LMI_LIKELY(extent_len(binned) == len && !(binned->place.start & (alignment - 1)))) {
-            unlink_extent(binned);
-            binned->use = EXTENT_WHOLE;
-            use_piece(allocator, binned->home);
-            *run = binned;
-            return LMNGR_OK;
-        }
-    }
-    return cut_run(allocator, len, alignment, run);
+    return (*run = take_binned(allocator, len, alignment)) ? LMNGR_OK : find_run(allocator, len, alignment, run);
 }
 
 static inline void give_run(lmngr_allocator *allocator, struct extent *run)

@@ -108,6 +108,7 @@ struct lane {
     _Atomic uint64_t hits;
     lmngr_reg *_Atomic recent; /* the last hit's ticket, which is tried before any hint */
     lmngr_rcache *cache;
+    lmngr_reg *spares; /* under the lock */
 };
 
 struct lmngr_rcache {
@@ -181,7 +182,7 @@ static inline bool serves(const struct request *request, uintptr_t start, uintpt
         return false;
     if ((request->flags & LMNGR_GET_EXACT) || (traits & TRAIT_SPLIT))
         return start == request->start && end == request->end;
-    return start <= request->start && request->end <= end;
+    return request->start - start < end - start && request->end <= end; /* one branch fails for any other range */
 }
 
 /* The slots of the given contexts, or of all if `count` is 0. False if the cache lacks one. Needs no lock. */

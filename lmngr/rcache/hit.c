@@ -13,7 +13,7 @@ enum { MOST_BUCKETS_FOR_HINTS = 1 << 14 };
 
 /* A hint is one word, since a hit in a large cache waits mostly for memory: a ticket's line number above a tag. Keys
  * that share a bucket and a tag only displace each other. */
-enum { TAG_BITS = 16, TAG_MASK = (1 << TAG_BITS) - 1 };
+enum { FRONT_PER_BUCKET = 2 * TICKETS_PER_BUCKET, TAG_BITS = 16, TAG_MASK = (1 << TAG_BITS) - 1 };
 
 struct bucket {
     _Alignas(LMI_CACHE_LINE) _Atomic uint64_t hints[WAYS];
@@ -24,9 +24,13 @@ struct bucket {
 struct shelf {
     struct shelf *older;
     size_t bytes;
-    size_t buckets;   /* a power of two */
-    unsigned shift;   /* 64 - log2(buckets) */
-    size_t displaced; /* hints overwritten for want of room */
+    /* Copies of fine hints, in the order of their pages. Buffers that lie together then take few cache lines. */
+    _Atomic uint64_t *front;
+    size_t front_mask;
+    size_t buckets;            /* a power of two */
+    unsigned shift;            /* 64 - log2(buckets) */
+    size_t displaced;          /* hints overwritten for want of room */
+    uint32_t (*origins)[WAYS]; /* the top half of each hint's key, by which a larger shelf places it */
     struct bucket table[];
 };
 
@@ -70,6 +74,19 @@ static inline lmngr_reg *ticket_of(uint64_t hint)
     return (lmngr_reg *)(uintptr_t)((hint >> TAG_BITS) * LMI_CACHE_LINE);
 }
 
+static inline uint64_t hint_of(uint64_t key, const lmngr_reg *ticket)
+{
+    return (uint64_t)((uintptr_t)ticket / LMI_CACHE_LINE) << TAG_BITS | tag_of(key);
+}
+
+/* The golden ratio keeps the stretches of successive lanes apart. */
+static inline _Atomic uint64_t *front_slot(const struct shelf *shelf, const struct request *request)
+{
+    uint64_t kind = request->lane + ((uint64_t)request->contexts << 16 | request->access << 8);
+    return &shelf->front[((request->start >> FINE) + (kind * 0x9e3779b97f4a7c15U >> shelf->shift) * FRONT_PER_BUCKET) &
+                         shelf->front_mask];
+}
+
 static inline lmngr_reg *hinted(struct shelf *shelf, uint64_t key)
 {
     struct bucket *bucket = &shelf->table[key >> shelf->shift];
@@ -97,9 +114,27 @@ static unsigned way_for(struct shelf *shelf, struct bucket *bucket, uint64_t key
 static void add_hint(struct shelf *shelf, uint64_t key, lmngr_reg *ticket)
 {
     struct bucket *bucket = &shelf->table[key >> shelf->shift];
-    uint64_t hint = (uint64_t)((uintptr_t)ticket / LMI_CACHE_LINE) << TAG_BITS | tag_of(key);
+    unsigned way = way_for(shelf, bucket, key);
+    shelf->origins[key >> shelf->shift][way] = (uint32_t)(key >> 32);
     /* Publishes the ticket's shelf; pairs with hinted(). */
-    atomic_store_explicit(&bucket->hints[way_for(shelf, bucket, key)], hint, memory_order_release);
+    atomic_store_explicit(&bucket->hints[way], hint_of(key, ticket), memory_order_release);
+}
+
+/* Or every thread would need the lock once more for each entry that it knows. */
+static void inherit_hints(struct shelf *shelf)
+{
+    const struct shelf *older = shelf->older;
+    for (size_t i = 0; older && i < older->buckets * WAYS; i++) {
+        uint64_t hint = older->table[i / WAYS].hints[i % WAYS];
+        uint32_t origin = older->origins[i / WAYS][i % WAYS];
+        size_t bucket = ((uint64_t)origin << 32) >> shelf->shift, way = 0;
+        if (!hint)
+            continue;
+        while (shelf->table[bucket].hints[way]) /* it has room, since all its hints come from one bucket */
+            way++;
+        shelf->origins[bucket][way] = origin;
+        atomic_store_explicit(&shelf->table[bucket].hints[way], hint, memory_order_relaxed);
+    }
 }
 
 static bool is_large(const lmngr_reg *ticket)
@@ -119,6 +154,7 @@ void lmi_hint_add(lmngr_rcache *cache, const struct request *request, lmngr_reg 
             return;
     }
     add_hint(shelf, hint_key(request, FINE), ticket);
+    atomic_store_explicit(front_slot(shelf, request), hint_of(hint_key(request, FINE), ticket), memory_order_release);
 }
 
 static bool is_crowded(const struct shelf *shelf)
@@ -128,7 +164,8 @@ static bool is_crowded(const struct shelf *shelf)
 
 static struct shelf *new_shelf(size_t buckets, size_t count, lmngr_reg **tickets)
 {
-    size_t bytes = sizeof(struct shelf) + buckets * sizeof(struct bucket) + count * sizeof(lmngr_reg);
+    size_t bytes = sizeof(struct shelf) + buckets * sizeof(struct bucket) + count * sizeof(lmngr_reg) +
+                   buckets * (sizeof(uint32_t[WAYS]) + sizeof(uint64_t[FRONT_PER_BUCKET]));
     struct shelf *shelf = mmap(NULL, bytes, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
     if (shelf == MAP_FAILED)
         return NULL;
@@ -137,6 +174,9 @@ static struct shelf *new_shelf(size_t buckets, size_t count, lmngr_reg **tickets
     shelf->buckets = buckets;
     shelf->shift = 64 - (unsigned)__builtin_ctzll(buckets);
     *tickets = (lmngr_reg *)(shelf->table + buckets);
+    shelf->front = (void *)(*tickets + count);
+    shelf->front_mask = buckets * FRONT_PER_BUCKET - 1;
+    shelf->origins = (void *)(shelf->front + buckets * FRONT_PER_BUCKET);
     for (size_t i = 0; i + 1 < count; i++)
         (*tickets)[i].next = &(*tickets)[i + 1];
     return shelf;
@@ -156,6 +196,7 @@ lmngr_status lmi_cache_lock_with_spare(lmngr_rcache *cache)
         lmi_cache_lock(cache);
         if (cache->shelf == older) {
             shelf->older = older;
+            inherit_hints(shelf);
             tickets[count - 1].next = cache->spares;
             cache->spares = tickets;
             cache->shelf = shelf;
@@ -211,6 +252,24 @@ static inline __attribute__((always_inline)) bool take(lmngr_rcache *cache, lmng
                                                    memory_order_relaxed);
 }
 
+static inline __attribute__((always_inline)) lmngr_reg *take_hinted(lmngr_rcache *cache, struct shelf *shelf,
+                                                                    const struct request *request)
+{
+    uint64_t key = hint_key(request, FINE);
+    _Atomic uint64_t *slot = front_slot(shelf, request);
+    uint64_t hint = atomic_load_explicit(slot, memory_order_acquire);
+    if (LMI_LIKELY((hint & TAG_MASK) == tag_of(key) && take(cache, ticket_of(hint), request)))
+        return ticket_of(hint);
+    lmngr_reg *ticket = hinted(shelf, key);
+    if (take(cache, ticket, request)) {
+        if (!hint) /* a new shelf's front starts empty */
+            atomic_store_explicit(slot, hint_of(key, ticket), memory_order_release);
+        return ticket;
+    }
+    ticket = hinted(shelf, hint_key(request, COARSE));
+    return take(cache, ticket, request) ? ticket : NULL;
+}
+
 static inline __attribute__((always_inline)) lmngr_reg *hit(lmngr_rcache *cache, struct shelf *shelf,
                                                             const struct request *request)
 {
@@ -218,8 +277,7 @@ static inline __attribute__((always_inline)) lmngr_reg *hit(lmngr_rcache *cache,
     /* Pairs with the store below, by another thread of this lane. */
     lmngr_reg *ticket = atomic_load_explicit(&lane->recent, memory_order_acquire);
     if (!take(cache, ticket, request)) {
-        if (!take(cache, ticket = hinted(shelf, hint_key(request, FINE)), request) &&
-            !take(cache, ticket = hinted(shelf, hint_key(request, COARSE)), request))
+        if (!(ticket = take_hinted(cache, shelf, request)))
             return NULL;
         atomic_store_explicit(&lane->recent, ticket, memory_order_release);
     }

@@ -35,10 +35,25 @@ static size_t close_tickets(struct entry *entry)
     return busy;
 }
 
+/* A lane takes spares a page at a time, or the prefetcher would take lines from the other lanes' cores. */
+static lmngr_reg *take_spare(lmngr_rcache *cache, struct lane *lane)
+{
+    enum { BATCH = 64 };
+    if (!lane->spares) {
+        lmngr_reg *last = lane->spares = cache->spares;
+        for (int count = 1; count < BATCH && last->next; count++)
+            last = last->next;
+        cache->spares = last->next;
+        last->next = NULL;
+    }
+    lmngr_reg *ticket = lane->spares;
+    lane->spares = ticket->next;
+    return ticket;
+}
+
 static lmngr_reg *new_ticket(lmngr_rcache *cache, struct entry *entry, unsigned lane, uint32_t traits)
 {
-    lmngr_reg *ticket = cache->spares;
-    cache->spares = ticket->next;
+    lmngr_reg *ticket = take_spare(cache, &cache->lanes[lane]);
     ticket->next = entry->tickets;
     entry->tickets = ticket;
     ticket->entry = entry;

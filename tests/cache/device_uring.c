@@ -4,7 +4,7 @@
 #include <lmngr/uring.h>
 #include <unistd.h>
 
-const bool device_pins_read_only = false;
+const bool device_pins_read_only = false, device_hides_pages_from_children = false;
 
 static struct io_uring ring;
 static int ends[2];

@@ -3,7 +3,7 @@
 #include "tests/cache/rig.h"
 #include <lmngr/verbs.h>
 
-const bool device_pins_read_only = true;
+const bool device_pins_read_only = true, device_hides_pages_from_children = true;
 
 static lmngr_nc *ncs[2];
 static struct link wire;

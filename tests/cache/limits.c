@@ -238,3 +238,27 @@ Test(limits, a_mapping_of_which_a_part_is_cached_can_be_resized_and_moved)
     }
     rig_end();
 }
+
+static void use_heap(void *block)
+{
+    CHECK(*(char *)block == 1);
+    free(block);
+    free(memset(malloc(64 * KIB), 2, 64 * KIB));
+}
+
+/* io_uring hides nothing from a child, so there the test does what libibverbs would. */
+Test(limits, a_child_has_the_heap_that_idle_entries_cover_under_rdmav_fork_safe)
+{
+    setenv("RDMAV_FORK_SAFE", "1", 1);
+    START();
+    char *freed = malloc(64 * KIB), *kept = malloc(64 * KIB);
+    CHECK(freed && kept && !hits(freed, 64 * KIB) && !hits(kept, 64 * KIB));
+    for (size_t i = 0; !device_hides_pages_from_children && i < 2; i++)
+        CHECK(madvise((void *)lmi_align_down((uintptr_t)(i ? kept : freed), PAGE), 64 * KIB, MADV_DONTFORK) == 0);
+    *kept = 1;
+    free(freed);
+    finish_child(start_child(use_heap, kept));
+    CHECK(!is_stale(kept, 64 * KIB));
+    free(kept);
+    rig_end();
+}

@@ -22,7 +22,7 @@
 lmngr_nc *device_open(void);
 void device_close(lmngr_nc *nc);
 uint64_t device_read(void *handle, const void *addr);
-extern const bool device_pins_read_only;
+extern const bool device_pins_read_only, device_hides_pages_from_children;
 
 /* The rig's context passes registrations on to the device, keeping accounts and injecting faults. */
 struct rig {
