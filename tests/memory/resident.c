@@ -25,8 +25,8 @@ static long status_mib(const char *label)
 
 static char *alloc_mem(size_t bytes)
 {
-    char *block = NULL;
-    CHECK(MPI_Alloc_mem((MPI_Aint)bytes, MPI_INFO_NULL, (void *)&block) == MPI_SUCCESS);
+    void *block = NULL;
+    CHECK(MPI_Alloc_mem((MPI_Aint)bytes, MPI_INFO_NULL, &block) == MPI_SUCCESS);
     return block;
 }
 
@@ -79,7 +79,8 @@ enum { BLOCKS = 10, BLOCK_MIB = 40 };
 static void broadcast_from_blocks(char *blocks[BLOCKS])
 {
     for (int i = 0; i < BLOCKS; i++) {
-        blocks[i] = memset(alloc_mem(BLOCK_MIB * MIB), rank + 1, MIB);
+        blocks[i] = alloc_mem(BLOCK_MIB * MIB);
+        memset(blocks[i], rank + 1, MIB);
         MPI_Bcast(blocks[i], MIB, MPI_BYTE, i % 2, MPI_COMM_WORLD);
         CHECK(blocks[i][0] == i % 2 + 1 && blocks[i][MIB - 1] == i % 2 + 1);
     }
