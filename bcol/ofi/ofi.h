@@ -22,7 +22,6 @@ enum {
     OFI_SHORT_PACKET = 512,
     OFI_LONG_PACKET = 256 * 1024,
     OFI_FRAGMENT = OFI_LONG_PACKET - 64,
-    OFI_MOST_LONG_BLOCKS = 128,
     OFI_MOST_POSTED_SENDS = 512
 };
 
@@ -107,7 +106,8 @@ struct ofi_endpoint {
     pthread_mutex_t lock; /* guards what follows, all that it points to, and every call to libfabric */
     struct ofi_provider provider;
     lmngr_nc *nc;
-    lmngr_pool *short_blocks, *long_blocks;
+    /* Apart, so that data which waits to be used never keeps a send from its block. */
+    lmngr_pool *short_blocks, *long_blocks, *receive_blocks;
     struct ofi_address *addresses; /* by rank, from the join on */
     struct ofi_peer **peers;       /* by rank, from their first use on */
     struct ofi_port **ports;       /* by the index in their ids */

@@ -13,7 +13,10 @@ enum {
     MOST_RECEIVES = 32,
     MOST_HELD_BLOCKS = 24,
     LONGEST_COPIED = 8192, /* a shorter fragment is not worth a block */
+    FIRST_SHORT_BLOCKS = 256,
     MOST_SHORT_BLOCKS = 1 << 16,
+    FIRST_LONG_BLOCKS = 4,
+    MOST_LONG_BLOCKS = 72,
     COMPLETIONS_AT_ONCE = 8
 };
 
@@ -192,7 +195,7 @@ bool ofi_send(struct ofi_endpoint *endpoint, struct ofi_peer *peer, struct ofi_l
 
 static lmngr_status add_receive(struct ofi_endpoint *endpoint)
 {
-    lmngr_status status = lmngr_alloc(endpoint->long_blocks, &endpoint->receives[endpoint->receive_count].block);
+    lmngr_status status = lmngr_alloc(endpoint->receive_blocks, &endpoint->receives[endpoint->receive_count].block);
     endpoint->receive_count += status == LMNGR_OK;
     return status;
 }
@@ -220,7 +223,7 @@ struct ofi_fragment *ofi_fragment_take(struct ofi_endpoint *endpoint, struct ofi
     size_t len = receive->len - sizeof(struct ofi_header);
     lmngr_block *fresh = NULL;
     bool holds = len > LONGEST_COPIED && endpoint->held_blocks < MOST_HELD_BLOCKS &&
-                 lmngr_alloc(endpoint->long_blocks, &fresh) == LMNGR_OK;
+                 lmngr_alloc(endpoint->receive_blocks, &fresh) == LMNGR_OK;
     struct ofi_fragment *fragment = require_memory(endpoint, malloc(sizeof *fragment + (holds ? 0 : len)));
     if (!fragment) {
         if (holds)
@@ -353,9 +356,12 @@ lmngr_status ofi_packets_open(struct ofi_endpoint *endpoint)
     const lmngr_fabric_params params = {.struct_size = sizeof params, .ep = provider->ep};
     lmngr_status status = lmngr_nc_from_domain(provider->domain, provider->info, &params, &endpoint->nc);
     if (status == LMNGR_OK)
-        status = open_pool(endpoint, OFI_SHORT_PACKET, 256, MOST_SHORT_BLOCKS, &endpoint->short_blocks);
+        status = open_pool(endpoint, OFI_SHORT_PACKET, FIRST_SHORT_BLOCKS, MOST_SHORT_BLOCKS, &endpoint->short_blocks);
     if (status == LMNGR_OK)
-        status = open_pool(endpoint, OFI_LONG_PACKET, 2 * FIRST_RECEIVES, OFI_MOST_LONG_BLOCKS, &endpoint->long_blocks);
+        status = open_pool(endpoint, OFI_LONG_PACKET, FIRST_LONG_BLOCKS, MOST_LONG_BLOCKS, &endpoint->long_blocks);
+    if (status == LMNGR_OK)
+        status = open_pool(endpoint, OFI_LONG_PACKET, FIRST_RECEIVES, MOST_RECEIVES + MOST_HELD_BLOCKS,
+                           &endpoint->receive_blocks);
     if (status == LMNGR_OK && !(endpoint->receives = ofi_allocate(endpoint, MOST_RECEIVES * sizeof(struct ofi_packet))))
         status = ofi_check(endpoint);
     endpoint->wanted_receives = FIRST_RECEIVES;
@@ -383,6 +389,8 @@ void ofi_packets_close(struct ofi_endpoint *endpoint)
     for (size_t i = 0; i < endpoint->receive_count; i++)
         lmngr_free(endpoint->receives[i].block);
     free(endpoint->receives);
+    if (endpoint->receive_blocks)
+        lmngr_destroy(endpoint->receive_blocks);
     if (endpoint->long_blocks)
         lmngr_destroy(endpoint->long_blocks);
     if (endpoint->short_blocks)

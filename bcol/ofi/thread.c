@@ -3,7 +3,6 @@
 #include "bcol/ofi/ofi.h"
 
 #include <errno.h>
-#include <semaphore.h>
 #include <signal.h>
 #include <stdlib.h>
 #include <string.h>
@@ -17,12 +16,13 @@ struct ofi_thread {
     struct ofi_thread *next;
     struct ofi_endpoint *endpoint;
     pthread_t id;
-    sem_t stop;
     uint64_t polls_seen;
-    bool is_running;
+    pthread_mutex_t nap_lock;
+    pthread_cond_t stop;
+    bool is_running; /* written under both nap_lock and the list's lock */
 };
 
-static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER; /* guards the list, and is_running */
+static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER; /* guards the list */
 static struct ofi_thread *threads;
 
 /* Returns true if it found work, so that more is likely. */
@@ -51,7 +51,12 @@ static bool nap_unless_stopped(struct ofi_thread *thread, uint64_t ns)
 {
     uint64_t end_ns = ofi_now_ns() + ns;
     const struct timespec end = {(time_t)(end_ns / OFI_SECOND), (long)(end_ns % OFI_SECOND)};
-    return sem_clockwait(&thread->stop, CLOCK_MONOTONIC, &end) != 0;
+    pthread_mutex_lock(&thread->nap_lock);
+    if (thread->is_running)
+        pthread_cond_timedwait(&thread->stop, &thread->nap_lock, &end);
+    bool is_running = thread->is_running;
+    pthread_mutex_unlock(&thread->nap_lock);
+    return is_running;
 }
 
 static void *run(void *arg)
@@ -73,9 +78,11 @@ static void end_thread(struct ofi_thread *thread)
 {
     if (!thread->is_running)
         return;
-    sem_post(&thread->stop);
-    pthread_join(thread->id, NULL);
+    pthread_mutex_lock(&thread->nap_lock);
     thread->is_running = false;
+    pthread_cond_signal(&thread->stop);
+    pthread_mutex_unlock(&thread->nap_lock);
+    pthread_join(thread->id, NULL);
 }
 
 /* Many programs end without destroying their teams. What they sent must still arrive, and no thread may be inside
@@ -121,8 +128,12 @@ lmngr_status ofi_thread_start(struct ofi_endpoint *endpoint)
     struct ofi_thread *thread = malloc(sizeof *thread);
     int error = ENOMEM;
     if (thread) {
-        *thread = (struct ofi_thread){.endpoint = endpoint, .is_running = true};
-        sem_init(&thread->stop, 0, 0);
+        *thread = (struct ofi_thread){.endpoint = endpoint, .nap_lock = PTHREAD_MUTEX_INITIALIZER, .is_running = true};
+        pthread_condattr_t monotonic;
+        pthread_condattr_init(&monotonic);
+        pthread_condattr_setclock(&monotonic, CLOCK_MONOTONIC);
+        pthread_cond_init(&thread->stop, &monotonic);
+        pthread_condattr_destroy(&monotonic);
         error = create_with_signals_blocked(thread);
     }
     if (!thread || error) {

@@ -7,7 +7,8 @@
 /* `members` has each rank of `team` in the job. It splits the result again, down to single ranks. */
 static void split_at_random(struct rank *self, lmcoll_team *team, const int *members, int size, uint64_t seed)
 {
-    int colors[MOST_RANKS], keys[MOST_RANKS], expected[MOST_RANKS], got[MOST_RANKS], me = 0, count = 0, new_me = 0;
+    int colors[MOST_RANKS] = {0}, keys[MOST_RANKS] = {0}, expected[MOST_RANKS], got[MOST_RANKS];
+    int me = 0, count = 0, new_me = 0;
     for (int i = 0; i < size; i++) {
         colors[i] = one_in(&seed, 6) ? LMCOLL_NO_COLOR : (int)draw(&seed, 2) * INT32_MAX;
         keys[i] = ((int)draw(&seed, 3) - 1) * INT32_MAX;
