@@ -39,3 +39,8 @@ endif()
 if(TARGET petsc-cg AND NOT LMNGR_SANITIZE)
   lmngr_test(tools-headline-programs ENVIRONMENT BUILD=${PROJECT_BINARY_DIR} COMMAND ${script} Programs)
 endif()
+if(TARGET lmngr-python AND NOT LMNGR_SANITIZE)
+  add_test(NAME tools-headline-pytorch CONFIGURATIONS ship COMMAND ${script} PyTorch)
+  set_tests_properties(tools-headline-pytorch PROPERTIES LABELS ship TIMEOUT 1200
+                                                         ENVIRONMENT BUILD=${PROJECT_BINARY_DIR})
+endif()

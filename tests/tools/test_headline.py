@@ -46,7 +46,7 @@ class Arithmetic(unittest.TestCase):
 
     def test_a_programs_speed_up_is_the_median_of_its_pairs(self):
         pairs = [programs.Pair(2, 1), programs.Pair(30, 10), programs.Pair(3, 6)]
-        self.assertEqual(programs.row("job", pairs).split(), "job 3.0000 6.0000 2.00 0.50 to 3.00".split())
+        self.assertEqual(programs.row("job", pairs).split(), "job 3.0 6.0 2.00 0.50 to 3.00".split())
 
     def test_programs_must_give_the_same_answer(self):
         job = programs.Job(*(["printf", f"answer: {value}\\nseconds: 1\\n"] for value in (1, 2)), False)
@@ -83,6 +83,14 @@ class Programs(unittest.TestCase):
         self.assertEqual(timed, ["petsc-cg", "petsc-pipecg"])
         self.assertIn("torch-ddp     not run: /bin/false cannot import lmngr.torch", result.stdout)
         self.assertEqual(command("programs.py", "torch-ddp", "--python", "/bin/false").returncode, 1)
+
+
+class PyTorch(unittest.TestCase):
+    def test_both_jobs_run(self):
+        python = subprocess.check_output([FOLDER.parents[1] / "tests/python/install-torch"], text=True).strip()
+        result = command("programs.py", "--quick", "--pairs", "1", "--python", python, "torch-decode", "torch-ddp")
+        self.assertEqual(result.returncode, 0, result.stderr)
+        self.assertEqual(re.findall(r"(?m)^(\S+)(?: +[\d.]+){4} to", result.stdout), ["torch-decode", "torch-ddp"])
 
 
 if __name__ == "__main__":
