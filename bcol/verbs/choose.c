@@ -46,7 +46,7 @@ static unsigned port_merit(const struct verbs_candidate *candidate)
     static const unsigned lanes[8] = {1, 4, 8, 12, 2, 1, 1, 1};
     static const unsigned gigabits[8] = {2, 5, 10, 10, 14, 25, 50, 100};
     const struct ibv_gid_entry *gid = best_gid(candidate);
-    if (candidate->attr.state != IBV_PORT_ACTIVE || !gid)
+    if (candidate->unfit || candidate->attr.state != IBV_PORT_ACTIVE || !gid)
         return 0;
     return (unsigned)gid_reach(gid) << 16 |
            by_bit(lanes, candidate->attr.active_width) * by_bit(gigabits, candidate->attr.active_speed);
@@ -58,6 +58,15 @@ static bool comes_before(const struct verbs_candidate *a, const struct verbs_can
     return order < 0 || (order == 0 && a->port < b->port);
 }
 
+static lmngr_status none_will_do(const struct verbs_candidate *candidates, size_t count)
+{
+    for (const struct verbs_candidate *it = candidates; it < candidates + count; it++)
+        if (it->unfit && it->attr.state == IBV_PORT_ACTIVE)
+            return LMI_FAIL(LMNGR_ERR_UNSUPPORTED, "%s cannot be used: %s", it->device, it->unfit);
+    return LMI_FAIL(LMNGR_ERR_UNSUPPORTED, count ? "no RDMA port is active and has a GID; see ibv_devinfo"
+                                                 : "no InfiniBand or RoCE device was found");
+}
+
 static lmngr_status choose_best(const struct verbs_candidate *candidates, size_t count, struct verbs_choice *rails,
                                 unsigned *rail_count)
 {
@@ -65,8 +74,7 @@ static lmngr_status choose_best(const struct verbs_candidate *candidates, size_t
     for (size_t i = 0; i < count; i++)
         best = lmi_max(best, port_merit(&candidates[i]));
     if (best == 0)
-        return LMI_FAIL(LMNGR_ERR_UNSUPPORTED, count ? "no RDMA port is active and has a GID; see ibv_devinfo"
-                                                     : "no InfiniBand or RoCE device was found");
+        return none_will_do(candidates, count);
     for (const struct verbs_candidate *last = NULL; *rail_count < VERBS_MAX_RAILS;) {
         const struct verbs_candidate *next = NULL;
         for (const struct verbs_candidate *it = candidates; it < candidates + count; it++)
@@ -79,26 +87,31 @@ static lmngr_status choose_best(const struct verbs_candidate *candidates, size_t
     return LMNGR_OK;
 }
 
+static const char blanks[] = " \t";
+
 /* Reads digits up to a comma or the end, and moves *text there. */
 static bool read_number(const char **text, unsigned long *number)
 {
     char *end;
+    *text += strspn(*text, blanks);
     if (!isdigit((unsigned char)**text))
         return false;
     *number = strtoul(*text, &end, 10);
-    *text = end;
-    return *end == ',' || *end == '\0';
+    *text = end + strspn(end, blanks);
+    return **text == ',' || **text == '\0';
 }
 
 /* Adds the active ports that the item at *text names, and moves *text to the item's end. */
 static const char *add_named(const struct verbs_candidate *candidates, size_t count, const char **text,
                              struct verbs_choice *rails, unsigned *rail_count)
 {
-    const char *name = *text, *problem = "there is no such device or port";
-    size_t name_len = strcspn(name, ":,");
+    const char *name = *text + strspn(*text, blanks), *problem = "there is no such device or port";
+    size_t name_len = strcspn(name, ":, \t");
     unsigned long port = 0;
     unsigned before = *rail_count;
-    *text += name_len;
+    *text = name + name_len + strspn(name + name_len, blanks);
+    if (**text && !strchr(":,", **text))
+        return "commas must separate the ports";
     if (**text == ':') {
         ++*text;
         if (!read_number(text, &port) || port == 0)
@@ -108,7 +121,7 @@ static const char *add_named(const struct verbs_candidate *candidates, size_t co
         const struct verbs_candidate *it = &candidates[i];
         if (strlen(it->device) != name_len || memcmp(it->device, name, name_len) != 0 || (port && port != it->port))
             continue;
-        problem = "it is not active or has no GID";
+        problem = it->unfit ? it->unfit : "it is not active or has no GID";
         if (port_merit(it) == 0)
             continue;
         for (unsigned rail = 0; rail < *rail_count; rail++)
@@ -177,10 +190,56 @@ lmngr_status bcol_verbs_choose(const struct verbs_candidate *candidates, size_t 
     return *gid_indices ? choose_gids(gid_indices, rails, *rail_count) : LMNGR_OK;
 }
 
-void bcol_verbs_nearest_first(const int *numa_nodes, unsigned count, int here, uint8_t *order)
+int bcol_verbs_choose_pkey(const uint16_t *table, int len, int wanted)
 {
+    enum { FULL_MEMBER = 0x8000, PARTITION = 0x7fff };
+    int limited = -1; /* two limited members cannot talk, but the peers may be full ones */
+    for (int i = 0; i < len; i++) {
+        if (!(table[i] & PARTITION) || (wanted != VERBS_AUTO && ((table[i] ^ wanted) & PARTITION)))
+            continue;
+        if (table[i] & FULL_MEMBER)
+            return i;
+        limited = limited < 0 ? i : limited;
+    }
+    return limited;
+}
+
+uint8_t bcol_verbs_traffic_class(const struct ibv_gid_entry *gid, int wanted)
+{
+    enum { LOSSLESS = 106 }; /* DSCP 26 with ECN, UCX's default, for which fabrics are therefore set up */
+    if (wanted != VERBS_AUTO)
+        return (uint8_t)wanted;
+    return gid->gid_type == IBV_GID_TYPE_ROCE_V2 ? LOSSLESS : 0;
+}
+
+static bool is_among(const int *values, unsigned count, int value)
+{
+    for (unsigned i = 0; i < count; i++)
+        if (values[i] == value)
+            return true;
+    return false;
+}
+
+unsigned bcol_verbs_choose_carriers(const int16_t *rail_numa_nodes, unsigned rails, const int16_t *rank_numa_nodes,
+                                    int ranks, int *carriers)
+{
+    unsigned count = (unsigned)lmi_min(rails, (size_t)ranks);
+    for (unsigned rail = 0; rail < count; rail++)
+        carriers[rail] = -1;
     for (int near = 1; near >= 0; near--)
         for (unsigned rail = 0; rail < count; rail++)
-            if ((numa_nodes[rail] == here) == near)
-                *order++ = (uint8_t)rail;
+            for (int rank = 0; rank < ranks && carriers[rail] < 0; rank++)
+                if ((!near || (rail_numa_nodes[rail] >= 0 && rank_numa_nodes[rank] == rail_numa_nodes[rail])) &&
+                    !is_among(carriers, count, rank))
+                    carriers[rail] = rank;
+    return count;
+}
+
+unsigned bcol_verbs_home_rail(const int16_t *rail_numa_nodes, unsigned rails, int numa_node, int local_rank)
+{
+    unsigned near[VERBS_MAX_RAILS], count = 0;
+    for (unsigned rail = 0; rail < rails; rail++)
+        if (numa_node >= 0 && rail_numa_nodes[rail] == numa_node)
+            near[count++] = rail;
+    return count ? near[(unsigned)local_rank % count] : (unsigned)local_rank % rails;
 }

@@ -1,4 +1,4 @@
-/* Which ports and GIDs to use, as functions of plain data. */
+/* Which ports, addresses and ranks to use, as functions of plain data. */
 #ifndef BCOL_VERBS_CHOOSE_H
 #define BCOL_VERBS_CHOOSE_H
 
@@ -14,6 +14,7 @@ struct verbs_candidate {
     struct ibv_port_attr attr;
     struct ibv_gid_entry *gids;
     size_t gid_count;
+    const char *unfit; /* why its device cannot be used, or NULL */
 };
 
 struct verbs_choice {
@@ -28,7 +29,18 @@ lmngr_status bcol_verbs_choose(const struct verbs_candidate *candidates, size_t 
                                const char *gid_indices, struct verbs_choice rails[VERBS_MAX_RAILS],
                                unsigned *rail_count);
 
-/* Lists 0..count-1, the rails on NUMA node `here` first. */
-void bcol_verbs_nearest_first(const int *numa_nodes, unsigned count, int here, uint8_t *order);
+enum { VERBS_AUTO = -1 };
+
+/* The index of the partition `wanted`, or with VERBS_AUTO of any; as a full member if possible. -1 if there is none. */
+int bcol_verbs_choose_pkey(const uint16_t *table, int len, int wanted);
+
+uint8_t bcol_verbs_traffic_class(const struct ibv_gid_entry *gid, int wanted);
+
+/* Gives each rail in turn a local rank of its own, on the rail's NUMA node if one is left there, and counts them. */
+unsigned bcol_verbs_choose_carriers(const int16_t *rail_numa_nodes, unsigned rails, const int16_t *rank_numa_nodes,
+                                    int ranks, int *carriers);
+
+/* The rail on which a rank that is no carrier starts its messages. Such ranks take turns among those near them. */
+unsigned bcol_verbs_home_rail(const int16_t *rail_numa_nodes, unsigned rails, int numa_node, int local_rank);
 
 #endif

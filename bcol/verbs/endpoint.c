@@ -1,186 +1,133 @@
-/* An endpoint's life: opening, joining the other ranks, and leaving them in good order. */
+/* An endpoint's life: opening, opening its devices when they are needed, and leaving the others in good order. */
 #include "bcol/verbs/verbs.h"
-#include <arpa/inet.h>
 #include <stdio.h>
-#include <stdlib.h>
 #include <string.h>
 #include <sys/random.h>
 #include <unistd.h>
 
-enum { JOIN_SECONDS = 8 };
+enum { PRIORITY = 60 };
 
 #define NOTICE_TIME (1000 * VERBS_MS)
 #define FAILED_DRAIN_TIME (1500 * VERBS_MS)
+#define FAREWELL_TIME (3000 * VERBS_MS)
 
-static void destroy(struct verbs_endpoint *ep)
+static uint32_t random_number(void)
 {
-    bcol_verbs_watch_stop(ep);
+    uint32_t number;
+    if (getrandom(&number, sizeof number, GRND_NONBLOCK) != sizeof number)
+        number = (uint32_t)lmi_now_ns() ^ (uint32_t)getpid() << 10;
+    return number;
+}
+
+static void close_devices(struct verbs_endpoint *ep)
+{
+    bcol_verbs_service_stop(ep);
     bcol_verbs_drop_deferred(ep);
+    bcol_verbs_news_free(ep);
     bcol_verbs_mailbox_close(ep);
-    for (int rank = 0; ep->peers && rank < ep->size; rank++)
-        if (ep->peers[rank])
-            bcol_verbs_peer_free(ep->peers[rank]);
+    bcol_verbs_peers_free(ep);
     bcol_verbs_rails_stop(ep);
     bcol_verbs_memory_close(ep);
     bcol_verbs_rails_close(ep);
-    pthread_mutex_destroy(&ep->lock);
-    free(ep->addresses);
-    free(ep->peers);
+}
+
+static lmngr_status open_devices(struct verbs_endpoint *ep)
+{
+    if (!(ep->peers = calloc((size_t)ep->size, sizeof(struct verbs_peer *))))
+        return LMI_FAIL(LMNGR_ERR_NOMEM, "no memory for a table of %d ranks", ep->size);
+    lmngr_status status = bcol_verbs_rails_open(ep);
+    if (status == LMNGR_OK)
+        status = bcol_verbs_memory_open(ep);
+    if (status == LMNGR_OK)
+        status = bcol_verbs_mailbox_open(ep);
+    return status == LMNGR_OK ? bcol_verbs_service_start(ep) : status;
+}
+
+lmngr_status bcol_verbs_activate(struct verbs_endpoint *ep)
+{
+    if (ep->activity == VERBS_ACTIVE)
+        return LMNGR_OK;
+    lmngr_status status = LMNGR_ERR_SYSTEM;
+    pthread_mutex_lock(&ep->activation);
+    if (ep->activity == VERBS_DORMANT && (status = open_devices(ep)) == LMNGR_OK) {
+        ep->activity = VERBS_ACTIVE;
+    } else if (ep->activity == VERBS_DORMANT) {
+        snprintf(ep->why_unused, sizeof ep->why_unused, "%s", lmngr_last_error());
+        close_devices(ep);
+        ep->activity = VERBS_UNUSED;
+    }
+    pthread_mutex_unlock(&ep->activation);
+    return ep->activity == VERBS_ACTIVE ? LMNGR_OK : LMI_FAIL(status, "%s", ep->why_unused);
+}
+
+static void endpoint_close(lmcoll_endpoint *endpoint)
+{
+    struct verbs_endpoint *ep = (struct verbs_endpoint *)endpoint;
+    bcol_verbs_join_free(ep);
+    close_devices(ep);
+    if (ep->host)
+        bcol_p2p.close(ep->host);
+    pthread_mutex_destroy(&ep->lock.mutex);
+    pthread_mutex_destroy(&ep->activation);
+    free(ep->nodes);
+    free(ep->local_pids);
     free(ep->ports);
     free(ep);
 }
 
-static lmngr_status allocate_tables(struct verbs_endpoint *ep)
+/* A leader has network work in every job, and stands in for its node's other ranks until they have some too. */
+static lmngr_status prepare(struct verbs_endpoint *ep, const lmcoll_setup *setup)
 {
-    ep->addresses = calloc((size_t)ep->size, sizeof *ep->addresses);
-    ep->peers = calloc((size_t)ep->size, sizeof(struct verbs_peer *));
-    ep->ports = calloc((size_t)1 << LMCOLL_PORT_INDEX_BITS, sizeof(struct verbs_port *));
-    if (!ep->addresses || !ep->peers || !ep->ports)
-        return LMI_FAIL(LMNGR_ERR_NOMEM, "no memory for the addresses of %d ranks", ep->size);
-    return LMNGR_OK;
+    lmngr_status status = bcol_verbs_read_settings(&ep->settings);
+    if (status == LMNGR_OK)
+        status = bcol_verbs_nodes_open(ep);
+    if (status == LMNGR_OK && !(ep->ports = calloc((size_t)1 << LMCOLL_PORT_INDEX_BITS, sizeof(struct verbs_port *))))
+        status = LMI_FAIL(LMNGR_ERR_NOMEM, "no memory for a table of teams");
+    if (status == LMNGR_OK && setup->p2p)
+        status = bcol_p2p.open(setup, NULL, &ep->host);
+    if (status == LMNGR_OK)
+        status = bcol_verbs_reserve_blocks(ep);
+    if (status != LMNGR_OK || !verbs_is_leader(ep, ep->rank))
+        return status;
+    verbs_node_of(ep, ep->rank)->token = random_number();
+    return bcol_verbs_activate(ep);
 }
 
-static uint32_t random_token(void)
-{
-    uint32_t token;
-    if (getrandom(&token, sizeof token, GRND_NONBLOCK) != sizeof token)
-        token = (uint32_t)lmi_now_ns() ^ (uint32_t)getpid() << 10;
-    return token;
-}
-
-/* Whatever a limit could refuse is taken now, while the team can still choose another transport. */
 static lmngr_status endpoint_open(const lmcoll_setup *setup, void *address, lmcoll_endpoint **endpoint)
 {
     struct verbs_endpoint *ep = malloc(sizeof *ep);
     if (!ep)
         return LMI_FAIL(LMNGR_ERR_NOMEM, "no memory for a verbs endpoint");
     *ep = (struct verbs_endpoint){.base = {&bcol_verbs},
-                                  .lock = PTHREAD_MUTEX_INITIALIZER,
+                                  .lock.mutex = PTHREAD_MUTEX_INITIALIZER,
+                                  .activation = PTHREAD_MUTEX_INITIALIZER,
                                   .rank = setup->rank,
                                   .size = setup->size,
+                                  .places = setup->places,
+                                  .node_count = setup->nodes,
+                                  .watched = setup->team_flags & LMCOLL_TEAM_WATCHED,
                                   .pool = setup->pool,
-                                  .stop_fd = -1};
-    lmngr_status status = bcol_verbs_rails_open(ep);
-    if (status == LMNGR_OK)
-        status = allocate_tables(ep);
-    if (status == LMNGR_OK)
-        status = bcol_verbs_memory_open(ep);
-    if (status == LMNGR_OK)
-        status = bcol_verbs_mailbox_open(ep);
+                                  .wake_fd = -1};
+    lmngr_status status = prepare(ep, setup);
     if (status != LMNGR_OK) {
-        destroy(ep);
+        endpoint_close(&ep->base);
         return status;
     }
-    ep->address.token = random_token();
-    ep->address.layout = VERBS_LAYOUT;
-    ep->address.ethernet = ep->rails[0].attr.link_layer == IBV_LINK_LAYER_ETHERNET;
-    memcpy(address, &ep->address, sizeof ep->address);
+    struct verbs_address own = {0};
+    bcol_verbs_introduce(ep, &own);
+    memcpy(address, &own, sizeof own);
     *endpoint = &ep->base;
     return LMNGR_OK;
 }
 
-static lmngr_status check_addresses(const struct verbs_endpoint *ep)
-{
-    for (int rank = 0; rank < ep->size; rank++) {
-        if (ep->addresses[rank].layout != VERBS_LAYOUT)
-            return LMI_FAIL(LMNGR_ERR_MISMATCH, "rank %d speaks another verbs protocol; use one release of lmngr",
-                            rank);
-        if (ep->addresses[rank].ethernet != ep->address.ethernet)
-            return LMI_FAIL(LMNGR_ERR_UNSUPPORTED,
-                            "of ranks %d and %d one chose InfiniBand and one RoCE; set LMNGR_VERBS_DEVICES", ep->rank,
-                            rank);
-    }
-    return LMNGR_OK;
-}
+/* ---- Leaving ---- */
 
-/* If every rank reaches its successor on every rail, the ring is whole. */
-static lmngr_status reach(struct verbs_endpoint *ep, int rank)
+static bool all_have_arrived(const struct verbs_endpoint *ep)
 {
-    static const char remedy[] = "LMNGR_VERBS_DEVICES and LMNGR_VERBS_GID_INDEX choose other ports and addresses";
-    struct verbs_peer *peer = bcol_verbs_peer(ep, rank);
-    uint64_t deadline = lmi_now_ns() + JOIN_SECONDS * (1000 * VERBS_MS);
-    if (!peer)
-        return LMI_FAIL(LMNGR_ERR_NOMEM, "no memory for a connection to rank %d", rank);
-    while (peer->fate == VERBS_ALIVE && peer->stage != VERBS_READY) {
-        if (lmi_now_ns() > deadline)
-            return LMI_FAIL(LMNGR_ERR_TIMEOUT, "rank %d did not answer on %s within %d s; %s", rank, ep->rails[0].name,
-                            JOIN_SECONDS, remedy);
-        bcol_verbs_greet(peer);
-        verbs_pause(ep);
-        bcol_verbs_read_mail(ep);
-    }
-    for (unsigned rail = 0; rail < peer->rail_count; rail++)
-        bcol_verbs_probe(peer, rail);
-    for (bcol_verbs_poll(ep); peer->fate == VERBS_ALIVE && peer->pending; bcol_verbs_poll(ep))
-        verbs_pause(ep);
-    if (peer->fate == VERBS_ALIVE)
-        return LMNGR_OK;
-    bcol_verbs_explain(peer);
-    return LMI_FAIL(LMNGR_ERR_PEER, "%s; %s", lmngr_last_error(), remedy);
-}
-
-static lmngr_status endpoint_join(lmcoll_endpoint *endpoint, const void *addresses)
-{
-    struct verbs_endpoint *ep = (struct verbs_endpoint *)endpoint;
-    memcpy(ep->addresses, addresses, (size_t)ep->size * sizeof *ep->addresses);
-    lmngr_status status = check_addresses(ep);
-    if (status != LMNGR_OK || ep->size == 1)
-        return status;
-    pthread_mutex_lock(&ep->lock);
-    status = bcol_verbs_watch_start(ep);
-    if (status == LMNGR_OK)
-        status = reach(ep, ep->neighbours[0]);
-    pthread_mutex_unlock(&ep->lock);
-    return status;
-}
-
-static void describe_rail(const struct verbs_rail *rail, FILE *out)
-{
-    char gid[INET6_ADDRSTRLEN];
-    const char *kind = rail->attr.link_layer != IBV_LINK_LAYER_ETHERNET ? "InfiniBand"
-                       : rail->gid.gid_type == IBV_GID_TYPE_ROCE_V2     ? "RoCE v2"
-                                                                        : "RoCE v1";
-    inet_ntop(AF_INET6, rail->gid.gid.raw, gid, sizeof gid);
-    fprintf(out, "verbs: rail %s, %s, GID %u (%s), MTU %d\n", rail->name, kind, rail->gid.gid_index, gid,
-            128 << rail->attr.active_mtu);
-}
-
-static void endpoint_describe(lmcoll_endpoint *endpoint, char *text, size_t room)
-{
-    struct verbs_endpoint *ep = (struct verbs_endpoint *)endpoint;
-    if (room == 0)
-        return;
-    text[0] = '\0';
-    FILE *out = fmemopen(text, room, "w");
-    if (!out)
-        return;
-    pthread_mutex_lock(&ep->lock);
-    for (unsigned i = 0; i < ep->rail_count; i++)
-        describe_rail(&ep->rails[ep->order[i]], out);
-    if (ep->rail_count < ep->rails_chosen)
-        fprintf(out, "verbs: only %u of %u rails fit the pool; raise ulimit -l or LMNGR_MAX_PINNED\n", ep->rail_count,
-                ep->rails_chosen);
-    if (ep->direct_limit != SIZE_MAX)
-        fprintf(out, "verbs: messages over %zu KiB are staged; raise ulimit -l or LMNGR_MAX_PINNED\n",
-                lmi_max(ep->direct_limit, VERBS_EAGER_LIMIT) >> 10);
-    if (ep->refusals)
-        fprintf(out, "verbs: %zu buffers were staged, the first because %s\n", ep->refusals, ep->refusal);
-    pthread_mutex_unlock(&ep->lock);
-    fclose(out);
-    text[room - 1] = '\0';
-}
-
-/* Waits until the devices of living peers have all that was sent. After a failure a peer may be stuck for good. */
-static void drain(struct verbs_endpoint *ep)
-{
-    uint64_t deadline = lmi_now_ns() + FAILED_DRAIN_TIME;
-    for (int rank = 0; rank < ep->size; rank++) {
-        const struct verbs_peer *peer = ep->peers[rank];
-        while (peer && peer->fate == VERBS_ALIVE && peer->pending && !(ep->any_failed && lmi_now_ns() > deadline)) {
-            verbs_pause(ep);
-            bcol_verbs_poll(ep);
-        }
-    }
+    for (const struct verbs_peer *peer = ep->first_connected; peer; peer = peer->next_connected)
+        if (peer->fate == VERBS_ALIVE && peer->pending > peer->probes)
+            return false;
+    return true;
 }
 
 /* On every rail, so that on each it comes before any failure that the closing causes. */
@@ -188,43 +135,61 @@ static void say_farewell(struct verbs_endpoint *ep)
 {
     struct verbs_note note = {.header = {.kind = VERBS_FAREWELL, .sender = (uint32_t)ep->rank},
                               .neighbours = {(uint32_t)ep->neighbours[0], (uint32_t)ep->neighbours[1]}};
-    for (int rank = 0; rank < ep->size; rank++) {
-        struct verbs_peer *peer = ep->peers[rank];
-        for (unsigned rail = 0; peer && peer->stage >= VERBS_LISTENING && rail < peer->rail_count; rail++)
+    for (struct verbs_peer *peer = ep->first_connected; peer; peer = peer->next_connected)
+        for (unsigned rail = 0; rail < peer->rail_count; rail++)
             bcol_verbs_post_note(peer, rail, &note, NULL);
-    }
 }
 
-static void endpoint_close(lmcoll_endpoint *endpoint)
+/* Data gets the whole timeout to arrive. After a failure, though, a peer may be stuck for good. */
+static bool drain(struct verbs_endpoint *ep, uint64_t now)
+{
+    if (!ep->closing)
+        ep->closing_since = now;
+    ep->closing = true;
+    bcol_verbs_poll(ep);
+    uint64_t waited = now - ep->closing_since;
+    if (ep->said_farewell)
+        return all_have_arrived(ep) || waited > (ep->any_failed ? NOTICE_TIME : FAREWELL_TIME);
+    if (ep->any_failed && ep->notices && waited < NOTICE_TIME)
+        return false;
+    if (all_have_arrived(ep) || (ep->any_failed && waited > FAILED_DRAIN_TIME)) {
+        say_farewell(ep);
+        ep->said_farewell = true;
+        ep->closing_since = now;
+    }
+    return false;
+}
+
+static bool endpoint_drained(lmcoll_endpoint *endpoint)
 {
     struct verbs_endpoint *ep = (struct verbs_endpoint *)endpoint;
-    pthread_mutex_lock(&ep->lock);
-    ep->closing = true;
-    for (uint64_t deadline = lmi_now_ns() + NOTICE_TIME; ep->notices && lmi_now_ns() < deadline; verbs_pause(ep)) {
-        bcol_verbs_poll(ep);
-        bcol_verbs_read_mail(ep);
-    }
-    bcol_verbs_poll(ep);
-    drain(ep);
-    say_farewell(ep);
-    drain(ep);
-    pthread_mutex_unlock(&ep->lock);
-    destroy(ep);
+    if (ep->activity != VERBS_ACTIVE || !ep->joined)
+        return true;
+    verbs_lock(&ep->lock);
+    bool drained = drain(ep, lmi_now_ns());
+    verbs_unlock(&ep->lock);
+    return drained;
 }
 
-const lmcoll_module bcol_verbs = {.name = "verbs",
-                                  .send = bcol_verbs_send,
-                                  .peek = bcol_verbs_peek,
-                                  .release = bcol_verbs_release,
-                                  .cancel = bcol_verbs_cancel,
-                                  .broken = bcol_verbs_broken,
-                                  .fail = bcol_verbs_fail,
-                                  .address_len = sizeof(struct verbs_address),
-                                  .open = endpoint_open,
-                                  .join = endpoint_join,
-                                  .describe = endpoint_describe,
-                                  .close = endpoint_close,
-                                  .port_open = bcol_verbs_port_open,
-                                  .port_close = bcol_verbs_port_close,
-                                  .link_open = bcol_verbs_link_open,
-                                  .link_close = bcol_verbs_link_close};
+#define MODULE(module_name)                                                                                            \
+    {                                                                                                                  \
+        .struct_size = sizeof(lmcoll_module), .version = LMCOLL_MODULE_VERSION, .priority = PRIORITY,                  \
+        .name = (module_name), .flags = LMCOLL_MODULE_ENVELOPES, .address_len = sizeof(struct verbs_address),          \
+        .open = endpoint_open, .join = bcol_verbs_join, .describe = bcol_verbs_describe,                               \
+        .carriers = bcol_verbs_carriers, .drained = endpoint_drained, .close = endpoint_close,                         \
+        .port_open = bcol_verbs_port_open, .port_close = bcol_verbs_port_close, .fail = bcol_verbs_fail,               \
+        .link_open = bcol_verbs_link_open, .link_close = bcol_verbs_link_close, .send = bcol_verbs_send,               \
+        .peek = bcol_verbs_peek, .release = bcol_verbs_release, .cancel = bcol_verbs_cancel,                           \
+        .broken = bcol_verbs_broken                                                                                    \
+    }
+
+const lmcoll_module bcol_verbs = MODULE("verbs");
+
+/* Giving way to the p2p module would change the carriers, and so let timing change the order of a reduction. */
+void bcol_verbs_leave_to_host(struct verbs_endpoint *ep)
+{
+    static const lmcoll_module over_host = MODULE("p2p");
+    close_devices(ep);
+    ep->activity = VERBS_UNUSED;
+    ep->base.module = &over_host;
+}

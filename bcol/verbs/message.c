@@ -3,51 +3,92 @@
 #include "bcol/verbs/verbs.h"
 #include <string.h>
 
-enum { MIN_OFFER = 16 << 10, MAX_OFFER = 4 << 20 };
+enum {
+    MIN_OFFER = 16 << 10,
+    MAX_OFFER = 4 << 20,
+    READ_PACKETS = 256,
+    MIN_IN_PLACE = 1024 /* copying less is cheaper than finding its block and waiting for the completion */
+};
 
-/* A message's state. */
-enum { SENDING = 1, STAGED = 2 };
+#define SETTLE_TIME (1500 * VERBS_MS)
+#define CULPRITS_SETTLE_TIME (200 * VERBS_MS)
 
 static unsigned rail_for(const struct verbs_peer *peer, size_t offset, size_t stripe)
 {
-    return peer->order[offset < stripe ? 0 : offset / stripe % peer->rail_count];
+    return (unsigned)((peer->home_rail + offset / stripe) % peer->rail_count);
+}
+
+/* The caller sends it, so the credit in it counts as reported. */
+static inline struct verbs_header header_for(struct verbs_link *link, enum verbs_kind kind, uint32_t signature,
+                                             uint64_t left)
+{
+    link->reported = link->consumed;
+    return (struct verbs_header){.sender = (uint32_t)link->endpoint->rank,
+                                 .port = link->remote_port,
+                                 .member = link->member,
+                                 .number = link->sent,
+                                 .consumed = link->consumed,
+                                 .signature = signature,
+                                 .kind = kind,
+                                 .left = left & VERBS_LONGEST};
 }
 
 /* ---- Sending ---- */
+
+static inline void post_inline(struct verbs_link *link, lmcoll_message *message, unsigned rail, uint32_t len)
+{
+    struct verbs_header header = header_for(link, VERBS_DATA, message->signature, message->len - message->done);
+    struct ibv_sge pieces[] = {{(uintptr_t)&header, sizeof header, 0},
+                               {(uintptr_t)message->data + message->done, len, 0}};
+    struct ibv_send_wr request; /* zeroing the fields that a send ignores would take longer than all the rest */
+    request.next = NULL;
+    request.sg_list = pieces;
+    request.num_sge = len ? 2 : 1; /* some devices take a length of 0 for 2 GiB */
+    request.opcode = IBV_WR_SEND;
+    request.send_flags = IBV_SEND_INLINE;
+    request.imm_data = 0;
+    link->sent++;
+    message->done += len;
+    verbs_post(link->peer, rail, &request, (struct verbs_op){0});
+}
+
+static void post_from_slot(struct verbs_link *link, lmcoll_message *message, unsigned rail, uint32_t len,
+                           struct verbs_slot *slot)
+{
+    const char *bytes = message->data + message->done;
+    struct verbs_header *header = (struct verbs_header *)slot->addr;
+    struct verbs_op op = {.slot = slot};
+    struct ibv_sge pieces[] = {{(uintptr_t)header, sizeof *header, slot->keys[rail]}, {(uintptr_t)bytes, len, 0}};
+    struct ibv_send_wr request = {.sg_list = pieces, .num_sge = 2, .opcode = IBV_WR_SEND};
+    *header = header_for(link, VERBS_DATA, message->signature, message->len - message->done);
+    if (message->len > MIN_IN_PLACE && bcol_verbs_pool_key(link->endpoint, rail, bytes, len, &pieces[1].lkey)) {
+        op.busy = &link->sends_busy;
+    } else {
+        memcpy(header + 1, bytes, len);
+        pieces[0].length += len;
+        request.num_sge = 1;
+    }
+    link->sent++;
+    message->done += len;
+    verbs_post(link->peer, rail, &request, op);
+}
 
 /* False if it must wait for room. */
 static bool send_bytes(struct verbs_link *link, lmcoll_message *message)
 {
     struct verbs_peer *peer = link->peer;
-    struct verbs_endpoint *ep = peer->endpoint;
     unsigned rail = rail_for(peer, message->done, peer->fragment_len);
-    const char *bytes = message->data + message->done;
     uint32_t len = (uint32_t)lmi_min(message->len - message->done, peer->fragment_len);
-    bool inlined = sizeof(struct verbs_header) + len <= ep->rails[rail].inline_len;
-    struct verbs_op op = {0};
-    if (!bcol_verbs_can_post(peer, rail) || (!inlined && !(op.slot = bcol_verbs_take_slot(peer))))
+    if (!verbs_can_post(peer, rail))
         return false;
-
-    struct verbs_header header = bcol_verbs_header(link, VERBS_DATA);
-    header.left = message->len - message->done;
-    struct ibv_sge pieces[] = {{(uintptr_t)&header, sizeof header, 0}, {(uintptr_t)bytes, len, 0}};
-    struct ibv_send_wr request = {
-        .sg_list = pieces, .num_sge = 2, .opcode = IBV_WR_SEND, .send_flags = inlined ? IBV_SEND_INLINE : 0};
-    if (op.slot) {
-        pieces[0].addr = (uintptr_t)memcpy(op.slot->addr, &header, sizeof header);
-        pieces[0].lkey = op.slot->keys[rail];
-        if (bcol_verbs_pool_key(ep, rail, bytes, len, &pieces[1].lkey)) {
-            op.busy = &link->sends_busy;
-        } else {
-            memcpy(op.slot->addr + sizeof header, bytes, len);
-            pieces[0].length += len;
-            request.num_sge = 1;
-        }
+    if (len < peer->inline_limit) {
+        post_inline(link, message, rail, len);
+        return true;
     }
-    bcol_verbs_post(peer, rail, &request, op);
-    link->sent++;
-    message->done += len;
-    return true;
+    struct verbs_slot *slot = bcol_verbs_take_slot(peer);
+    if (slot)
+        post_from_slot(link, message, rail, len, slot);
+    return slot != NULL;
 }
 
 /* Each stripe is registered only on the rail that carries it. False if it must be staged. */
@@ -63,9 +104,8 @@ static bool send_offer(struct verbs_link *link, lmcoll_message *message)
                                        &link->offered[link->sent % VERBS_WINDOW]);
     if (!mr)
         return false;
-    struct verbs_note note = {.header = bcol_verbs_header(link, VERBS_OFFER),
+    struct verbs_note note = {.header = header_for(link, VERBS_OFFER, message->signature, message->len - message->done),
                               .offer = {.addr = (uintptr_t)bytes, .len = len, .key = mr->rkey}};
-    note.header.left = message->len - message->done;
     bcol_verbs_post_note(peer, rail, &note, NULL);
     link->sent++;
     link->offers++;
@@ -100,98 +140,31 @@ static lmngr_status advance_send(lmcoll_message *message)
     struct verbs_link *link = (struct verbs_link *)message->link;
     struct verbs_peer *peer = link->peer;
     if (!message->state)
-        message->state = SENDING | (is_staged(peer->endpoint, message) ? STAGED : 0);
-    if (LMI_UNLIKELY(peer->stage != VERBS_READY)) {
-        bcol_verbs_read_mail(peer->endpoint);
-        bcol_verbs_greet(peer);
+        message->state = VERBS_SENDING | (is_staged(peer->endpoint, message) ? VERBS_STAGED : 0);
+    if (peer->stage != VERBS_READY)
         return LMNGR_PENDING;
-    }
     retire_offers(link);
-    while (message->done < message->len && link->sent - link->retired < VERBS_WINDOW && peer->fate == VERBS_ALIVE) {
-        if (!(message->state & STAGED) && !send_offer(link, message))
-            message->state |= STAGED;
-        else if ((message->state & STAGED) && !send_bytes(link, message))
+    bool is_out = message->len > 0 && message->done == message->len; /* an empty one is a fragment too */
+    while (!is_out && link->sent - link->retired < VERBS_WINDOW && peer->fate == VERBS_ALIVE) {
+        if (!(message->state & VERBS_STAGED) && !send_offer(link, message))
+            message->state |= VERBS_STAGED;
+        else if ((message->state & VERBS_STAGED) && !send_bytes(link, message))
             break;
+        else
+            is_out = message->done == message->len;
     }
-    bool finished = message->done == message->len && !link->offers && !link->sends_busy;
-    return finished && peer->fate != VERBS_SEVERED ? LMNGR_OK : LMNGR_PENDING;
+    return is_out && !link->offers && !link->sends_busy && peer->fate != VERBS_SEVERED ? LMNGR_OK : LMNGR_PENDING;
 }
-
-/* ---- Receiving ---- */
-
-static void place_offer(struct verbs_endpoint *ep, struct verbs_fragment *fragment, char *destination, size_t total)
-{
-    fragment->placed = true;
-    fragment->direct = bcol_verbs_pool_key(ep, fragment->rail, destination, fragment->len, &fragment->local_key);
-    if (fragment->direct || total > ep->direct_limit)
-        return;
-    struct ibv_mr *mr = bcol_verbs_pin(ep, fragment->rail, destination, fragment->len,
-                                       LMNGR_ACCESS_READ | LMNGR_ACCESS_WRITE, &fragment->reg);
-    fragment->direct = mr != NULL;
-    fragment->local_key = mr ? mr->lkey : 0;
-}
-
-static void read_offer(struct verbs_link *link, struct verbs_fragment *fragment, char *destination)
-{
-    struct verbs_peer *peer = link->peer;
-    struct verbs_endpoint *ep = peer->endpoint;
-    unsigned rail = fragment->rail;
-    size_t most = fragment->direct ? ep->rails[rail].attr.max_msg_sz : ep->slot_size;
-    while (fragment->requested < fragment->len && !link->withdrawn && bcol_verbs_can_post(peer, rail)) {
-        struct verbs_op op = {.busy = &link->reads_busy,
-                              .fragment = fragment,
-                              .destination = destination + fragment->requested,
-                              .len = (uint32_t)lmi_min(fragment->len - fragment->requested, most)};
-        struct ibv_sge piece = {(uintptr_t)op.destination, op.len, fragment->local_key};
-        if (!fragment->direct) {
-            if (!(op.slot = bcol_verbs_take_slot(peer)))
-                return;
-            piece = (struct ibv_sge){(uintptr_t)op.slot->addr, op.len, op.slot->keys[rail]};
-        }
-        struct ibv_send_wr request = {.sg_list = &piece,
-                                      .num_sge = 1,
-                                      .opcode = IBV_WR_RDMA_READ,
-                                      .wr.rdma = {fragment->remote_addr + fragment->requested, fragment->remote_key}};
-        fragment->requested += op.len;
-        bcol_verbs_post(peer, rail, &request, op);
-    }
-}
-
-/* Checks this message's fragments against its length, and reads all that is offered, so that rails work at once. */
-static lmngr_status advance_receive(lmcoll_message *message)
-{
-    struct verbs_link *link = (struct verbs_link *)message->link;
-    struct verbs_fragment *fragment;
-    size_t offset = message->done;
-    for (uint32_t i = 0; i < VERBS_WINDOW && offset < message->len; i++, offset += fragment->len) {
-        if (!(fragment = link->inbox[(link->consumed + i) % VERBS_WINDOW]))
-            break;
-        if (LMI_UNLIKELY(fragment->left != message->len - offset))
-            return LMI_FAIL(LMNGR_ERR_MISMATCH,
-                            "rank %d sent %zu bytes where %zu were expected; LMNGR_CHECK=1 finds the cause",
-                            link->peer->rank, (size_t)fragment->left + offset, message->len);
-        if (fragment->bytes)
-            continue;
-        if (!fragment->placed)
-            place_offer(link->peer->endpoint, fragment, message->data + offset, message->len);
-        read_offer(link, fragment, message->data + offset);
-    }
-    fragment = link->inbox[link->consumed % VERBS_WINDOW];
-    bool whole = fragment && (fragment->bytes || (fragment->arrived == fragment->len && !link->withdrawn));
-    return whole ? LMNGR_OK : LMNGR_PENDING;
-}
-
-/* ---- The seam ---- */
 
 /* Polls only if the message cannot move without. */
-static inline lmngr_status drive(lmcoll_message *message, lmngr_status (*advance)(lmcoll_message *))
+__attribute__((noinline)) static lmngr_status drive(lmcoll_message *message, lmngr_status (*advance)(lmcoll_message *))
 {
     struct verbs_link *link = (struct verbs_link *)message->link;
     lmngr_status status = advance(message);
     if (status != LMNGR_PENDING)
         return status;
     bool lost = link->peer->fate != VERBS_ALIVE;
-    bcol_verbs_poll(link->peer->endpoint);
+    bcol_verbs_poll(link->endpoint);
     status = advance(message);
     if (LMI_LIKELY(status != LMNGR_PENDING || !lost))
         return status;
@@ -202,59 +175,164 @@ static inline lmngr_status drive(lmcoll_message *message, lmngr_status (*advance
     return LMNGR_ERR_SYSTEM;
 }
 
-static pthread_mutex_t *lock_of(const lmcoll_message *message)
-{
-    return &((struct verbs_link *)message->link)->peer->endpoint->lock;
-}
-
 lmngr_status bcol_verbs_send(lmcoll_message *message)
 {
-    pthread_mutex_lock(lock_of(message));
-    lmngr_status status = drive(message, advance_send);
-    pthread_mutex_unlock(lock_of(message));
+    struct verbs_link *link = (struct verbs_link *)message->link;
+    if (LMI_UNLIKELY(link->sends_by_host))
+        return bcol_verbs_host_send(message);
+    struct verbs_lock *lock = &link->endpoint->lock;
+    verbs_lock(lock);
+    const struct verbs_peer *peer = link->peer;
+    bool goes_at_once = message->len < peer->inline_limit && link->sent - link->credited < VERBS_WINDOW &&
+                        verbs_can_post(peer, peer->home_rail);
+    if (LMI_LIKELY(goes_at_once))
+        post_inline(link, message, peer->home_rail, (uint32_t)message->len);
+    lmngr_status status = goes_at_once && peer->inline_limit ? LMNGR_OK : drive(message, advance_send);
+    verbs_unlock(lock);
     return status;
+}
+
+/* ---- Receiving ---- */
+
+static lmngr_status place_offer(struct verbs_endpoint *ep, struct verbs_fragment *fragment,
+                                const lmcoll_message *message, size_t offset)
+{
+    if (offset + fragment->len > message->len) {
+        fragment->destination = fragment->overflow = malloc(fragment->len);
+        return fragment->overflow ? LMNGR_OK : LMI_FAIL(LMNGR_ERR_NOMEM, "no memory for a message that is too long");
+    }
+    fragment->destination = message->data + offset;
+    fragment->direct =
+        bcol_verbs_pool_key(ep, fragment->rail, fragment->destination, fragment->len, &fragment->local_key);
+    if (fragment->direct || offset + fragment->left > ep->direct_limit)
+        return LMNGR_OK;
+    struct ibv_mr *mr = bcol_verbs_pin(ep, fragment->rail, fragment->destination, fragment->len,
+                                       LMNGR_ACCESS_READ | LMNGR_ACCESS_WRITE, &fragment->reg);
+    fragment->direct = mr != NULL;
+    fragment->local_key = mr ? mr->lkey : 0;
+    return LMNGR_OK;
+}
+
+/* Bytes that may be asked for at once. Ethernet drops the end of a long burst, and a lost response is slow to repeat.
+ */
+static size_t read_window(const struct verbs_rail *rail)
+{
+    return rail->attr.link_layer == IBV_LINK_LAYER_ETHERNET ? (size_t)READ_PACKETS * 128 << rail->attr.active_mtu
+                                                            : SIZE_MAX;
+}
+
+static void read_offer(struct verbs_link *link, struct verbs_fragment *fragment)
+{
+    struct verbs_peer *peer = link->peer;
+    struct verbs_endpoint *ep = peer->endpoint;
+    unsigned rail = fragment->rail;
+    size_t window = read_window(&ep->rails[rail]);
+    size_t most = fragment->direct ? lmi_min(ep->rails[rail].attr.max_msg_sz, window / 4) : ep->slot_size;
+    while (fragment->requested < fragment->len && peer->paths[rail].reading < window && !link->withdrawn &&
+           verbs_can_post(peer, rail)) {
+        struct verbs_op op = {.busy = &link->reads_busy,
+                              .fragment = fragment,
+                              .offset = fragment->requested,
+                              .len = (uint32_t)lmi_min(fragment->len - fragment->requested, most)};
+        struct ibv_sge piece = {(uintptr_t)fragment->destination + op.offset, op.len, fragment->local_key};
+        if (!fragment->direct) {
+            if (!(op.slot = bcol_verbs_take_slot(peer)))
+                return;
+            piece = (struct ibv_sge){(uintptr_t)op.slot->addr, op.len, op.slot->keys[rail]};
+        }
+        struct ibv_send_wr request = {.sg_list = &piece,
+                                      .num_sge = 1,
+                                      .opcode = IBV_WR_RDMA_READ,
+                                      .wr.rdma = {fragment->remote_addr + op.offset, fragment->remote_key}};
+        fragment->requested += op.len;
+        peer->paths[rail].reading += op.len;
+        verbs_post(peer, rail, &request, op);
+    }
+}
+
+/* Checks that the message's fragments fit together, and reads all that is offered, so that rails work at once. */
+static lmngr_status advance_receive(lmcoll_message *message)
+{
+    struct verbs_link *link = (struct verbs_link *)message->link;
+    struct verbs_fragment *first = link->inbox[link->consumed % VERBS_WINDOW], *fragment;
+    if (!first)
+        return LMNGR_PENDING;
+    size_t offset = message->done, total = offset ? message->sent_len : first->left;
+    for (uint32_t i = 0; i < VERBS_WINDOW && offset < total; i++, offset += fragment->len) {
+        if (!(fragment = link->inbox[(link->consumed + i) % VERBS_WINDOW]))
+            break;
+        if (LMI_UNLIKELY(fragment->left != total - offset))
+            return LMI_FAIL(LMNGR_ERR_SYSTEM, "the fragments of a message from rank %d do not fit together",
+                            link->peer->rank);
+        if (fragment->bytes)
+            continue;
+        lmngr_status status = fragment->destination ? LMNGR_OK : place_offer(link->endpoint, fragment, message, offset);
+        if (status != LMNGR_OK)
+            return status;
+        read_offer(link, fragment);
+    }
+    return first->bytes || (first->arrived == first->len && !link->withdrawn) ? LMNGR_OK : LMNGR_PENDING;
 }
 
 lmngr_status bcol_verbs_peek(lmcoll_message *message, const char **bytes, size_t *len)
 {
     struct verbs_link *link = (struct verbs_link *)message->link;
-    pthread_mutex_lock(lock_of(message));
-    lmngr_status status = drive(message, advance_receive);
+    if (LMI_UNLIKELY(link->receives_by_host))
+        return bcol_verbs_host_peek(message, bytes, len);
+    struct verbs_lock *lock = &link->endpoint->lock;
+    verbs_lock(lock);
+    struct verbs_fragment *const *entry = &link->inbox[link->consumed % VERBS_WINDOW];
+    if (!*entry)
+        bcol_verbs_poll(link->endpoint);
+    lmngr_status status = *entry ? LMNGR_OK : LMNGR_PENDING;
+    if (LMI_UNLIKELY(*entry ? !(*entry)->bytes || (*entry)->len != (*entry)->left || message->done
+                            : link->peer->fate != VERBS_ALIVE))
+        status = drive(message, advance_receive);
     if (status == LMNGR_OK) {
-        const struct verbs_fragment *fragment = link->inbox[link->consumed % VERBS_WINDOW];
-        *bytes = fragment->bytes ? fragment->bytes : message->data + message->done;
+        const struct verbs_fragment *fragment = *entry;
+        *bytes = fragment->bytes ? fragment->bytes : fragment->destination;
         *len = fragment->len;
+        message->signature = fragment->signature;
+        message->sent_len = message->done + fragment->left;
     }
-    pthread_mutex_unlock(lock_of(message));
+    verbs_unlock(lock);
     return status;
+}
+
+__attribute__((noinline)) static void send_note(struct verbs_link *link, unsigned rail, enum verbs_kind kind,
+                                                unsigned *busy)
+{
+    bcol_verbs_post_note(link->peer, rail, &(struct verbs_note){.header = header_for(link, kind, 0, 0)}, busy);
 }
 
 lmngr_status bcol_verbs_release(lmcoll_message *message)
 {
     struct verbs_link *link = (struct verbs_link *)message->link;
-    pthread_mutex_lock(lock_of(message));
-    struct verbs_fragment **entry = &link->inbox[link->consumed++ % VERBS_WINDOW];
-    bool awaited = !(*entry)->bytes;
-    bcol_verbs_fragment_free(link->peer->endpoint, *entry);
+    if (LMI_UNLIKELY(link->receives_by_host))
+        return bcol_verbs_host_release(message);
+    struct verbs_endpoint *ep = link->endpoint;
+    verbs_lock(&ep->lock);
+    struct verbs_fragment **entry = &link->inbox[link->consumed++ % VERBS_WINDOW], *fragment = *entry;
+    bool awaited = !fragment->bytes;
     *entry = NULL;
-    if (awaited || link->consumed - link->reported >= VERBS_WINDOW / 2)
-        bcol_verbs_post_note(link->peer, link->peer->order[0],
-                             &(struct verbs_note){.header = bcol_verbs_header(link, VERBS_CREDIT)}, NULL);
-    pthread_mutex_unlock(lock_of(message));
+    verbs_fragment_free(ep, fragment);
+    if (LMI_UNLIKELY(awaited || link->consumed - link->reported >= VERBS_WINDOW / 2))
+        send_note(link, link->peer->home_rail, VERBS_CREDIT, NULL);
+    verbs_unlock(&ep->lock);
     return LMNGR_OK;
 }
+
+/* ---- Cancelling ---- */
 
 /* The peer may be about to read. Once its device has the withdrawal, which completes there before any later read
  * on that rail does, it cannot mistake what the buffer holds next for the message. */
 static void withdraw_offers(struct verbs_link *link)
 {
-    struct verbs_peer *peer = link->peer;
-    for (unsigned rail = 0; link->offers && rail < peer->rail_count; rail++)
-        bcol_verbs_post_note(peer, rail, &(struct verbs_note){.header = bcol_verbs_header(link, VERBS_WITHDRAW)},
-                             &link->sends_busy);
+    for (unsigned rail = 0; link->offers && rail < link->peer->rail_count; rail++)
+        send_note(link, rail, VERBS_WITHDRAW, &link->sends_busy);
     for (unsigned i = 0; i < VERBS_WINDOW; i++) {
         if (link->offered[i])
-            bcol_verbs_unpin_later(peer->endpoint, link->offered[i]);
+            bcol_verbs_unpin_later(link->endpoint, link->offered[i]);
         link->offered[i] = NULL;
     }
     link->offers = 0;
@@ -263,10 +341,20 @@ static void withdraw_offers(struct verbs_link *link)
 void bcol_verbs_cancel(lmcoll_message *message)
 {
     struct verbs_link *link = (struct verbs_link *)message->link;
-    pthread_mutex_lock(lock_of(message));
-    link->peer->endpoint->any_failed = true;
-    if (message->state & SENDING)
+    const struct verbs_port *port = link->port;
+    bool sends = message->state & VERBS_SENDING;
+    if (sends ? link->sends_by_host : link->receives_by_host) {
+        bcol_verbs_host_cancel(message);
+        return;
+    }
+    if (!link->peer)
+        return;
+    verbs_lock(&link->endpoint->lock);
+    link->endpoint->any_failed = true;
+    if (sends)
         withdraw_offers(link);
-    bcol_verbs_settle(link->peer, message->state & SENDING ? &link->sends_busy : &link->reads_busy);
-    pthread_mutex_unlock(lock_of(message));
+    bool died = port->failed && port->failure.status == LMNGR_ERR_PEER && port->failure.rank == link->peer->rank;
+    bcol_verbs_settle(link->peer, sends ? &link->sends_busy : &link->reads_busy,
+                      died ? CULPRITS_SETTLE_TIME : SETTLE_TIME);
+    verbs_unlock(&link->endpoint->lock);
 }

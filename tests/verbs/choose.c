@@ -1,5 +1,6 @@
-/* The choice of ports and GIDs, over made-up devices. */
+/* The choice of ports, addresses, carriers and bounds, over made-up devices. */
 #include "bcol/verbs/choose.h"
+#include "bcol/verbs/bounds.h"
 #include <arpa/inet.h>
 #include <criterion/criterion.h>
 #include <stdio.h>
@@ -140,7 +141,7 @@ Test(options, override_the_choice_and_the_order, .init = add_mixed_ports)
 Test(options, bad_values_are_named, .init = add_mixed_ports)
 {
     static const char *const devices[] = {"c", "a:2", "a:3", "a:0", "a:", "a:1x", "a,", ",a", "a,a:1", "a:-1", "a:257"};
-    static const char *const gids[] = {"4", "-1", "x", "1,", "1,2", "1 ", "4294967297", "1,1,1,1,1,1,1,1,1"};
+    static const char *const gids[] = {"4", "-1", "x", "1,", "1,2", "1 2", "4294967297", "1,1,1,1,1,1,1,1,1"};
     char expected[128];
     for (size_t i = 0; i < LMI_COUNT(devices); i++) {
         snprintf(expected, sizeof expected, "LMNGR_ERR_ARG LMNGR_VERBS_DEVICES=%s", devices[i]);
@@ -152,9 +153,80 @@ Test(options, bad_values_are_named, .init = add_mixed_ports)
     }
 }
 
-Test(rails, the_nearest_come_first)
+Test(options, blanks_do_not_matter, .init = add_mixed_ports)
 {
-    uint8_t order[5];
-    bcol_verbs_nearest_first((int[]){0, 1, -1, 1, 0}, 5, 1, order);
-    cr_assert_arr_eq(order, ((uint8_t[]){1, 3, 0, 2, 4}), sizeof order);
+    cr_assert_str_eq(chosen("ab:2 , a", "0, 2"), "ab:2/0 a:1/2");
+    cr_assert(strstr(chosen("ab a", ""), "commas must separate"));
+}
+
+Test(ports, an_unfit_device_is_passed_over_and_named)
+{
+    add_roce("a", 1, HDR)->unfit = "it has no shared receive queue";
+    cr_assert(strstr(chosen("", ""), "LMNGR_ERR_UNSUPPORTED a cannot be used: it has no shared receive queue"));
+    cr_assert(strstr(chosen("a", ""), "it has no shared receive queue"));
+    add_roce("b", 1, EDR);
+    cr_assert_str_eq(chosen("", ""), "b:1/3");
+}
+
+Test(partitions, full_membership_comes_first)
+{
+    static const uint16_t table[] = {0x7fff, 0, 0x8000, 0x0002, 0x8005, 0x8002};
+    cr_assert_eq(bcol_verbs_choose_pkey(table, 6, VERBS_AUTO), 4);
+    cr_assert_eq(bcol_verbs_choose_pkey(table, 4, VERBS_AUTO), 0);
+    cr_assert_eq(bcol_verbs_choose_pkey(table, 6, 0x0002), 5);
+    cr_assert_eq(bcol_verbs_choose_pkey(table, 6, 0xffff), 0);
+    cr_assert_eq(bcol_verbs_choose_pkey(table, 6, 0x8003), -1);
+    cr_assert_eq(bcol_verbs_choose_pkey(table + 1, 2, VERBS_AUTO), -1);
+}
+
+Test(traffic_class, only_roce_v2_has_one_by_default)
+{
+    cr_assert_eq(bcol_verbs_traffic_class(&(struct ibv_gid_entry){.gid_type = V2}, VERBS_AUTO), 106);
+    cr_assert_eq(bcol_verbs_traffic_class(&(struct ibv_gid_entry){.gid_type = V2}, 0), 0);
+    cr_assert_eq(bcol_verbs_traffic_class(&(struct ibv_gid_entry){.gid_type = V1}, VERBS_AUTO), 0);
+    cr_assert_eq(bcol_verbs_traffic_class(&(struct ibv_gid_entry){.gid_type = IB}, VERBS_AUTO), 0);
+}
+
+Test(carriers, each_rail_has_its_own_and_a_near_one_if_possible)
+{
+    const int16_t rails[] = {3, 1, 0, 1}, ranks[] = {0, 0, 1, 1, 1};
+    int carriers[4];
+    cr_assert_eq(bcol_verbs_choose_carriers(rails, 4, ranks, 5, carriers), 4);
+    cr_assert_arr_eq(carriers, ((int[]){1, 2, 0, 3}), sizeof carriers);
+    cr_assert_eq(bcol_verbs_choose_carriers(rails, 4, (int16_t[]){-1, -1}, 2, carriers), 2);
+    cr_assert(carriers[0] == 0 && carriers[1] == 1);
+    cr_assert(bcol_verbs_home_rail(rails, 4, 1, 6) == 1 && bcol_verbs_home_rail(rails, 4, 1, 7) == 3);
+    cr_assert_eq(bcol_verbs_home_rail(rails, 4, -1, 6), 2);
+}
+
+Test(bounds, a_node_never_exceeds_its_queue_pairs)
+{
+    unsigned seed = 1;
+    for (int round = 0; round < 2000; round++) {
+        int ranks = 1 + rand_r(&seed) % 512;
+        unsigned ports_of_adapter = 1 + (unsigned)rand_r(&seed) % 2;
+        size_t node_qps = verbs_node_qps((size_t)1024 << rand_r(&seed) % 10, VERBS_NODE_QPS), total = 0;
+        for (int rank = 0; rank < ranks; rank++) {
+            size_t peers = verbs_max_peers(node_qps, ports_of_adapter, ranks, rank);
+            total += peers ? verbs_qps(peers, ports_of_adapter) : 0;
+        }
+        cr_assert(total <= node_qps && node_qps <= 16384 && total >= node_qps / 2 - 2);
+    }
+    cr_assert_eq(verbs_max_peers(VERBS_NODE_QPS, 1, 128, 5), 63);
+}
+
+Test(bounds, queues_and_back_off_follow_the_senders)
+{
+    cr_assert(verbs_receives(2) == 20 && verbs_receives(100) >= 200 && verbs_receives(9999) == VERBS_MAX_RECEIVES);
+    cr_assert(verbs_letters(2) < 128 && verbs_letters(1200) > 2400);
+    cr_assert(verbs_backoff_code(2) == 8 && verbs_backoff_code(128) == 12 && verbs_backoff_code(9999) == 20);
+}
+
+Test(bounds, a_connection_waits_for_the_timeout_and_little_longer)
+{
+    for (uint64_t timeout = 100000000; timeout < UINT64_C(43200000000000); timeout += timeout / 50) {
+        struct verbs_patience patience = verbs_patience(timeout);
+        uint64_t waits = (UINT64_C(4096) << patience.exponent) * (patience.retries + 1U);
+        cr_assert(waits >= timeout && waits <= timeout + timeout / 4 && patience.retries < 7);
+    }
 }

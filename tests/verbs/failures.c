@@ -1,10 +1,18 @@
 /* Ranks that die, stop, leave, give up or send nonsense. */
 #include "tests/verbs/job.h"
 #include <signal.h>
+#include <sys/eventfd.h>
+#include <unistd.h>
 
 enum { LARGE = 200000 };
 
 static char data[LARGE];
+
+static void start_impatient_team(struct team *team)
+{
+    setenv("LMNGR_VERBS_TIMEOUT", "1", 1);
+    start_team(team);
+}
 
 static void expect_death(const struct team *team, lmngr_status status, int victim)
 {
@@ -12,11 +20,11 @@ static void expect_death(const struct team *team, lmngr_status status, int victi
     printf("  rank %d knew after %.2f s: %s\n", rank, (double)(lmi_now_ns() - job->moment) / 1e9, lmngr_last_error());
 }
 
-/* The ring of six is 0, 5, 4, 3, 2, 1. The victim's neighbours stay out of the library until the rest know. */
+/* The victim's neighbours stay out of the library until the rest know. */
 static void death_reaches_every_survivor(void)
 {
     struct team team, survivors;
-    start_team(&team);
+    start_impatient_team(&team);
     team_open(&survivors, 2);
     survivors.ranks[1] = 0; /* stands in for the victim, so that this team lacks it */
     barrier();
@@ -38,7 +46,7 @@ static void death_reaches_every_survivor(void)
 static void death_in_mid_transfer(void)
 {
     struct team team;
-    start_team(&team);
+    start_impatient_team(&team);
     if (rank == 1) {
         lmcoll_message message = message_for(&team, 0, data, LARGE);
         while (message.done < LARGE)
@@ -60,12 +68,12 @@ static void death_that_takes_the_keys_first(void)
 {
     struct team team;
     setenv("LMNGR_LEAVE_PINNED", "0", 1);
-    start_team(&team);
+    start_impatient_team(&team);
     if (rank == 1) {
         lmcoll_message message = message_for(&team, 0, data, LARGE);
         while (message.done < LARGE)
             CHECK(bcol_verbs.send(&message) == LMNGR_PENDING);
-        pthread_mutex_lock(&inside()->lock);
+        verbs_lock(&inside()->lock);
         for (unsigned i = 0; i < VERBS_WINDOW; i++)
             lmngr_rcache_put(((struct verbs_link *)message.link)->offered[i]);
         job->flag = 1;
@@ -83,7 +91,7 @@ static void death_that_takes_the_keys_first(void)
 static void a_stopped_rank_is_not_dead(void)
 {
     struct team team, others[3];
-    start_team(&team);
+    start_impatient_team(&team);
     for (uint32_t i = 0; i < LMI_COUNT(others); i++)
         team_open(&others[i], 2 + i);
     barrier();
@@ -116,7 +124,7 @@ static void a_stopped_rank_is_not_dead(void)
 static void leaving_fails_only_those_who_wait(void)
 {
     struct team team;
-    start_team(&team);
+    start_impatient_team(&team);
     if (rank == 1) {
         fill(data, 20000, 1);
         CHECK(send_to(&team, 0, data, 20000) == LMNGR_OK);
@@ -140,16 +148,16 @@ static void leaving_fails_only_those_who_wait(void)
 
 static bool is_watched_by(int neighbour)
 {
-    pthread_mutex_lock(&inside()->lock);
-    bool watched = inside()->peers[neighbour] && inside()->peers[neighbour]->answered;
-    pthread_mutex_unlock(&inside()->lock);
+    verbs_lock(&inside()->lock);
+    bool watched = inside()->peers[neighbour] && inside()->peers[neighbour]->paths[0].completed;
+    verbs_unlock(&inside()->lock);
     return watched;
 }
 
 static void the_ring_closes_over_those_who_left(void)
 {
     struct team team;
-    start_team(&team);
+    start_impatient_team(&team);
     if (rank == 1) {
         while (!is_watched_by(3) || !is_watched_by(5))
             nap(10);
@@ -207,27 +215,13 @@ static void a_cancelled_offer_is_never_taken(void)
     finish_team(&other);
 }
 
-static void lengths_must_agree(void)
-{
-    struct team team;
-    start_team(&team);
-    if (rank == 0) {
-        CHECK(send_to(&team, 1, data, 100) == LMNGR_OK);
-    } else {
-        CHECK(receive_from(&team, 0, data, 99) == LMNGR_ERR_MISMATCH);
-        CHECK_ERROR("rank 0 sent 100 bytes where 99 were expected");
-    }
-    finish_team(&team);
-}
-
 static void send_note(int to, const struct verbs_note *note)
 {
     struct verbs_peer *peer = inside()->peers[to];
-    pthread_mutex_lock(&inside()->lock);
-    for (; peer->stage != VERBS_READY; verbs_pause(inside()))
-        bcol_verbs_greet(peer);
+    await_connection(to);
+    verbs_lock(&inside()->lock);
     bcol_verbs_post_note(peer, 0, note, NULL);
-    pthread_mutex_unlock(&inside()->lock);
+    verbs_unlock(&inside()->lock);
 }
 
 /* Rank 0 makes each other rank an offer that is wrong in one way, in a team of that rank's own. */
@@ -246,9 +240,9 @@ static void bad_offers_are_refused(void)
     team_open(&team, (uint32_t)rank);
     barrier();
     if (rank == 0) {
-        pthread_mutex_lock(&inside()->lock);
+        verbs_lock(&inside()->lock);
         struct ibv_mr *mr = bcol_verbs_pin(inside(), 0, data, 99, LMNGR_ACCESS_READ | LMNGR_ACCESS_REMOTE_READ, &reg);
-        pthread_mutex_unlock(&inside()->lock);
+        verbs_unlock(&inside()->lock);
         CHECK(mr);
         for (int to = 1; to < size; to++) {
             message_for(&team, to, NULL, 0);
@@ -277,18 +271,200 @@ static void stray_datagrams_are_ignored(void)
     struct team team;
     start_team(&team);
     struct verbs_endpoint *ep = inside();
-    uint32_t *tokens[] = {&ep->address.token, &ep->addresses[!rank].token};
-    pthread_mutex_lock(&ep->lock);
-    for (size_t i = 0; rank == 0 && i < 3; i++) {
-        struct verbs_news news = {.kind = VERBS_TEAM_FAILED, .port = 1, .rank = i < 2 ? 0 : size, .what = -1};
-        *tokens[i % 2] ^= i < 2;
+    verbs_lock(&ep->lock);
+    for (uint32_t i = 0; rank == 0 && i < 2; i++) {
+        struct verbs_news news = {.kind = VERBS_TEAM_FAILED, .rank = i ? 0 : size, .what = -1, .team = {0, 1}};
+        ep->peers[1]->token ^= i;
         CHECK(bcol_verbs_mail(ep->peers[1], &(struct verbs_datagram){.news = news}));
-        *tokens[i % 2] ^= i < 2;
+        ep->peers[1]->token ^= i;
     }
-    pthread_mutex_unlock(&ep->lock);
+    verbs_unlock(&ep->lock);
     nap(rank ? 0 : 500);
     exchange(&team, !rank, !rank, 1);
     finish_team(&team);
+}
+
+/* With the default timeout, nothing else could tell in time. Rank 3 had no network work yet, and rank 1 had. */
+static void a_leader_sees_its_ranks_end(void)
+{
+    struct team team;
+    nodes = "aabb";
+    start_team(&team);
+    if (rank == 1 || rank == 2)
+        exchange(&team, 3 - rank, 3 - rank, 8);
+    team_close(&team);
+    team_open(&team, 2 + (uint32_t)rank);
+    barrier();
+    if (rank % 2)
+        die();
+    expect_death(&team, receive_from(&team, 3 - rank, data, 1), 3 - rank);
+    CHECK_ERROR("is gone");
+    job->flag++;
+    await_flag(2);
+    finish_team(&team);
+}
+
+/* Rank 1 reports its own leader's death, though it has had no network work. */
+static void a_failure_reaches_latecomers(void)
+{
+    struct team team;
+    nodes = "aabbcc";
+    start_team(&team);
+    if (rank == 0)
+        die();
+    if (rank == 1) {
+        bcol_verbs.fail(team.port, (lmcoll_failure){0, LMNGR_ERR_PEER});
+    } else {
+        await_flag(rank % 2 ? 2 : 0);
+        CHECK(receive_from(&team, rank < 4 ? rank + 2 : rank - 2, data, 1) == LMNGR_ERR_PEER);
+        CHECK(team.failure.rank == 0 && team.failure.status == LMNGR_ERR_PEER);
+        job->flag++;
+    }
+    await_flag(4);
+    finish_team(&team);
+}
+
+static atomic_uint posts, bulletins;
+
+static bool count_posts(const struct ibv_qp *qp, const struct ibv_send_wr *request)
+{
+    static uint32_t times_sent[MAX_RANKS * MAX_RANKS];
+    posts++;
+    if (qp->qp_type != IBV_QPT_UD)
+        return true;
+    const struct verbs_news *news = &((const struct verbs_datagram *)(uintptr_t)request->sg_list->addr)->news;
+    if (news->kind == VERBS_TEAM_FAILED) /* repeats depend on the machine's load */
+        bulletins += times_sent[news->receipt % LMI_COUNT(times_sent)]++ == 0;
+    return true;
+}
+
+/* Each of 12 tells those 1, 2 and 4 nodes away, whether it finds the failure itself or hears of it. */
+static void bad_news_costs_few_datagrams(void)
+{
+    struct team team;
+    setenv("LMNGR_VERBS_DEVICES", "rxe0", 1);
+    team_flags = LMCOLL_TEAM_WATCHED;
+    start_team(&team);
+    spy_on_posts(count_posts);
+    barrier();
+    if (rank < 3)
+        bcol_verbs.fail(team.port, (lmcoll_failure){0, LMNGR_ERR_TIMEOUT});
+    CHECK(receive_from(&team, (rank + 1) % size, data, 1) == LMNGR_ERR_PEER && team.failure.rank == 0);
+    while (bulletins < 6)
+        nap(10);
+    barrier();
+    nap(200);
+    CHECK(bulletins == 6);
+    finish_team(&team);
+}
+
+static void an_idle_job_under_a_launcher_is_silent(void)
+{
+    struct team team;
+    team_flags = LMCOLL_TEAM_WATCHED;
+    nodes = "aabb";
+    start_team(&team);
+    for (int flip = 2; flip <= 3; flip++) {
+        exchange(&team, rank ^ flip, rank ^ flip, 8);
+        await_connection(rank ^ flip);
+    }
+    spy_on_posts(count_posts);
+    barrier();
+    /* Probes would come at every tick. What was still under way may take a while to end. */
+    do {
+        posts = 0;
+        nap(700);
+    } while (posts > 0);
+    barrier();
+    finish_team(&team);
+}
+
+/* Rank 0 fails once to resolve rank 2 for datagrams, and once for the connection. */
+static void a_lost_arp_reply_is_asked_for_again(void)
+{
+    struct team team;
+    team_flags = LMCOLL_TEAM_WATCHED;
+    start_team(&team);
+    faults.lost_routes = faults.lost_connections = rank == 0;
+    barrier();
+    if (rank == 0) {
+        message_for(&team, 2, NULL, 0);
+        while (!faults.resolving && faults.lost_connections)
+            nap(1);
+        verbs_lock(&inside()->lock);
+        CHECK(faults.lost_connections == 1); /* so the lock was free meanwhile */
+        verbs_unlock(&inside()->lock);
+    }
+    if (rank % 2 == 0)
+        exchange(&team, 2 - rank, 2 - rank, LARGE);
+    CHECK(faults.lost_routes == 0 && faults.lost_connections == 0);
+    barrier();
+    finish_team(&team);
+}
+
+/* The device itself would repeat it only after 9 minutes. */
+static void a_lost_packet_is_repeated_early(void)
+{
+    struct team team;
+    setenv("LMNGR_VERBS_TIMEOUT", "3600", 1);
+    team_flags = LMCOLL_TEAM_WATCHED;
+    start_team(&team);
+    exchange(&team, !rank, !rank, 8);
+    await_connection(!rank);
+    nap(300);
+    barrier();
+    if (rank == 0) {
+        job->wire = 1;
+        cut_wire(true);
+        CHECK(send_to(&team, 1, data, 8) == LMNGR_OK);
+        cut_wire(false);
+    }
+    barrier();
+    CHECK(rank == 0 || receive_from(&team, 0, data, 8) == LMNGR_OK);
+    finish_team(&team);
+}
+
+static int fail_to_poll(struct ibv_cq *cq, int room, struct ibv_wc *completions)
+{
+    (void)cq;
+    (void)room;
+    (void)completions;
+    return -1;
+}
+
+static void expect_adapter_failure(struct team *team, const char *words)
+{
+    lmngr_status status = receive_from(team, !rank, data, LARGE);
+    if (rank == 0) {
+        CHECK(status == LMNGR_ERR_SYSTEM && strstr(description(), "has failed"));
+        CHECK_ERROR("this rank's adapter rxe1:1 has failed");
+        CHECK_ERROR(words);
+    } else {
+        CHECK(status < 0);
+    }
+    finish_team(team);
+}
+
+static void a_failed_poll_is_an_error(void)
+{
+    struct team team;
+    start_team(&team);
+    verbs_lock(&inside()->lock);
+    if (rank == 0)
+        inside()->rails[1].context->ops.poll_cq = fail_to_poll;
+    verbs_unlock(&inside()->lock);
+    expect_adapter_failure(&team, "ibv_poll_cq");
+}
+
+static void a_fatal_event_is_an_error(void)
+{
+    struct team team;
+    start_team(&team);
+    if (rank == 0) {
+        faults.event = IBV_EVENT_DEVICE_FATAL;
+        CHECK(dup2(eventfd(1, EFD_NONBLOCK), inside()->rails[1].events->async_fd) >= 0); /* which is readable */
+    }
+    expect_adapter_failure(&team, ibv_event_type_str(IBV_EVENT_DEVICE_FATAL));
 }
 
 const struct job_case failure_cases[] = {
@@ -300,7 +476,14 @@ const struct job_case failure_cases[] = {
     {"the ring closes over those who left", 6, the_ring_closes_over_those_who_left},
     {"one failure reaches the whole team", 5, one_failure_reaches_the_whole_team},
     {"a cancelled offer is never taken", 2, a_cancelled_offer_is_never_taken},
-    {"lengths must agree", 2, lengths_must_agree},
+    {"a leader sees the death of its node's ranks", 4, a_leader_sees_its_ranks_end},
+    {"a failure reaches ranks that turn up later", 6, a_failure_reaches_latecomers},
+    {"bad news costs few datagrams", 12, bad_news_costs_few_datagrams},
+    {"an idle job under a launcher is silent", 4, an_idle_job_under_a_launcher_is_silent},
+    {"a lost ARP reply is asked for again", 4, a_lost_arp_reply_is_asked_for_again},
+    {"a lost packet is repeated early", 2, a_lost_packet_is_repeated_early},
+    {"a failed poll is the adapter's own error", 2, a_failed_poll_is_an_error},
+    {"a fatal event is the adapter's own error", 2, a_fatal_event_is_an_error},
     {"bad offers are refused", 7, bad_offers_are_refused},
     {"stray datagrams are ignored", 2, stray_datagrams_are_ignored},
     {0}};

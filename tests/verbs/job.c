@@ -1,8 +1,10 @@
 #include "tests/verbs/job.h"
+#include <dirent.h>
 #include <linux/capability.h>
 #include <malloc.h>
 #include <sched.h>
 #include <signal.h>
+#include <spawn.h>
 #include <sys/mman.h>
 #include <sys/prctl.h>
 #include <sys/resource.h>
@@ -10,12 +12,15 @@
 #include <sys/wait.h>
 #include <unistd.h>
 
-enum { CASE_SECONDS = 120 };
+enum { CASE_SECONDS = 120, JOBS = 8 };
 
 struct job *job;
 int rank, size;
 lmngr_pool *pool;
 lmcoll_endpoint *endpoint;
+const char *nodes;
+bool has_host;
+size_t team_flags;
 
 void check_failed(const char *file, int line, const char *condition)
 {
@@ -50,7 +55,7 @@ void await_flag(int least)
         nap(1);
 }
 
-size_t status_kib(const char *field)
+size_t status_number(const char *field)
 {
     char text[4096] = "";
     FILE *file = fopen("/proc/self/status", "r");
@@ -79,19 +84,79 @@ const char *description(void)
     return text;
 }
 
+size_t entries_in(const char *folder, const char *link_prefix)
+{
+    size_t count = 0;
+    DIR *list = opendir(folder);
+    CHECK(list);
+    for (const struct dirent *entry; (entry = readdir(list));) {
+        char target[256] = "";
+        count += readlinkat(dirfd(list), entry->d_name, target, sizeof target - 1) > 0 &&
+                 strncmp(target, link_prefix, strlen(link_prefix)) == 0;
+    }
+    closedir(list);
+    return count;
+}
+
+bool has_device_open(void)
+{
+    return entries_in("/proc/self/fd", "/dev/infiniband/") > 0;
+}
+
+void cut_wire(bool cut)
+{
+    static char cutting[] = "/bin/ip neigh replace 192.0.2.2 dev net0 lladdr 02:00:00:00:00:01 nud permanent && "
+                            "/bin/ip neigh replace 192.0.2.1 dev net1 lladdr 02:00:00:00:00:01 nud permanent";
+    static char mending[] = "/bin/ip neigh flush nud permanent dev net0 && /bin/ip neigh flush nud permanent dev net1";
+    char *words[] = {"sh", "-c", cut ? cutting : mending, NULL};
+    pid_t pid;
+    int status;
+    CHECK(getenv("GUEST")); /* never on a real machine's network */
+    CHECK(posix_spawn(&pid, "/bin/sh", NULL, NULL, words, environ) == 0 && waitpid(pid, &status, 0) == pid);
+    CHECK(status == 0);
+}
+
+int split_job(int ranks)
+{
+    int number = rank / ranks;
+    job += 1 + number;
+    rank %= ranks;
+    size = ranks;
+    return number;
+}
+
+static int place_ranks(lmcoll_place *places)
+{
+    int count = 0;
+    for (int i = 0; i < size; i++) {
+        int before = i - 1;
+        while (before >= 0 && !(nodes && nodes[before] == nodes[i]))
+            before--;
+        places[i].node = before < 0 ? count++ : places[before].node;
+        places[i].local_rank = before < 0 ? 0 : places[before].local_rank + 1;
+    }
+    return count;
+}
+
 lmngr_status try_open(void)
 {
+    static lmcoll_place places[MAX_RANKS];
+    static lmcoll_setup setup;
     if (rank % 2)
         setenv("LMNGR_VERBS_DEVICES", "rxe1,rxe0", 0);
     if (!pool)
         CHECK(lmngr_create(NULL, &pool) == LMNGR_OK && lmngr_init(pool) == LMNGR_OK);
-    return bcol_verbs.open(&(lmcoll_setup){.rank = rank, .size = size, .pool = pool}, &job->addresses[rank], &endpoint);
+    setup = (lmcoll_setup){rank,       size, place_ranks(places), places, pool, has_host ? &host_network : NULL,
+                           team_flags, NULL};
+    return bcol_verbs.open(&setup, &job->addresses[rank], &endpoint);
 }
 
 lmngr_status try_join(void)
 {
     barrier();
-    lmngr_status status = bcol_verbs.join(endpoint, job->addresses);
+    lmngr_status status;
+    while ((status = bcol_verbs.join(endpoint, job->addresses)) == LMNGR_PENDING)
+        nap(1);
     barrier();
     return status;
 }
@@ -102,12 +167,25 @@ void start(void)
     CHECK(try_join() == LMNGR_OK);
 }
 
+void await_connection(int peer)
+{
+    while (!inside()->peers[peer]->proven)
+        nap(5);
+}
+
+void close_endpoint(void)
+{
+    while (!bcol_verbs.drained(endpoint))
+        nap(1);
+    bcol_verbs.close(endpoint);
+}
+
 void finish(void)
 {
-    bcol_verbs.close(endpoint);
+    close_endpoint();
     CHECK(lmngr_destroy(pool) == LMNGR_OK);
     pool = NULL;
-    CHECK(status_kib("VmPin") == 0);
+    CHECK(status_number("VmPin") == 0);
 }
 
 void team_open(struct team *team, uint32_t id)
@@ -154,10 +232,11 @@ static lmngr_status take(lmcoll_message *message)
     size_t len;
     lmngr_status status;
     while ((status = bcol_verbs.peek(message, &bytes, &len)) == LMNGR_OK) {
-        CHECK(len > 0 && len <= message->len - message->done);
-        memmove(message->data + message->done, bytes, len);
+        CHECK((len > 0 || message->sent_len == 0) && len <= message->sent_len - message->done);
+        if (message->done < message->len)
+            memmove(message->data + message->done, bytes, lmi_min(len, message->len - message->done));
         message->done += len;
-        if ((status = bcol_verbs.release(message)) != LMNGR_OK || message->done == message->len)
+        if ((status = bcol_verbs.release(message)) != LMNGR_OK || message->done == message->sent_len)
             break;
     }
     return status;
@@ -223,14 +302,42 @@ bool holds(const char *data, size_t len, size_t seed)
 
 void exchange(struct team *team, int to, int from, size_t len)
 {
-    char *out = malloc(len), *in = calloc(1, len + 2);
+    char *out = malloc(len + 1), *in = calloc(1, len + 2);
     CHECK(out && in);
     fill(out, len, len + (size_t)rank);
     lmcoll_message messages[] = {message_for(team, to, out, len), message_for(team, from, in + 1, len)};
+    messages[0].signature = (uint32_t)(len + (size_t)rank);
     CHECK(run(team, messages, 1, 2) == LMNGR_OK);
+    CHECK(messages[1].sent_len == len && messages[1].signature == len + (size_t)from);
     CHECK(holds(in + 1, len, len + (size_t)from) && in[0] == 0 && in[len + 1] == 0);
     free(out);
     free(in);
+}
+
+void exchange_with_all(struct team *team, size_t len)
+{
+    lmcoll_message messages[2 * MAX_RANKS];
+    size_t others = (size_t)size - 1;
+    char *out = malloc(len + 1), *in = malloc((size_t)size * len + 1);
+    CHECK(out && in);
+    fill(out, len, (size_t)rank);
+    for (size_t i = 0; i < others; i++) {
+        int peer = (rank + 1 + (int)i) % size;
+        messages[i] = message_for(team, peer, out, len);
+        messages[others + i] = message_for(team, peer, in + (size_t)peer * len, len);
+    }
+    CHECK(run(team, messages, others, 2 * others) == LMNGR_OK);
+    for (int peer = 0; peer < size; peer++)
+        CHECK(peer == rank || holds(in + (size_t)peer * len, len, (size_t)peer));
+    free(out);
+    free(in);
+}
+
+bool post_slowly(const struct ibv_qp *qp, const struct ibv_send_wr *request)
+{
+    if (qp->qp_type == IBV_QPT_RC && request->opcode == IBV_WR_SEND)
+        nap(20);
+    return true;
 }
 
 static bool (*post_hook)(const struct ibv_qp *, const struct ibv_send_wr *);
@@ -243,13 +350,13 @@ static int spying_post(struct ibv_qp *qp, struct ibv_send_wr *request, struct ib
 
 void spy_on_posts(bool (*hook)(const struct ibv_qp *qp, const struct ibv_send_wr *request))
 {
-    pthread_mutex_lock(&inside()->lock);
+    verbs_lock(&inside()->lock);
     post_hook = hook;
     for (unsigned i = 0; i < inside()->rail_count; i++) {
         real_post = inside()->rails[i].context->ops.post_send;
         inside()->rails[i].context->ops.post_send = spying_post;
     }
-    pthread_mutex_unlock(&inside()->lock);
+    verbs_unlock(&inside()->lock);
 }
 
 static bool run_case(const struct job_case *it)
@@ -257,7 +364,8 @@ static bool run_case(const struct job_case *it)
     pid_t pids[MAX_RANKS] = {0};
     uint64_t began = lmi_now_ns();
     bool passed = true;
-    memset(job, 0, sizeof *job);
+    memset(job, 0, JOBS * sizeof *job);
+    host_reset();
     size = it->size;
     for (rank = 0; rank < size; rank++) {
         CHECK((pids[rank] = fork()) >= 0);
@@ -282,21 +390,24 @@ static bool run_case(const struct job_case *it)
             if (pids[i])
                 kill(pids[i], SIGKILL);
     }
+    if (job->wire && !passed)
+        cut_wire(false);
     printf("%s %s (%.1f s)\n", passed ? "passed" : "FAILED", it->name, (double)(lmi_now_ns() - began) / 1e9);
     return passed;
 }
 
-/* Runs the cases whose names contain one of the arguments, or all, until three have failed. */
+/* Runs the cases whose names contain one of the arguments, or all but the outages, until three have failed. */
 int main(int argc, char **argv)
 {
-    const struct job_case *const lists[] = {transfer_cases, failure_cases, setup_cases, team_cases};
+    const struct job_case *const lists[] = {transfer_cases, failure_cases, setup_cases, team_cases,
+                                            cost_cases,     need_cases,    outage_cases};
     unsigned ran = 0, failed = 0;
     setlinebuf(stdout);
-    job = mmap(NULL, sizeof *job, PROT_READ | PROT_WRITE, MAP_SHARED | MAP_ANONYMOUS, -1, 0);
+    job = mmap(NULL, JOBS * sizeof *job, PROT_READ | PROT_WRITE, MAP_SHARED | MAP_ANONYMOUS, -1, 0);
     CHECK(job != MAP_FAILED);
     for (size_t list = 0; list < LMI_COUNT(lists); list++) {
         for (const struct job_case *it = lists[list]; it->name && failed < 3; it++) {
-            bool wanted = argc == 1;
+            bool wanted = argc == 1 && lists[list] != outage_cases;
             for (int i = 1; i < argc; i++)
                 wanted |= strstr(it->name, argv[i]) != NULL;
             ran += wanted;

@@ -7,7 +7,7 @@ enum { KIB = 1024, MIB = 1024 * 1024 };
 
 static void exchange_every_size(struct team *team)
 {
-    static const size_t edges[] = {2, 160, 8160, 32 * KIB, 16 * 8160, 256 * KIB};
+    static const size_t edges[] = {1, 224, 1024, 8160, 32 * KIB, 16 * 8160, 256 * KIB};
     unsigned seed = 5;
     for (size_t i = 0; i < 3 * LMI_COUNT(edges); i++)
         exchange(team, !rank, !rank, edges[i / 3] + i % 3 - 1);
@@ -142,8 +142,8 @@ static void application_holds_every_block(void)
     for (size_t len = 5; len < MIB; len *= 10)
         exchange(&team, !rank, !rank, len);
     team_close(&team);
-    bcol_verbs.close(endpoint);
-    CHECK(lmngr_free_bulk(blocks, count) == LMNGR_OK && status_kib("VmPin") == 0);
+    close_endpoint();
+    CHECK(lmngr_free_bulk(blocks, count) == LMNGR_OK && status_number("VmPin") == 0);
 }
 
 static size_t most_pinned;
@@ -153,7 +153,7 @@ static bool sample_pinned(const struct ibv_qp *qp, const struct ibv_send_wr *req
 {
     (void)qp;
     if (request->opcode == IBV_WR_RDMA_READ || (request->send_flags & IBV_SEND_INLINE))
-        most_pinned = lmi_max(most_pinned, status_kib("VmPin"));
+        most_pinned = lmi_max(most_pinned, status_number("VmPin"));
     return true;
 }
 
@@ -165,7 +165,7 @@ static void pins_half_of_the_lock_limit(void)
     start_team(&team);
     CHECK(inside()->rail_count == 2 && strstr(description(), "are staged; raise ulimit -l"));
     spy_on_posts(sample_pinned);
-    size_t at_rest = status_kib("VmPin");
+    size_t at_rest = status_number("VmPin");
     for (size_t i = 0; i < LMI_COUNT(buffers); i += 2) {
         lmcoll_message messages[] = {message_for(&team, !rank, buffers[i], sizeof buffers[i]),
                                      message_for(&team, !rank, buffers[i + 1], sizeof buffers[i])};
@@ -250,20 +250,8 @@ static void all_connect_at_once_despite_loss(void)
         connected += inside()->peers[i] && inside()->peers[i]->rail_count > 0;
     CHECK(connected == 2);
     barrier();
-    for (size_t len = 10; len <= 100000; len *= 100) {
-        static char out[100000], in[MAX_RANKS][100000];
-        lmcoll_message messages[2 * MAX_RANKS];
-        size_t others = (size_t)size - 1;
-        fill(out, len, (size_t)rank);
-        for (size_t i = 0; i < others; i++) {
-            int peer = (rank + 1 + (int)i) % size;
-            messages[i] = message_for(&team, peer, out, len);
-            messages[others + i] = message_for(&team, peer, in[peer], len);
-        }
-        CHECK(run(&team, messages, others, 2 * others) == LMNGR_OK);
-        for (int peer = 0; peer < size; peer++)
-            CHECK(peer == rank || holds(in[peer], len, (size_t)peer));
-    }
+    for (size_t len = 10; len <= 100000; len *= 100)
+        exchange_with_all(&team, len);
     finish_team(&team);
 }
 
@@ -297,7 +285,7 @@ static void many_teams_share_connections(void)
     struct team team;
     char stale = 1;
     start();
-    const struct ibv_qp *qp = inside()->peers[!rank]->qps[0];
+    const struct ibv_qp *qp = inside()->peers[!rank]->paths[0].qp;
     size_t heap = heap_bytes();
     for (uint32_t i = 0; i < 100000; i++) {
         team_open(&team, i << LMCOLL_PORT_INDEX_BITS);
@@ -309,12 +297,50 @@ static void many_teams_share_connections(void)
         }
         team_close(&team);
     }
-    CHECK(heap_bytes() <= heap + 64 * KIB && inside()->peers[!rank]->qps[0] == qp);
+    CHECK(heap_bytes() <= heap + 64 * KIB && inside()->peers[!rank]->paths[0].qp == qp);
     barrier();
     finish();
 }
 
-const struct job_case transfer_cases[] = {{"every size arrives", 2, every_size},
+/* The library judges lengths and signatures, so the module must bring it whatever was sent, and spoil nothing. */
+static void send_other_lengths(struct team *team)
+{
+    static const size_t lens[] = {0, 5, 240, 241, 9000, 70000};
+    static char data[70001];
+    for (size_t i = 0; i < LMI_COUNT(lens) * LMI_COUNT(lens); i++) {
+        size_t sent = lens[i / LMI_COUNT(lens)], room = lens[i % LMI_COUNT(lens)], kept = lmi_min(sent, room);
+        lmcoll_message message = message_for(team, !rank, data, rank ? room : sent);
+        message.signature = rank ? 0 : (uint32_t)i;
+        fill(data, kept + 1, i + (size_t)rank);
+        char guard = data[kept];
+        CHECK(run(team, &message, rank == 0, 1) == LMNGR_OK && holds(data, kept, i) && data[kept] == guard);
+        CHECK(rank == 0 || (message.sent_len == sent && message.signature == i));
+    }
+}
+
+static void envelopes_by_verbs(void)
+{
+    struct team team;
+    start_team(&team);
+    send_other_lengths(&team);
+    finish_team(&team);
+}
+
+static void envelopes_by_the_host(void)
+{
+    struct team team;
+    has_host = true;
+    setenv("LMNGR_VERBS_TRIAL", "0", 1);
+    start();
+    bcol_verbs_leave_to_host(inside());
+    team_open(&team, 1);
+    send_other_lengths(&team);
+    finish_team(&team);
+}
+
+const struct job_case transfer_cases[] = {{"envelopes come by verbs", 2, envelopes_by_verbs},
+                                          {"envelopes come by the host", 2, envelopes_by_the_host},
+                                          {"every size arrives", 2, every_size},
                                           {"one end cannot register", 2, one_end_cannot_register},
                                           {"unlike ranks and a tiny pool", 2, unlike_ranks_and_a_tiny_pool},
                                           {"both rails carry a registered message", 2, carry_a_mebibyte},
