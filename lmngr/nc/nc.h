@@ -45,10 +45,6 @@ void lmi_nc_let_go(lmngr_nc *nc);
 struct ibv_device;
 lmngr_status lmi_nc_open_device(struct ibv_device *device, const lmngr_verbs_params *params, lmngr_nc **nc);
 
-/* Makes a verbs context free its protection domain and close its device when it is destroyed. Needs LMNGR_WITH_VERBS.
- */
-LMI_SHARED void lmi_nc_own_domain(lmngr_nc *nc);
-
 /* What registering `len` bytes takes from the pinned budget: 0 for a context that pins nothing. */
 size_t lmi_nc_pinned_cost(const lmngr_nc *nc, size_t len);
 

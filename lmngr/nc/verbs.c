@@ -167,11 +167,6 @@ size_t lmngr_verbs_flags(const lmngr_nc *nc)
     return lmngr_nc_pd(nc) ? ((const struct domain *)nc->arg)->flags : 0;
 }
 
-void lmi_nc_own_domain(lmngr_nc *nc)
-{
-    ((struct domain *)nc->arg)->owned = true;
-}
-
 /* ---- Opening devices ---- */
 
 static bool has_active_port(struct ibv_context *device)

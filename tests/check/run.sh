@@ -5,7 +5,9 @@ mpi=$1 mpirun=$2 check=$3 spoiler=$4
 launch() { "$(dirname "$0")/../mpi/launch.sh" "$mpi" "$mpirun" "$@"; }
 
 healthy() {
-    launch a,b,a -e '3 ranks on 2 nodes' -e '^transports: shm,' -e '^reduce_scatter_block( +[0-9.]+/[0-9.]+){2}$' \
+    local ranks=a,b,a
+    [[ $mpi == openmpi ]] || ranks=a,b # MPICH never yields its core
+    launch "$ranks" -e 'ranks on 2 nodes' -e '^transports: .*(p2p|verbs)' -e '^reduce_scatter_block( +[0-9.]+/[0-9.]+){2}$' \
         -e '^Nothing failed' -e '^LMNGR_FORWARD=[a-z]' "$check" -m 64
 }
 

@@ -33,6 +33,8 @@ on_both_rails with_usual_lock_limit "$suite" --ranks 3 --nodes 2,1 --order cycli
 LMNGR_TRANSPORTS=verbs on_both_rails "$suite" --ranks 5 --seed 4 --rounds 30 --bytes 200000
 
 if (($# > 2)); then
-    LMNGR_TRANSPORTS=shm,verbs,p2p LMNGR_VERBS_TRIAL=0 TEST_STEPS=60 TEST_RARITY=200 on_both_rails "$here/../mpi/launch.sh" "$3" "$4" a,b,a,c \
+    # Links start on the host's network here, and move to verbs.
+    export LMNGR_TRANSPORTS=shm,verbs,p2p LMNGR_VERBS_TRIAL=0
+    TEST_STEPS=60 TEST_RARITY=200 on_both_rails "$here/../mpi/launch.sh" "$3" "$4" a,b,a,c \
         -e "4 ranks on 3 nodes, transports: shm,verbs$" "$5" "$6" random_mix
 fi

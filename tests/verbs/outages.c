@@ -2,7 +2,7 @@
 #include "tests/verbs/job.h"
 
 enum { JOB_RANKS = 4, LONG_COUNT = 30000 };
-enum { WHOLE, CUT, MENDED };
+enum { WHOLE, CUT, MENDING, MENDED };
 
 static struct job *all;
 
@@ -23,7 +23,7 @@ static lmcoll_team *ready_team(void)
 
 static void finish_after_the_outage(lmcoll_team *team)
 {
-    CHECK(sum(team, LONG_COUNT) == LMNGR_OK && all->wire == MENDED);
+    CHECK(sum(team, LONG_COUNT) == LMNGR_OK && all->wire >= MENDING);
     CHECK(sum(team, 1) == LMNGR_OK && lmcoll_team_destroy(team) == LMNGR_OK);
 }
 
@@ -97,14 +97,15 @@ static void outage(unsigned seconds)
     }
     await_flag(RANKS - 1);
     nap(500); /* for the last acknowledgements */
-    cut_wire(true);
     job->moment = lmi_now_ns();
+    cut_wire(true);
     job->wire = CUT;
     nap(1000 * seconds);
     while (job->failures < JOB_RANKS)
         nap(20);
-    job->wire = MENDED;
+    job->wire = MENDING;
     cut_wire(false);
+    job->wire = MENDED;
 }
 
 static void short_outage(void)

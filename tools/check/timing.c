@@ -12,8 +12,8 @@ enum { SMALLEST = 8, SIZE_STEP = 8, MOST_SIZES = 8, LARGEST_BUFFER = 16 << 20, B
 
 enum outcome { RIGHT, WRONG, FORWARDED, ERROR };
 
-static const char hang_remedy[] = "run it again with LMNGR_TRANSPORTS=shm,p2p; if that works, keep the setting until "
-                                  "the RDMA network is mended";
+static const char hang_remedy[] = "across nodes, try LMNGR_TRANSPORTS=shm,p2p, and keep it if that works; otherwise "
+                                  "report this to lmngr's developers";
 
 static uint64_t forwarded_calls(void)
 {
