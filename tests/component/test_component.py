@@ -48,14 +48,16 @@ class Calls(JobTest):
                            **{"LMNGR_REPORT": "1", "LMNGR_FORWARD": "none", **settings})
 
     def test_requests_mix_with_open_mpis(self):
-        for settings in {}, {"LMNGR_TRANSPORTS": "p2p"}, {"LMNGR_PROGRESS_THREAD": "1"}:
+        for settings in {}, {"LMNGR_TRANSPORTS": "p2p"}:
             with self.subTest(**settings):
                 output = self.run_cases("mix first_call persistent inside_recv", **settings)
                 self.assert_lines(output, "iallreduce: 50 handled", "allreduce_init: 1 handled", "ibcast: 1 handled")
                 self.assert_totals(output, 153, 0)
 
     def test_threads_are_woken(self):
-        self.assert_totals(self.run_cases("threads", ranks=2), 150, 0)
+        for progress_thread in "0", "1":
+            output = self.run_cases("threads mix persistent", ranks=2, LMNGR_PROGRESS_THREAD=progress_thread)
+            self.assert_totals(output, 252, 0)
 
     def test_open_mpis_own_collectives_are_run_but_not_counted(self):
         output = self.run_cases("internal")
