@@ -54,7 +54,7 @@ void dropin_report_start(MPI_Comm world, const char *front_end);
 void dropin_report_finish(MPI_Comm world, lmcoll_team *team);
 
 /* For a program with no world: says whether this rank prints at exit. The first call counts. */
-void dropin_report_choose(bool prints, bool sure);
+void dropin_report_choose(bool prints);
 
 /* Gives this rank's own report, unless one has been given: in MPI_Abort, or at exit if it was chosen to. */
 void dropin_report_abort(void);

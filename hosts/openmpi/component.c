@@ -60,7 +60,7 @@ static int query_process(bool has_progress_threads, bool has_mpi_threads)
 static mca_coll_base_module_t *query_communicator(ompi_communicator_t *comm, int *its_priority)
 {
     if (ompi_mpi_state == OMPI_MPI_STATE_NOT_INITIALIZED)
-        dropin_report_choose(ompi_comm_rank(comm) == 0, false);
+        dropin_report_choose(ompi_comm_rank(comm) == 0);
     *its_priority = priority;
     return priority < 0 ? NULL : component_module_create();
 }

@@ -95,7 +95,7 @@ static void mark_session(MPI_Comm handle)
 {
     int rank;
     PMPI_Comm_rank(handle, &rank);
-    dropin_report_choose(rank == 0, false);
+    dropin_report_choose(rank == 0);
     pthread_mutex_lock(&comms.lock);
     if (comms.session_key == MPI_KEYVAL_INVALID)
         PMPI_Comm_create_keyval(MPI_COMM_DUP_FN, MPI_COMM_NULL_DELETE_FN, &comms.session_key, NULL);

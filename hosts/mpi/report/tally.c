@@ -122,9 +122,8 @@ void dropin_report_start(MPI_Comm world, const char *front_end)
     begin_timing();
 }
 
-void dropin_report_choose(bool prints, bool sure)
+void dropin_report_choose(bool prints)
 {
-    (void)sure;
     pthread_mutex_lock(&report.lock);
     if (!report.has_chosen && !report.has_world) {
         report.prints_at_exit = prints;
