@@ -1,5 +1,12 @@
 # What MPI programs' memory costs under the drop-in, and what it leaves of hwloc and the environment.
-if(NOT TARGET lmngr-run OR LMNGR_SANITIZE)
+if(LMNGR_SANITIZE)
+  return()
+endif()
+add_test(NAME ship-old-headers CONFIGURATIONS ship
+         COMMAND ${CMAKE_CURRENT_SOURCE_DIR}/old-headers.sh ${PROJECT_SOURCE_DIR} ${CMAKE_CURRENT_BINARY_DIR}/old-headers)
+set_tests_properties(ship-old-headers PROPERTIES LABELS ship TIMEOUT 1200 SKIP_RETURN_CODE 77)
+
+if(NOT TARGET lmngr-run)
   return()
 endif()
 set(cases sparse_send alloc_mem_churn address_limit file_size_limit fork_copies_any_size hwloc_is_left_alone)
