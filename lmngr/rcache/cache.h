@@ -64,7 +64,7 @@ struct entry {
 struct view {
     struct entry entry;  /* first, so that it is freed as an entry */
     lmngr_reg *base;     /* held */
-    struct view *parent; /* a ready view that contains this one, or NULL */
+    struct view *parent; /* a ready view with no parent, whose pages contain this one; or NULL */
     bool has_children;
     lmngr_region memory; /* as its holder described it; addr is NULL if it did not */
 };

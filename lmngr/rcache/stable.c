@@ -6,7 +6,7 @@
 /* The views that contain a request. */
 struct survey {
     struct view *serving; /* one to hand out as it is */
-    struct view *widest;
+    struct view *around;
     struct view *donor; /* one whose base has registrations that will do */
 };
 
@@ -34,26 +34,47 @@ static bool can_donate(const struct view *view, const struct request *request)
            narrow_to_base(base, request, &range);
 }
 
+static bool can_serve(const struct job *job, const struct view *view)
+{
+    const struct request *request = &job->request;
+    const struct lmi_range *place = &view->entry.place;
+    return !(request->contexts & ~view->entry.contexts) &&
+           serves(request, place->start, place->end, entry_traits(&view->entry)) &&
+           (!is_stable(request) || touches_every_page(job->cache, request, place->start, place->end));
+}
+
+/* A view that an earlier request for the same pages left. */
+static struct view *find_twin(const struct job *job)
+{
+    const struct request *request = &job->request;
+    const struct lmi_range before = {.start = lmi_page_down(request->start) - 1};
+    const struct lmi_range *after = &before;
+    for (struct lmi_range *place;
+         (place = lmi_ranges_next(&job->cache->index, request->start, request->start + 1, after)); after = place) {
+        struct view *view = view_of(LMI_CONTAINER(place, struct entry, place));
+        if (view && can_serve(job, view))
+            return view;
+    }
+    return NULL;
+}
+
+/* Inner views may be many and overlap, so it stops at the first donor, which is nearly always the outermost. */
 static struct survey survey(const struct job *job)
 {
     const struct request *request = &job->request;
     struct survey found = {0};
     if (job->cache->views == 0)
         return found;
+    bool may_reuse = !(request->flags & LMNGR_GET_UNCACHED);
+    if (may_reuse && (found.around = found.serving = find_twin(job)))
+        return found;
     LMI_EACH_OVERLAP (place, &job->cache->index, request->start, request->start + 1) {
         struct view *view = view_of(LMI_CONTAINER(place, struct entry, place));
         if (!view || place->end < request->end)
             continue;
-        if (!found.widest || entry_len(&view->entry) > entry_len(&found.widest->entry))
-            found.widest = view;
-        if ((request->flags & LMNGR_GET_UNCACHED) || !can_donate(view, request))
-            continue;
-        found.donor = view;
-        if (serves(request, place->start, place->end, entry_traits(&view->entry)) &&
-            (!is_stable(request) || touches_every_page(job->cache, request, place->start, place->end))) {
-            found.serving = view;
-            break;
-        }
+        found.around = found.around ? found.around : view;
+        if (may_reuse && can_donate(view, request))
+            return (struct survey){can_serve(job, view) ? view : NULL, view, view};
     }
     return found;
 }
@@ -71,7 +92,7 @@ static void shape(const struct job *job, struct view *view, const struct view *a
     struct entry *entry = &view->entry;
     entry->place.start = lmi_page_down(request->start);
     entry->place.end = lmi_page_up(request->end);
-    if (around && !is_stable(request) && (!job->donated || around->base->entry == base))
+    if (around && !is_stable(request) && around->base->entry == base) /* a segment of a long one */
         entry->place = around->entry.place;
     narrow_to_base(base, request, &entry->place);
     entry->split = base->split && request->start == base->place.start && request->end == base->place.end;
@@ -86,11 +107,12 @@ static void shape(const struct job *job, struct view *view, const struct view *a
 }
 
 /* Under the lock, with a spare ticket. The view takes over the hold on its base. */
-static lmngr_reg *open_view(const struct job *job, struct view *view, lmngr_reg *base, struct view *parent)
+static lmngr_reg *open_view(const struct job *job, struct view *view, lmngr_reg *base, struct view *around)
 {
     lmngr_rcache *cache = job->cache;
+    struct view *parent = around && around->parent ? around->parent : around;
     *view = (struct view){.base = base, .parent = parent, .memory = job->described ? job->memory : (lmngr_region){0}};
-    shape(job, view, parent);
+    shape(job, view, around);
     if (parent)
         parent->has_children = true;
     cache->views++;
@@ -112,7 +134,7 @@ lmngr_status lmi_job_view(struct job *job, lmngr_reg *base, lmngr_reg **reg)
         return status;
     }
     /* Afresh, since the lock was let go. Whichever view contains the request now vouches for it from now on. */
-    struct view *around = survey(job).widest;
+    struct view *around = survey(job).around;
     bool is_trusted = base->entry->stage == READY && base->entry->guard != BY_MONITOR && !job->described;
     bool wanted = job->donated || (!is_trusted && (around || is_stable(&job->request)));
     *reg = wanted ? open_view(job, view, base, around) : base;
@@ -128,9 +150,9 @@ lmngr_status lmi_job_get(struct job *job, lmngr_reg **reg)
     struct survey found = survey(job);
     if (found.serving)
         return lmi_job_hit(job, &found.serving->entry, reg);
-    if (found.widest && !job->described && describes(&found.widest->memory, &job->request))
-        lmi_job_describe(job, &found.widest->memory);
-    job->viewed = is_stable(&job->request) || (found.widest && !(job->request.flags & LMNGR_GET_UNCACHED));
+    if (found.around && !job->described && describes(&found.around->memory, &job->request))
+        lmi_job_describe(job, &found.around->memory);
+    job->viewed = is_stable(&job->request) || (found.around && !(job->request.flags & LMNGR_GET_UNCACHED));
     if (!job->viewed)
         return lmi_job_find_or_register(job, reg);
     lmngr_reg *base = found.donor ? found.donor->base : NULL;

@@ -4,6 +4,7 @@
  * cached. It is trusted while a stable hold has one of its promise tickets, or while it lies in a view that is trusted,
  * its parent. Of its promise tickets one that is held does not linger, so the last of them comes here. */
 #include "lmngr/rcache/cache.h"
+#include "lmngr/rcache/mappings.h"
 
 /* Beyond this many, a view goes with its last stable hold even inside another. */
 enum { MOST_LINGERING_VIEWS = 65536 };
@@ -41,7 +42,8 @@ void lmi_view_retired(lmngr_rcache *cache, const struct view *view)
     cache->views--;
     if (!view->has_children)
         return;
-    LMI_EACH_OVERLAP (place, &cache->index, view->entry.place.start, view->entry.place.end) {
+    LMI_EACH_OVERLAP (place, &cache->index, lmi_page_down(view->entry.place.start),
+                      lmi_page_up(view->entry.place.end)) {
         struct view *child = view_of(LMI_CONTAINER(place, struct entry, place));
         if (child && child->parent == view) {
             child->parent = NULL;
