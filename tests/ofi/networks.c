@@ -89,7 +89,7 @@ static void quickly_the_suite_passes_across_two_networks(void)
 {
     run_on_nodes("3,2", 5, run_the_mix);
     set_option("LMNGR_OFI_PROVIDER", "tcp");
-    job_run(&(struct job){.ranks = 4, .layout = {"2", ORDER_CYCLIC}, .seed = 8}, run_the_mix);
+    job_run(&(struct job){.ranks = 4, .layout = {.nodes = "2", .order = ORDER_CYCLIC}, .seed = 8}, run_the_mix);
 }
 
 static void choose_the_wrong_interface(struct rank *self)
