@@ -1,12 +1,14 @@
 lmngr_add_objects(lmcoll)
 target_sources(lmcoll_objects PRIVATE
-  algorithms.c copy.c module.c walk.c
-  patterns/bruck.c patterns/direct.c patterns/doubling.c patterns/exchange.c patterns/halving.c patterns/knomial.c
-  patterns/ring.c
+  copy.c module.c registry.c task.c tree.c
+  algorithms/alltoall.c algorithms/bruck.c algorithms/direct.c algorithms/doubling.c algorithms/halving.c
+  algorithms/knomial.c algorithms/relay.c algorithms/ring.c algorithms/split.c algorithms/table.c algorithms/tiling.c
+  executor/executor.c executor/framing.c executor/routes.c
   p2p/p2p.c
-  shm/endpoint.c shm/link.c shm/offer.c shm/port.c shm/reach.c shm/sleep.c shm/staging.c)
+  shm/endpoint.c shm/flat_operations.c shm/group.c shm/liveness.c shm/mappings.c shm/message.c shm/port.c
+  shm/rendezvous.c shm/ring.c shm/segment.c shm/single_copy.c shm/staging.c shm/tree_operations.c)
 add_subdirectory(reduce)
-if(LMNGR_WITH_FABRIC AND EXISTS ${CMAKE_CURRENT_SOURCE_DIR}/ofi)
+if(LMNGR_WITH_FABRIC)
   add_subdirectory(ofi)
 endif()
 if(LMNGR_WITH_VERBS)

@@ -1,86 +1,100 @@
-/* One collective over one group of ranks, as a pattern sees it. */
+/* One collective over one group of ranks, and the judging of what arrives for it. */
 #ifndef BCOL_TASK_H
 #define BCOL_TASK_H
 
 #include "lmngr/core/base.h"
-#include <lmngr/coll.h>
+#include <lmngr/bcol.h>
 
-/* For the short path, which takes tens of nanoseconds. */
+/* For what a call of tens of nanoseconds passes through. */
 #define BCOL_INLINE static inline __attribute__((always_inline))
+
+#define BCOL_TRY(expression)                                                                                           \
+    do {                                                                                                               \
+        lmngr_status tried = (expression);                                                                             \
+        if (LMI_UNLIKELY(tried != LMNGR_OK))                                                                           \
+            return tried;                                                                                              \
+    } while (0)
+
+enum {
+    BCOL_COLLECTIVE_COUNT = LMCOLL_NEIGHBOR_ALLTOALLV + 1,
+    /* A short message travels in one piece, and its sender never waits for its receiver to call. */
+    BCOL_SHORT_BYTES = 4096,
+    /* Up to this many ranks of a node all talk to each other directly. */
+    BCOL_DIRECT_RANKS = 16
+};
 
 struct bcol_span {
     char *at;
     size_t len;
 };
 
-/* A buffer that has a block for each member. */
-struct bcol_blocks {
-    char *base;
-    size_t len;           /* of every block, unless there are counts */
-    const size_t *counts; /* in elements, as are the displacements */
-    const ptrdiff_t *displs;
-};
-
-struct bcol_task {
-    int size, me, root;
-    int radix;
-    size_t unit; /* bytes in an element */
-    lmcoll_combine_fn *combine;
-    void *combine_arg;
-
-    /* The vector, or this member's own block. send == recv where the call is in place. */
-    const char *send;
-    char *recv;
-    size_t len;
-
-    struct bcol_blocks in, out;
-    size_t window_start, window_len; /* the part of each block that this task covers */
-    bool in_place;                   /* `in` is overwritten by the result */
-
-    char *scratch; /* as much as the algorithm asks for */
-};
-
-BCOL_INLINE struct bcol_span bcol_block(const struct bcol_task *task, const struct bcol_blocks *blocks, int member)
+BCOL_INLINE struct bcol_span bcol_block(const lmcoll_task *task, const lmcoll_blocks *blocks, int member)
 {
     size_t len = blocks->counts ? blocks->counts[member] * task->unit : blocks->len;
-    if (len <= task->window_start)
+    if (len == 0)
         return (struct bcol_span){NULL, 0};
     ptrdiff_t offset = blocks->counts ? blocks->displs[member] * (ptrdiff_t)task->unit : member * (ptrdiff_t)len;
-    return (struct bcol_span){blocks->base + offset + task->window_start,
-                              lmi_min(len - task->window_start, task->window_len)};
+    return (struct bcol_span){blocks->base + offset, len};
 }
 
-/* Where a member's part starts when the vector is shared out evenly, on cache lines if elements allow. */
-static inline size_t bcol_part_start(const struct bcol_task *task, int member)
+/* Where the `index`th of `count` even parts of the vector starts, on a cache line if elements allow. */
+static inline size_t bcol_cut(const lmcoll_task *task, int index, int count)
 {
     size_t grain = LMI_CACHE_LINE % task->unit == 0 ? LMI_CACHE_LINE : task->unit;
     size_t grains = (task->len + grain - 1) / grain;
-    return lmi_min(grains * (size_t)member / (size_t)task->size * grain, task->len);
+    return lmi_min(grains * (size_t)index / (size_t)count * grain, task->len);
 }
 
-static inline size_t bcol_part_len(const struct bcol_task *task, int member)
+static inline size_t bcol_part_start(const lmcoll_task *task, int member)
+{
+    return bcol_cut(task, member, task->size);
+}
+
+static inline size_t bcol_part_len(const lmcoll_task *task, int member)
 {
     return bcol_part_start(task, member + 1) - bcol_part_start(task, member);
 }
 
 /* The member `distance` places from `member`, round the group; |distance| <= size. */
-static inline int bcol_shift(const struct bcol_task *task, int member, int distance)
+static inline int bcol_shift(const lmcoll_task *task, int member, int distance)
 {
     int shifted = member + distance;
     return shifted < 0 ? shifted + task->size : shifted >= task->size ? shifted - task->size : shifted;
 }
 
-/* A reduction's scratch is three vectors: one where operands may land, and two spare ones for the pattern. */
-enum { BCOL_SCRATCH_VECTORS = 3 };
+/* A signature holds the low bits of a call's collective, of its place among the team's calls, and of its root. A
+ * broadcast with BCOL_ANNOUNCES carries only the length of a long one, which follows. */
+enum {
+    BCOL_COLLECTIVE_MASK = 31,
+    BCOL_ANNOUNCES = 32,
+    BCOL_SEQUENCE_SHIFT = 6,
+    BCOL_SEQUENCE_MASK = 1023,
+    BCOL_ROOT_SHIFT = 16
+};
 
-static inline size_t bcol_vector_room(const struct bcol_task *task)
+BCOL_INLINE uint32_t bcol_signature(lmcoll_collective collective, uint64_t sequence, int root)
 {
-    return lmi_align_up(task->len, LMI_CACHE_LINE);
+    return (uint32_t)collective | ((uint32_t)sequence & BCOL_SEQUENCE_MASK) << BCOL_SEQUENCE_SHIFT |
+           (uint32_t)root << BCOL_ROOT_SHIFT;
 }
 
-static inline char *bcol_spare(const struct bcol_task *task, int which)
+/* What was unusual about the messages that a call received. */
+enum { BCOL_TRUNCATED = 1, BCOL_ANNOUNCED = 2, BCOL_REJECTED = 4 };
+
+struct lmcoll_receipts {
+    unsigned unusual;
+    size_t *received; /* the caller's, or NULL */
+    /* The last message that was truncated or rejected. */
+    int block;
+    uint32_t signature;
+    size_t sent_len, room;
+};
+
+BCOL_INLINE lmngr_status bcol_accept(lmcoll_task *task, int block, uint32_t signature, size_t sent_len, size_t *len)
 {
-    return task->scratch + (size_t)(1 + which) * bcol_vector_room(task);
+    if (LMI_LIKELY(signature == task->signature && sent_len == *len))
+        return LMNGR_OK;
+    return lmcoll_task_accept(task, block, signature, sent_len, len);
 }
 
 #endif

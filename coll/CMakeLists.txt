@@ -1,6 +1,10 @@
 target_sources(lmcoll_objects PRIVATE
-  call.c check.c choose.c connect.c context.c engine.c exchange.c failure.c hierarchy.c location.c pipeline.c plan.c
-  recurring.c request.c run.c scratch.c settings.c short.c team.c tuner.c wait.c)
+  team/bootstrap.c team/connect.c team/context.c team/create.c team/hierarchy.c team/location.c team/ports.c
+  team/settings.c team/team.c
+  schedule/call.c schedule/check.c schedule/choose.c schedule/huge_pages.c schedule/pipeline.c schedule/run.c
+  schedule/schedule.c schedule/scratch.c schedule/stages.c schedule/tuner.c
+  progress/blocking.c progress/failure.c progress/queue.c progress/request.c progress/tagged.c progress/thread.c
+  progress/wait.c)
 target_compile_options(lmcoll_objects PRIVATE -fno-plt)
 lmngr_add_subdirectories()
 lmngr_add_library(lmcoll)

@@ -1,9 +1,12 @@
-/* The transport over the host's own send and receive. A message's tag is the index of its receiver's port. */
-#include "bcol/modules.h"
-
+/* The module over the host's own send and receive. A message's tag is the index of its receiver's port. */
+#include <lmngr/bcol.h>
 #include <stdlib.h>
 
+extern const lmcoll_module bcol_p2p;
+
 enum {
+    /* A host sends this much in about the time of one byte. */
+    SHORT_LEN = 144,
     LARGEST_PIECE = 1 << 30,
     /* A host queues what a slow receiver has not asked for yet, so now and then a send waits for its receive. */
     UNCONFIRMED_BYTES = 1 << 20,
@@ -40,13 +43,13 @@ static int tag_of(uint32_t id)
 
 static size_t piece_len(const lmcoll_message *message)
 {
-    return lmi_min(message->len - message->done, LARGEST_PIECE);
+    return message->len - message->done < LARGEST_PIECE ? message->len - message->done : LARGEST_PIECE;
 }
 
 static lmngr_status host_failed(const struct p2p_link *link, const char *what, lmngr_status status)
 {
-    return LMI_FAIL(status, "the host's %s rank %d gave %s; see the host's own messages", what, link->peer,
-                    lmngr_status_name(status));
+    return lmcoll_module_error(status, "the host's %s rank %d gave %s; see the host's own messages", what, link->peer,
+                               lmngr_status_name(status));
 }
 
 static lmngr_status start_send(struct p2p_link *link, const lmcoll_message *message)
@@ -102,26 +105,19 @@ static void p2p_cancel(lmcoll_message *message)
 
 static lmngr_status no_memory(void)
 {
-    return LMI_FAIL(LMNGR_ERR_NOMEM, "no memory for the p2p transport; free some");
+    return lmcoll_module_error(LMNGR_ERR_NOMEM, "no memory for the p2p module; free some");
 }
 
 static lmngr_status p2p_open(const lmcoll_setup *setup, void *address, lmcoll_endpoint **opened)
 {
     (void)address;
     if (!setup->p2p)
-        return LMI_FAIL(LMNGR_ERR_UNSUPPORTED, "the host gave no p2p callbacks");
+        return lmcoll_module_error(LMNGR_ERR_UNSUPPORTED, "the host gave no p2p callbacks");
     struct p2p_endpoint *endpoint = malloc(sizeof *endpoint);
     if (!endpoint)
         return no_memory();
     *endpoint = (struct p2p_endpoint){{&bcol_p2p}, *setup->p2p};
     *opened = &endpoint->base;
-    return LMNGR_OK;
-}
-
-static lmngr_status p2p_join(lmcoll_endpoint *endpoint, const void *addresses)
-{
-    (void)endpoint;
-    (void)addresses;
     return LMNGR_OK;
 }
 
@@ -136,8 +132,8 @@ static lmngr_status p2p_port_open(lmcoll_endpoint *endpoint, uint32_t *id, int s
     (void)size;
     size_t max_tag = ((struct p2p_endpoint *)endpoint)->host.max_tag;
     if (max_tag != 0 && (size_t)tag_of(*id) > max_tag)
-        return LMI_FAIL(LMNGR_ERR_LIMIT, "each team needs a tag, and the host's end at %zu; destroy some teams",
-                        max_tag);
+        return lmcoll_module_error(LMNGR_ERR_LIMIT,
+                                   "each team needs a tag, and the host's end at %zu; destroy some teams", max_tag);
     struct p2p_port *port = malloc(sizeof *port);
     if (!port)
         return no_memory();
@@ -171,13 +167,16 @@ static void p2p_link_close(lmcoll_link *link)
     free(link);
 }
 
-const lmcoll_module bcol_p2p = {.name = "p2p",
+const lmcoll_module bcol_p2p = {.struct_size = sizeof bcol_p2p,
+                                .version = LMCOLL_MODULE_VERSION,
+                                .priority = 40,
+                                .name = "p2p",
+                                .short_len = SHORT_LEN,
                                 .send = p2p_send,
                                 .peek = p2p_peek,
                                 .release = p2p_release,
                                 .cancel = p2p_cancel,
                                 .open = p2p_open,
-                                .join = p2p_join,
                                 .close = p2p_close,
                                 .port_open = p2p_port_open,
                                 .port_close = p2p_port_close,

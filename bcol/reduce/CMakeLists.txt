@@ -1,4 +1,4 @@
-add_library(bcol_reduce OBJECT reduce.c scalar.c portable.c)
+add_library(bcol_reduce OBJECT average.c reduce.c scalar.c portable.c)
 set_target_properties(bcol_reduce PROPERTIES C_VISIBILITY_PRESET hidden)
 # Not every kernel has a vector form at every level, and clang warns of each that has none.
 target_compile_options(bcol_reduce PRIVATE -ffp-contract=off -fno-fast-math -fopenmp-simd

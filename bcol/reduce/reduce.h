@@ -19,6 +19,10 @@ struct bcol_kernels {
 /* The widest kernels that this processor runs and `limit` allows. */
 const struct bcol_kernels *bcol_kernels(enum bcol_simd limit);
 
+/* For LMCOLL_AVG: whether the type can be divided, and dividing each of the elements in `len` bytes. */
+bool bcol_can_divide(lmcoll_type type);
+void bcol_divide(lmcoll_type type, char *values, size_t len, int divisor);
+
 extern const uint8_t bcol_type_sizes[BCOL_TYPE_COUNT];
 
 /* The constants' names without their prefix, such as "INT32" and "SUM". */

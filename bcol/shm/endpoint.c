@@ -1,167 +1,243 @@
-/* Shares this rank's areas and pool with the node's other ranks, and maps theirs. */
-#include "bcol/shm/reach.h"
+/* The shared-memory module: it joins a rank to its node's segment, and shares its pool. */
+#include "bcol/shm/single_copy.h"
 
+#include "lmngr/core/options.h"
+#include "lmngr/core/process.h"
 #include "lmngr/nc/nc.h"
+#include "lmngr/nc/shm_link.h"
+#include <errno.h>
+#include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
-#include <sys/mman.h>
+#include <sys/prctl.h>
 #include <unistd.h>
 
-enum { AREA_ALIGNMENT = 4096 };
+enum { ASKING_MS = 100 };
+
+static const char *const loss_names[SHM_LOSSES] = {"staging through the pool", "single copy"};
 
 static lmngr_status share_pool(struct shm_endpoint *endpoint, lmngr_pool *pool, lmngr_pool_info *info,
                                lmngr_shm_key *key)
 {
     *info = (lmngr_pool_info){.struct_size = sizeof *info};
-    lmngr_status status = lmngr_append_nc(pool, endpoint->nc);
-    endpoint->appended |= status == LMNGR_OK && pool == endpoint->pool;
-    if (status == LMNGR_OK)
-        status = lmngr_init(pool);
-    if (status == LMNGR_OK)
-        status = lmngr_query(pool, info);
+    BCOL_TRY(lmngr_append_nc(pool, endpoint->nc));
+    endpoint->appended |= pool == endpoint->setup.pool;
+    BCOL_TRY(lmngr_init(pool));
+    BCOL_TRY(lmngr_query(pool, info));
     size_t offset = 0;
-    if (status == LMNGR_OK && (lmngr_shm_find(info->base, info->block_size, key, &offset) != LMNGR_OK || offset != 0)) {
-        key->len = 0;
-        return LMI_FAIL(LMNGR_ERR_UNSUPPORTED, "the pool lies inside other shared memory");
-    }
-    return status;
+    if (lmngr_shm_find(info->base, info->block_size, key, &offset) == LMNGR_OK && offset == 0)
+        return LMNGR_OK;
+    key->len = 0;
+    return LMI_FAIL(LMNGR_ERR_UNSUPPORTED, "the pool lies inside other shared memory");
 }
 
-static lmngr_status open_areas(struct shm_endpoint *endpoint)
+/* The beacon is a pool of one page. The first rank's is the segment's start, so peers can ask for its descriptor. */
+static lmngr_status open_beacon(struct shm_endpoint *endpoint)
 {
-    /* Deep rings make a small team's control larger than that of a slightly larger one, but it fits in a page. */
-    endpoint->area_bytes = lmi_align_up(shm_control_bytes(endpoint->count - 1), AREA_ALIGNMENT) + SHM_SPARE_BYTES;
+    size_t page = lmi_page_size();
+    lmngr_region start = {.struct_size = sizeof start, .len = page};
     lmngr_params params = {.struct_size = sizeof params,
-                           .block_size = endpoint->area_bytes,
-                           .list_size = SHM_AREAS,
-                           .alignment = AREA_ALIGNMENT,
+                           .block_size = page,
+                           .list_size = 1,
+                           .alignment = page,
                            .huge_pages = LMNGR_HUGE_OFF};
+    if (endpoint->me == 0) {
+        BCOL_TRY(bcol_shm_segment_file(&start.fd));
+        BCOL_TRY(bcol_shm_segment_open(&endpoint->segment, start.fd));
+        start.addr = endpoint->segment.header;
+        params.memory = &start;
+    }
     lmngr_pool_info info;
-    lmngr_status status = lmngr_create(&params, &endpoint->areas);
-    if (status == LMNGR_OK)
-        status = share_pool(endpoint, endpoint->areas, &info, &endpoint->address.areas);
-    if (status != LMNGR_OK)
-        return status;
-    endpoint->areas_base = info.base;
-    /* Nearly all of it is holes, which a core dump would fill. */
-    madvise(info.base, endpoint->address.areas.len, MADV_DONTDUMP);
-    return LMNGR_OK;
+    BCOL_TRY(lmngr_create(&params, &endpoint->beacon));
+    return share_pool(endpoint, endpoint->beacon, &info, &endpoint->address.beacon);
 }
 
 /* Staging takes at most half of the blocks; networks and the caller need the rest. */
 static void open_blocks(struct shm_endpoint *endpoint)
 {
     lmngr_pool_info info;
-    if (share_pool(endpoint, endpoint->pool, &info, &endpoint->address.blocks) != LMNGR_OK)
+    if (share_pool(endpoint, endpoint->setup.pool, &info, &endpoint->address.blocks) != LMNGR_OK)
         return;
     endpoint->pool_base = info.base;
     endpoint->block_size = info.block_size;
-    if (info.block_size >= SHM_SPARE_PIECE_BYTES)
+    if (info.block_size >= BCOL_SHORT_BYTES)
         endpoint->block_allowance = (info.list_size + 1) / 2;
 }
 
-lmngr_status bcol_shm_open(struct lmngr_pool *pool, const int *ranks, int count, int rank,
-                           struct bcol_shm_address *address, struct shm_endpoint **opened)
+static void shm_close(lmcoll_endpoint *base)
 {
-    struct shm_endpoint *endpoint = calloc(1, sizeof *endpoint + (size_t)count * sizeof endpoint->peers[0]);
-    if (!endpoint)
-        return LMI_FAIL(LMNGR_ERR_NOMEM, "no memory for the %d ranks of this node; free some", count);
-    pthread_mutex_init(&endpoint->lock, NULL);
-    endpoint->pool = pool;
-    endpoint->count = count;
-    for (int i = 0; i < count; i++) {
-        endpoint->peers[i].rank = ranks[i];
-        if (ranks[i] == rank)
-            endpoint->me = i;
-    }
-    lmngr_status status = lmngr_nc_create_shm(&endpoint->nc);
-    if (status == LMNGR_OK)
-        status = open_areas(endpoint);
-    if (status != LMNGR_OK) {
-        bcol_shm_close(endpoint);
-        return status;
-    }
-    open_blocks(endpoint);
-    endpoint->address.token_address = (uintptr_t)endpoint->address.areas.owner;
-    endpoint->address.pid = getpid();
-    *address = endpoint->address;
-    *opened = endpoint;
-    return LMNGR_OK;
-}
-
-static lmngr_status attach(const lmngr_shm_key *key, char **base)
-{
-    void *mapped = NULL;
-    lmngr_status status = key->len > 0 ? lmngr_shm_attach(key, &mapped) : LMNGR_OK;
-    *base = mapped;
-    return status;
-}
-
-lmngr_status bcol_shm_join(struct shm_endpoint *endpoint, const struct bcol_shm_address *addresses)
-{
-    /* Each starts at its neighbour, so that no rank has all the others asking at once. */
-    for (int distance = 1; distance < endpoint->count; distance++) {
-        struct shm_peer *peer = &endpoint->peers[(endpoint->me + distance) % endpoint->count];
-        peer->address = addresses[peer->rank];
-        lmngr_status status = attach(&peer->address.areas, &peer->areas);
-        if (status == LMNGR_OK)
-            status = attach(&peer->address.blocks, &peer->blocks);
-        if (status != LMNGR_OK)
-            return LMI_FAIL(status, "cannot map rank %d's memory: %s", peer->rank, lmngr_last_error());
-    }
-    return LMNGR_OK;
-}
-
-lmngr_status bcol_shm_check_blocks(const struct shm_endpoint *endpoint)
-{
-    if (!endpoint->pool_base)
-        return LMI_FAIL(LMNGR_ERR_UNSUPPORTED,
-                        "the pool cannot be shared; give it a descriptor and room for a context");
-    if (endpoint->block_allowance == 0)
-        return LMI_FAIL(LMNGR_ERR_UNSUPPORTED, "blocks of %zu bytes are too small; make them %d or more",
-                        endpoint->block_size, SHM_SPARE_PIECE_BYTES);
-    return LMNGR_OK;
-}
-
-lmngr_status bcol_shm_check_single_copy(struct shm_endpoint *endpoint)
-{
-    lmngr_status status = LMNGR_OK;
-    char nothing;
-    for (int i = 0; i < endpoint->count; i++)
-        if (i != endpoint->me && !bcol_shm_read_peer(&endpoint->peers[i], &nothing, 0, 0))
-            status = LMI_FAIL(LMNGR_ERR_UNSUPPORTED,
-                              "process_vm_readv from rank %d failed (%m); allow it in seccomp, share one PID "
-                              "namespace, or under Yama set LMNGR_ALLOW_PTRACE=1",
-                              endpoint->peers[i].rank);
-    return status;
-}
-
-static void detach_peer(struct shm_peer *peer)
-{
-    if (peer->areas)
-        lmngr_shm_detach(&peer->address.areas, peer->areas);
-    if (peer->blocks)
-        lmngr_shm_detach(&peer->address.blocks, peer->blocks);
-    for (size_t i = 0; i < SHM_MAPPINGS; i++)
-        if (peer->mappings[i].base)
-            lmngr_shm_detach(&peer->mappings[i].key, peer->mappings[i].base);
-}
-
-void bcol_shm_close(struct shm_endpoint *endpoint)
-{
+    struct shm_endpoint *endpoint = (struct shm_endpoint *)base;
     for (struct shm_port *port = endpoint->closed, *next; port; port = next) {
         next = port->next_closed;
         bcol_shm_port_free(port);
     }
     for (int i = 0; i < endpoint->count; i++)
-        detach_peer(&endpoint->peers[i]);
-    if (endpoint->areas)
-        lmngr_destroy(endpoint->areas);
+        bcol_shm_unmap_peer(&endpoint->peers[i]);
+    if (endpoint->beacon)
+        lmngr_destroy(endpoint->beacon);
     if (endpoint->nc) {
         if (endpoint->appended)
-            lmngr_remove_nc(endpoint->pool, endpoint->nc);
+            lmngr_remove_nc(endpoint->setup.pool, endpoint->nc);
         lmi_nc_abandon(endpoint->nc);
     }
+    bcol_shm_segment_close(&endpoint->segment);
     pthread_mutex_destroy(&endpoint->lock);
     free(endpoint);
 }
+
+static lmngr_status share(struct shm_endpoint *endpoint)
+{
+    size_t allows_ptrace;
+    BCOL_TRY(lmi_option(LMI_OPT_ALLOW_PTRACE, &allows_ptrace));
+    if (allows_ptrace)
+        prctl(PR_SET_PTRACER, PR_SET_PTRACER_ANY, 0, 0, 0);
+    BCOL_TRY(lmngr_nc_create_shm(&endpoint->nc));
+    BCOL_TRY(open_beacon(endpoint));
+    open_blocks(endpoint);
+    endpoint->address.token_address = (uintptr_t)endpoint->address.beacon.owner;
+    endpoint->address.pid = getpid();
+    return LMNGR_OK;
+}
+
+static lmngr_status shm_open_endpoint(const lmcoll_setup *setup, void *address, lmcoll_endpoint **opened)
+{
+    const lmcoll_place *own = &setup->places[setup->rank];
+    int count = 0;
+    for (int rank = 0; rank < setup->size; rank++)
+        count += setup->places[rank].node == own->node;
+    struct shm_endpoint *endpoint = calloc(1, sizeof *endpoint + (size_t)count * sizeof endpoint->peers[0]);
+    if (!endpoint)
+        return LMI_FAIL(LMNGR_ERR_NOMEM, "no memory for the %d ranks of this node; free some", count);
+    endpoint->base.module = &bcol_shm;
+    endpoint->segment.fd = -1;
+    endpoint->setup = *setup;
+    endpoint->count = count;
+    endpoint->me = own->local_rank;
+    pthread_mutex_init(&endpoint->lock, NULL);
+    for (int rank = 0; rank < setup->size; rank++)
+        if (setup->places[rank].node == own->node)
+            endpoint->peers[setup->places[rank].local_rank].rank = rank;
+    lmngr_status status = count > 1 ? share(endpoint) : LMNGR_OK;
+    if (status != LMNGR_OK) {
+        char reason[LMI_ERROR_BYTES];
+        snprintf(reason, sizeof reason, "%s", lmngr_last_error());
+        shm_close(&endpoint->base);
+        return LMI_FAIL(status, "%s", reason);
+    }
+    memcpy(address, &endpoint->address, sizeof endpoint->address);
+    *opened = &endpoint->base;
+    return LMNGR_OK;
+}
+
+/* Keeps the last error for the report of every rank of the node. */
+static void note_loss(struct shm_endpoint *endpoint, enum shm_loss loss)
+{
+    struct shm_segment_header *header = endpoint->segment.header;
+    if (!(atomic_fetch_or(&header->losses, 1U << loss) & 1U << loss))
+        snprintf(header->reasons[loss], sizeof header->reasons[loss], "rank %d: %.280s", endpoint->setup.rank,
+                 lmngr_last_error());
+}
+
+/* Each rank tries single copy from the next, which finds a rank that is shut out as well as one that is shut in. */
+static void note_losses(struct shm_endpoint *endpoint)
+{
+    if (!endpoint->pool_base)
+        lmi_set_error("the pool cannot be shared; give it a descriptor and room for a context");
+    else if (endpoint->block_allowance == 0)
+        lmi_set_error("blocks of %zu bytes are too small; make them %d or more", endpoint->block_size,
+                      BCOL_SHORT_BYTES);
+    if (endpoint->block_allowance == 0)
+        note_loss(endpoint, SHM_NO_BLOCKS);
+    struct shm_peer *next = &endpoint->peers[(endpoint->me + 1) % endpoint->count];
+    char nothing;
+    size_t copying = 0;
+    lmi_option(LMI_OPT_SHM_COPY, &copying);
+    if (copying == BCOL_COPY_STAGED || bcol_shm_read_peer(next, &nothing, 0, 0))
+        return;
+    lmi_set_error("process_vm_readv from rank %d failed (%m); allow it in seccomp, share one PID namespace, or under "
+                  "Yama set LMNGR_ALLOW_PTRACE=1",
+                  next->rank);
+    note_loss(endpoint, SHM_NO_SINGLE_COPY);
+}
+
+static lmngr_status shm_join(lmcoll_endpoint *base, const void *addresses)
+{
+    struct shm_endpoint *endpoint = (struct shm_endpoint *)base;
+    if (endpoint->count == 1)
+        return LMNGR_OK;
+    for (struct shm_peer *peer = endpoint->peers; peer < endpoint->peers + endpoint->count; peer++)
+        memcpy(&peer->address, (const char *)addresses + (size_t)peer->rank * sizeof peer->address,
+               sizeof peer->address);
+    if (endpoint->me > 0) {
+        struct lmi_shm_grant grant;
+        int fd;
+        errno = 0;
+        lmngr_status status = lmi_shm_ask(&endpoint->peers[0].address.beacon, ASKING_MS, &grant, &fd);
+        if (status == LMNGR_ERR_SYSTEM && errno == EAGAIN)
+            return LMNGR_PENDING;
+        if (status == LMNGR_OK)
+            status = bcol_shm_segment_open(&endpoint->segment, fd);
+        if (status != LMNGR_OK)
+            return LMI_FAIL(status, "cannot map rank %d's memory: %s", endpoint->peers[0].rank, lmngr_last_error());
+    }
+    note_losses(endpoint);
+    return LMNGR_OK;
+}
+
+static bool has_lost(const lmcoll_endpoint *base, enum shm_loss loss)
+{
+    const struct shm_segment_header *header = ((const struct shm_endpoint *)base)->segment.header;
+    return header && header->losses & 1U << loss;
+}
+
+static void shm_describe(lmcoll_endpoint *base, char *text, size_t room)
+{
+    const struct shm_segment_header *header = ((struct shm_endpoint *)base)->segment.header;
+    size_t used = 0;
+    for (enum shm_loss loss = 0; loss < SHM_LOSSES && used < room; loss++)
+        if (has_lost(base, loss))
+            used += (size_t)snprintf(text + used, room - used, "no %s: %.*s\n", loss_names[loss],
+                                     (int)sizeof header->reasons[loss], header->reasons[loss]);
+}
+
+static bool shm_has_single_copy(lmcoll_endpoint *base)
+{
+    return !has_lost(base, SHM_NO_SINGLE_COPY);
+}
+
+static bool shm_claim(lmcoll_endpoint *base, unsigned number)
+{
+    struct shm_segment_header *header = ((struct shm_endpoint *)base)->segment.header;
+    return !header || !(atomic_fetch_or(&header->claims, 1U << number) & 1U << number);
+}
+
+const lmcoll_module bcol_shm = {.struct_size = sizeof bcol_shm,
+                                .version = LMCOLL_MODULE_VERSION,
+                                .priority = 100,
+                                .name = "shm",
+                                .flags = LMCOLL_MODULE_WITHIN_NODE | LMCOLL_MODULE_ENVELOPES,
+                                .address_len = sizeof(struct shm_address),
+                                .open = shm_open_endpoint,
+                                .join = shm_join,
+                                .describe = shm_describe,
+                                .drained = bcol_shm_drained,
+                                .close = shm_close,
+                                .port_open = bcol_shm_port_open,
+                                .port_join = bcol_shm_port_join,
+                                .port_close = bcol_shm_port_close,
+                                .fail = bcol_shm_fail,
+                                .sleep = bcol_shm_sleep,
+                                .link_open = bcol_shm_link_open,
+                                .link_close = bcol_shm_link_close,
+                                .send = bcol_shm_send,
+                                .peek = bcol_shm_peek,
+                                .release = bcol_shm_release,
+                                .cancel = bcol_shm_cancel,
+                                .broken = bcol_shm_broken,
+                                .compare_calls = bcol_shm_compare_calls,
+                                .group_open = bcol_shm_group_open,
+                                .group_close = bcol_shm_group_close,
+                                .awaited = bcol_shm_awaited,
+                                .has_arrival = bcol_shm_has_arrival,
+                                .has_single_copy = shm_has_single_copy,
+                                .claim = shm_claim};

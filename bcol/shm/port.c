@@ -1,45 +1,45 @@
-/* A team's area and links. Making and closing them takes no system call and never waits for a peer. */
-#include "bcol/shm/mailbox.h"
+/* A team's area and links. Making and closing them never waits for a peer, and seldom takes a system call. */
 #include "bcol/shm/staging.h"
+#include "bcol/tree.h"
 
 #include <stdlib.h>
-#include <string.h>
 
-static bool has_failed(const struct shm_port *port)
+static size_t area_len(const struct shm_port *port)
 {
-    return atomic_load(&port->header->failure) != 0;
+    return sizeof *port->area + (size_t)(port->count + BCOL_TREE_LEVELS) * sizeof port->area->channels[0];
 }
 
-/* A closed port first waits for its messages to be taken, and then stops reading its peers' areas. */
-static void leave_if_drained(struct shm_port *port, bool ask_if_alive)
+/* What lies in the segment outlasts its sender, so a closed port need only wait for readers of its blocks. */
+static void leave_if_drained(struct shm_port *port, bool spares_the_dead)
 {
-    for (struct shm_link *link = port->links; link < port->links + port->peer_count; link++)
-        if (link->peer_header && !shm_is_taken(link, link->sent) && !has_failed(port) &&
-            !(ask_if_alive && !lmngr_shm_owner_alive(&link->peer->address.areas)))
-            return;
+    if (atomic_load(&port->area->failure) == 0 && !bcol_shm_blocks_are_idle(port, spares_the_dead))
+        return;
     bcol_shm_return_blocks(port);
-    for (struct shm_link *link = port->links; link < port->links + port->peer_count; link++)
-        if (link->peer_header) /* Pairs with reap(). */
-            atomic_fetch_sub_explicit(&link->peer_header->readers, 1, memory_order_release);
+    for (int member = 0; member < port->count; member++)
+        if (port->areas[member] && member != port->me) /* Pairs with reap(). */
+            atomic_fetch_sub_explicit(&port->areas[member]->readers, 1, memory_order_release);
     port->left = true;
 }
 
 void bcol_shm_port_free(struct shm_port *port)
 {
     bcol_shm_return_blocks(port);
-    lmngr_free(port->area);
+    if (port->extents)
+        bcol_shm_return_extents(&port->endpoint->segment, port->extents);
+    for (int member = 0; member < port->count; member++)
+        free(port->members[member].link);
     free(port);
 }
 
 /* With the endpoint's lock held. Returns whether every closed port has left. */
-static bool reap(struct shm_endpoint *endpoint, bool ask_if_alive)
+static bool reap(struct shm_endpoint *endpoint, bool spares_the_dead)
 {
     bool all_left = true;
     for (struct shm_port **entry = &endpoint->closed, *port; (port = *entry);) {
         if (!port->left)
-            leave_if_drained(port, ask_if_alive);
+            leave_if_drained(port, spares_the_dead);
         all_left &= port->left;
-        if (port->left && atomic_load_explicit(&port->header->readers, memory_order_acquire) == 0) {
+        if (port->left && atomic_load_explicit(&port->area->readers, memory_order_acquire) == 0) {
             *entry = port->next_closed;
             bcol_shm_port_free(port);
         } else {
@@ -49,102 +49,89 @@ static bool reap(struct shm_endpoint *endpoint, bool ask_if_alive)
     return all_left;
 }
 
-static bool lock_and_reap(struct shm_endpoint *endpoint, bool ask_if_alive)
+bool bcol_shm_drained(lmcoll_endpoint *base)
 {
+    struct shm_endpoint *endpoint = (struct shm_endpoint *)base;
     pthread_mutex_lock(&endpoint->lock);
-    bool all_left = reap(endpoint, ask_if_alive);
+    bool all_left = reap(endpoint, true);
     pthread_mutex_unlock(&endpoint->lock);
     return all_left;
 }
 
-bool bcol_shm_drained(struct shm_endpoint *endpoint)
+lmngr_status bcol_shm_port_extent(struct shm_port *port, size_t len, struct shm_extent **extent)
 {
-    return lock_and_reap(endpoint, true);
+    struct shm_extent *taken;
+    BCOL_TRY(bcol_shm_take_extent(&port->endpoint->segment, len, &taken));
+    taken->next = port->extents;
+    *extent = port->extents = taken;
+    return LMNGR_OK;
 }
 
-static lmngr_status take_area(struct shm_endpoint *endpoint, lmngr_block **area)
+/* Counts the team's ranks on this node, and lists them if there is a port. */
+static int list_members(const lmcoll_setup *setup, int size, const int *ranks, struct shm_port *port)
 {
-    if (lmngr_alloc(endpoint->areas, area) == LMNGR_OK)
-        return LMNGR_OK;
-    lock_and_reap(endpoint, false);
-    if (lmngr_alloc(endpoint->areas, area) == LMNGR_OK)
-        return LMNGR_OK;
-    return LMI_FAIL(LMNGR_ERR_LIMIT, "a rank can share memory in %d teams at once; destroy some", SHM_AREAS);
+    int count = 0;
+    for (int rank = 0; rank < size; rank++) {
+        if (setup->places[ranks[rank]].node != setup->places[setup->rank].node)
+            continue;
+        if (port && ranks[rank] == setup->rank)
+            port->me = count;
+        if (port)
+            port->members[count].rank = rank;
+        count++;
+    }
+    return count;
 }
 
-static void clear_area(struct shm_port *port)
+lmngr_status bcol_shm_port_open(lmcoll_endpoint *base, uint32_t *id, int size, const int *ranks, const uint32_t *ids,
+                                lmcoll_port **opened)
 {
-    char *area = lmngr_block_addr(port->area);
-    memset(area, 0, shm_control_bytes(port->peer_count));
-    port->header = (struct shm_header *)(void *)area;
-    atomic_init(&port->header->readers, (uint32_t)port->peer_count);
-    for (int i = 0; i < port->peer_count; i++)
-        atomic_init(&shm_receipt_in(area, i)->taken, (uint32_t)SHM_FIRST_COUNT);
-    for (size_t i = 0; i < SHM_SPARE_PIECES; i++)
-        port->pieces[i] = area + port->endpoint->area_bytes - SHM_SPARE_BYTES + i * SHM_SPARE_PIECE_BYTES;
-    port->spare = (struct shm_staging){.count = SHM_SPARE_PIECES,
-                                       .piece_bytes = SHM_SPARE_PIECE_BYTES,
-                                       .region = port->endpoint->areas_base,
-                                       .kind = SHM_IN_AREA};
-}
-
-lmngr_status bcol_shm_port_open(struct shm_endpoint *endpoint, int count, int me, uint32_t *area,
-                                struct shm_port **opened)
-{
-    struct shm_port *port = calloc(1, sizeof *port + (size_t)(count - 1) * sizeof port->links[0]);
+    struct shm_endpoint *endpoint = (struct shm_endpoint *)base;
+    int count = list_members(&endpoint->setup, size, ranks, NULL);
+    struct shm_port *port = calloc(1, sizeof *port + (size_t)count * (sizeof port->members[0] + sizeof(void *)));
     if (!port)
-        return LMI_FAIL(LMNGR_ERR_NOMEM, "no memory for links to %d ranks of this node; free some", count - 1);
-    lmngr_status status = take_area(endpoint, &port->area);
+        return LMI_FAIL(LMNGR_ERR_NOMEM, "no memory for a table of %d ranks of this node; free some", count);
+    port->base.endpoint = base;
+    port->endpoint = endpoint;
+    port->ranks = ranks;
+    port->ids = ids;
+    port->count = list_members(&endpoint->setup, size, ranks, port);
+    port->areas = (struct shm_area **)(port->members + count);
+    port->spare =
+        (struct shm_staging){.piece_bytes = BCOL_SHORT_BYTES, .used = BCOL_SHORT_BYTES, .kind = SHM_IN_SEGMENT};
+    atomic_flag_clear(&port->borrowed_in_use);
+    struct shm_extent *extent;
+    lmngr_status status = bcol_shm_port_extent(port, area_len(port), &extent);
     if (status != LMNGR_OK) {
         free(port);
         return status;
     }
-    port->endpoint = endpoint;
-    port->me = me;
-    port->peer_count = count - 1;
-    port->way.single_copy_from = SIZE_MAX;
-    atomic_flag_clear(&port->borrowed_in_use);
-    clear_area(port);
-    *area = (uint32_t)((size_t)((char *)port->header - endpoint->areas_base) / endpoint->area_bytes);
-    *opened = port;
+    port->area = memset(extent->at, 0, extent->len);
+    atomic_init(&port->area->readers, (uint32_t)count - 1);
+    *id = (uint32_t)(extent->offset / LMI_CACHE_LINE);
+    *opened = &port->base;
     return LMNGR_OK;
 }
 
-static int by_rank(const void *rank, const void *peer)
+lmngr_status bcol_shm_port_join(lmcoll_port *base)
 {
-    return *(const int *)rank - ((const struct shm_peer *)peer)->rank;
+    struct shm_port *port = (struct shm_port *)base;
+    port->joined = true;
+    lmngr_status status = LMNGR_OK;
+    for (int member = 0; member < port->count; member++) {
+        int rank = port->members[member].rank;
+        port->areas[member] = (void *)shm_segment_at(&port->endpoint->segment,
+                                                     (uint64_t)port->ids[rank] * LMI_CACHE_LINE, area_len(port));
+        if (!port->areas[member])
+            status = LMI_FAIL(LMNGR_ERR_PEER, "cannot reach rank %d's area: %s", rank, lmngr_last_error());
+    }
+    return status;
 }
 
-lmngr_status bcol_shm_port_link(struct shm_port *port, int index, int rank, uint32_t area, lmcoll_link **linked)
+void bcol_shm_port_close(lmcoll_port *base)
 {
-    struct shm_endpoint *endpoint = port->endpoint;
-    struct shm_peer *peer = bsearch(&rank, endpoint->peers, (size_t)endpoint->count, sizeof *peer, by_rank);
-    if (!peer || area >= peer->address.areas.len / endpoint->area_bytes)
-        return LMI_FAIL(LMNGR_ERR_PEER, "rank %d named area %u, which is outside its shared memory", rank, area);
-    /* An area has no place for its own rank. */
-    int theirs_here = index - (index > port->me), mine_there = port->me - (port->me > index);
-    char *here = (char *)port->header, *there = peer->areas + area * endpoint->area_bytes;
-    struct shm_link *link = &port->links[theirs_here];
-    *link = (struct shm_link){.base = {&bcol_shm},
-                              .out = shm_ring_in(here, port->peer_count, theirs_here),
-                              .in = shm_ring_in(there, port->peer_count, mine_there),
-                              .ring_mask = shm_ring_depth(port->peer_count) - 1,
-                              .sent = SHM_FIRST_COUNT,
-                              .acknowledged = SHM_FIRST_COUNT,
-                              .taken = SHM_FIRST_COUNT,
-                              .receipt = shm_receipt_in(here, theirs_here),
-                              .peer_receipt = shm_receipt_in(there, mine_there),
-                              .peer_header = (struct shm_header *)(void *)there,
-                              .peer_spare = there + endpoint->area_bytes - SHM_SPARE_BYTES,
-                              .port = port,
-                              .peer = peer};
-    *linked = &link->base;
-    return LMNGR_OK;
-}
-
-void bcol_shm_port_close(struct shm_port *port, bool announced)
-{
-    if (!announced) {
+    struct shm_port *port = (struct shm_port *)base;
+    if (!port->joined) {
         bcol_shm_port_free(port);
         return;
     }
@@ -156,7 +143,39 @@ void bcol_shm_port_close(struct shm_port *port, bool announced)
     pthread_mutex_unlock(&endpoint->lock);
 }
 
-void bcol_shm_set_way(struct shm_port *port, struct bcol_shm_way way)
+lmngr_status bcol_shm_make_link(struct shm_port *port, int member)
 {
-    port->way = way;
+    struct shm_link *link = calloc(1, sizeof *link);
+    if (!link)
+        return LMI_FAIL(LMNGR_ERR_NOMEM, "no memory for a link to a rank of this node; free some");
+    struct shm_endpoint *endpoint = port->endpoint;
+    link->base.module = &bcol_shm;
+    link->port = port;
+    link->peer = &endpoint->peers[endpoint->setup.places[port->ranks[port->members[member].rank]].local_rank];
+    link->reader = (struct shm_reader){.area = port->areas[member], .member = member};
+    unsigned depth = shm_pair_depth(port->count);
+    bcol_shm_sender_init(&link->out, (struct shm_channel){member, 1, depth}, &link->reader, 1);
+    bcol_shm_receiver_init(&link->in, (struct shm_channel){port->me, 1, depth}, 0);
+    port->members[member].link = link;
+    return LMNGR_OK;
+}
+
+static int by_rank(const void *rank, const void *member)
+{
+    return *(const int *)rank - ((const struct shm_member *)member)->rank;
+}
+
+lmngr_status bcol_shm_link_open(lmcoll_port *base, int rank, lmcoll_link **link)
+{
+    struct shm_port *port = (struct shm_port *)base;
+    const struct shm_member *member = bsearch(&rank, port->members, (size_t)port->count, sizeof *member, by_rank);
+    BCOL_TRY(shm_link_ready(port, (int)(member - port->members)));
+    *link = &member->link->base;
+    return LMNGR_OK;
+}
+
+/* Links last as long as their port, whose staging refers to them. */
+void bcol_shm_link_close(lmcoll_link *link)
+{
+    (void)link;
 }

@@ -1,27 +1,55 @@
 #include "bcol/shm/staging.h"
 
-#include "bcol/shm/mailbox.h"
-
 /* Eight such pieces stay in a core's second-level cache, and let the sender run well ahead. */
 enum { BLOCK_PIECE_BYTES = 32 * 1024 };
 
-static struct shm_link *reader_of(struct shm_port *port, unsigned piece)
+static void drop_first_user(struct shm_port *port, unsigned piece)
 {
-    for (struct shm_link *link = port->links; link < port->links + port->peer_count; link++)
-        if (!shm_is_taken(link, link->last_in_piece[piece]))
-            return link;
-    return NULL;
+    struct shm_sender *user = port->piece_users[piece];
+    port->piece_users[piece] = user->next_in_piece[piece];
+    user->last_in_piece[piece] = 0;
 }
 
-bool bcol_shm_next_piece(struct shm_port *port, struct shm_staging *staging)
+static bool is_free(struct shm_port *port, unsigned piece)
 {
+    for (struct shm_sender *user; (user = port->piece_users[piece]); drop_first_user(port, piece))
+        if (!shm_is_taken(user, user->last_in_piece[piece]))
+            return false;
+    return true;
+}
+
+static lmngr_status make_spare(struct shm_port *port)
+{
+    struct shm_extent *extent;
+    BCOL_TRY(bcol_shm_port_extent(port, SHM_SPARE_BYTES, &extent));
+    for (size_t i = 0; i < SHM_SPARE_PIECES; i++)
+        port->pieces[i] = extent->at + i * BCOL_SHORT_BYTES;
+    port->spare.count = SHM_SPARE_PIECES;
+    port->spare.origin = (uintptr_t)extent->at - extent->offset;
+    port->spare.used = 0;
+    return LMNGR_OK;
+}
+
+lmngr_status bcol_shm_next_piece(struct shm_port *port, struct shm_staging *staging)
+{
+    if (LMI_UNLIKELY(staging->count == 0))
+        return make_spare(port);
     unsigned next = staging->current + 1 == staging->first + staging->count ? staging->first : staging->current + 1;
-    port->blocker = reader_of(port, next);
-    if (port->blocker)
-        return false;
+    if (!is_free(port, next))
+        return LMNGR_PENDING;
     staging->current = next;
     staging->used = 0;
-    return true;
+    return LMNGR_OK;
+}
+
+lmngr_status bcol_shm_reserve(struct shm_port *port, struct shm_sender *sender, struct shm_room *room)
+{
+    if (!shm_is_taken(sender, sender->sent))
+        return LMNGR_PENDING;
+    if (!sender->reserve)
+        BCOL_TRY(bcol_shm_port_extent(port, BCOL_SHORT_BYTES, &sender->reserve));
+    *room = (struct shm_room){sender->reserve->at, NULL};
+    return LMNGR_OK;
 }
 
 void bcol_shm_return_blocks(struct shm_port *port)
@@ -32,21 +60,27 @@ void bcol_shm_return_blocks(struct shm_port *port)
     while (*entry != port)
         entry = &(*entry)->next_borrower;
     *entry = port->next_borrower;
+    for (unsigned piece = SHM_SPARE_PIECES; piece < SHM_PIECES; piece++)
+        while (port->piece_users[piece])
+            drop_first_user(port, piece);
     lmngr_free_bulk(port->blocks, port->block_count);
     port->endpoint->blocks_borrowed -= port->block_count;
     port->block_count = port->borrowed.count = 0;
 }
 
-/* For a thread that does not own the port, so it reads the receipts and none of the links' own counts. */
-static bool blocks_are_idle(const struct shm_port *port)
+/* The thread may not own the port, so it reads the receipts and none of the senders' own counts. Only channels to one
+ * peer use blocks. */
+bool bcol_shm_blocks_are_idle(const struct shm_port *port, bool spares_the_dead)
 {
-    for (int i = 0; i < port->peer_count; i++) {
-        const struct shm_link *link = &port->links[i];
-        /* Pairs with shm_take(). */
-        uint32_t taken = atomic_load_explicit(&link->peer_receipt->taken, memory_order_acquire);
-        for (unsigned piece = SHM_SPARE_PIECES; piece < SHM_PIECES; piece++)
-            if (link->last_in_piece[piece] != 0 && (uint32_t)link->last_in_piece[piece] - taken - 1 <= link->ring_mask)
+    for (unsigned piece = SHM_SPARE_PIECES; piece < SHM_PIECES; piece++) {
+        for (const struct shm_sender *user = port->piece_users[piece]; user; user = user->next_in_piece[piece]) {
+            /* Pairs with shm_take(). */
+            uint32_t taken = atomic_load_explicit(&user->readers->receipt->taken, memory_order_acquire);
+            const struct shm_peer *peer = port->members[user->readers->member].link->peer;
+            if ((uint32_t)user->last_in_piece[piece] - taken - 1 <= user->ring_mask &&
+                (!spares_the_dead || lmngr_shm_owner_alive(&peer->address.beacon)))
                 return false;
+        }
     }
     return true;
 }
@@ -57,7 +91,7 @@ static bool take_back_idle_blocks(struct shm_endpoint *endpoint)
     for (struct shm_port *port = endpoint->borrowers; port; port = port->next_borrower) {
         if (atomic_flag_test_and_set_explicit(&port->borrowed_in_use, memory_order_acquire))
             continue;
-        bool idle = blocks_are_idle(port);
+        bool idle = bcol_shm_blocks_are_idle(port, false);
         if (idle)
             bcol_shm_return_blocks(port);
         atomic_flag_clear_explicit(&port->borrowed_in_use, memory_order_release);
@@ -70,7 +104,8 @@ static bool take_back_idle_blocks(struct shm_endpoint *endpoint)
 static lmngr_block *borrow_block(struct shm_endpoint *endpoint)
 {
     lmngr_block *block;
-    while (endpoint->blocks_borrowed >= endpoint->block_allowance || lmngr_alloc(endpoint->pool, &block) != LMNGR_OK)
+    while (endpoint->blocks_borrowed >= endpoint->block_allowance ||
+           lmngr_alloc(endpoint->setup.pool, &block) != LMNGR_OK)
         if (!take_back_idle_blocks(endpoint))
             return NULL;
     /* Peers have not mapped what a pool has grown by. */
@@ -91,7 +126,7 @@ static void borrow_blocks(struct shm_port *port)
                                     .current = SHM_SPARE_PIECES,
                                     .piece_bytes = piece_bytes,
                                     .used = piece_bytes,
-                                    .region = endpoint->pool_base,
+                                    .origin = (uintptr_t)endpoint->pool_base,
                                     .kind = SHM_IN_BLOCK};
     pthread_mutex_lock(&endpoint->lock);
     lmngr_block *block;
@@ -120,7 +155,7 @@ struct shm_staging *bcol_shm_claim_staging(struct shm_port *port, bool is_new_me
         return &port->spare;
     }
     /* The first pieces are the likeliest to be in cache and in the TLB. */
-    if (is_new_message && !reader_of(port, staging->current) && !reader_of(port, staging->first)) {
+    if (is_new_message && is_free(port, staging->current) && is_free(port, staging->first)) {
         staging->current = staging->first;
         staging->used = 0;
     }

@@ -1,52 +1,104 @@
-/* What the shared-memory transport keeps in private memory. */
+/* What the shared-memory module keeps in private memory. */
 #ifndef BCOL_SHM_STATE_H
 #define BCOL_SHM_STATE_H
 
-#include "bcol/shm/layout.h"
-#include "bcol/shm/shm.h"
-#include <pthread.h>
-#include <sys/types.h>
+#include "bcol/modules.h"
+#include "bcol/shm/segment.h"
+#include <lmngr/shm.h>
 
-enum {
-    SHM_AREAS = 8192,
-    SHM_BLOCK_PIECES = 8,
-    SHM_PIECES = SHM_SPARE_PIECES + SHM_BLOCK_PIECES,
-    SHM_MAPPINGS = 16 /* of one peer's regions, kept at once */
+enum { SHM_BLOCK_PIECES = 8, SHM_PIECES = SHM_SPARE_PIECES + SHM_BLOCK_PIECES };
+
+struct shm_address {
+    lmngr_shm_key beacon;   /* a page that shows that the rank lives. The node's first rank's is the segment's start */
+    lmngr_shm_key blocks;   /* its len is 0 if the pool cannot be shared */
+    uint64_t token_address; /* where the process keeps beacon.owner, to prove that `pid` is still it */
+    int64_t pid;
 };
 
-struct shm_mapping {
-    lmngr_shm_key key;
-    char *base; /* NULL if the entry is free */
-    unsigned users;
-    uint64_t last_used;
-};
-
-/* Another process of the node. */
+/* A process of the node. */
 struct shm_peer {
     int rank;
-    struct bcol_shm_address address;
-    char *areas, *blocks;
+    struct shm_address address;
+    _Atomic(char *) blocks; /* its pool, from when it first sends a long message */
+    atomic_uint attempts;   /* to map that */
+    atomic_bool maps_our_blocks;
     atomic_bool unreadable;      /* we may not use process_vm_readv on it */
     atomic_bool refuses_private; /* nor it on us */
-    struct shm_mapping mappings[SHM_MAPPINGS];
+    struct shm_mapping *mappings;
 };
 
 struct shm_endpoint {
     lmcoll_endpoint base;
+    struct shm_segment segment;
+    lmcoll_setup setup;
     lmngr_nc *nc;
-    lmngr_pool *areas, *pool;
-    bool appended;                /* `pool` has `nc` */
-    char *areas_base, *pool_base; /* of the regions that peers map; pool_base is NULL if the pool is not shared */
-    size_t area_bytes, block_size, block_allowance;
-    struct bcol_shm_address address;
+    lmngr_pool *beacon;
+    bool appended;   /* the team's pool has `nc` */
+    char *pool_base; /* of the region that peers map; NULL if the pool is not shared */
+    size_t block_size, block_allowance;
+    struct shm_address address;
 
-    pthread_mutex_t lock; /* guards the next four, and the peers' mappings */
+    pthread_mutex_t lock; /* guards the next five, and the peers' mappings */
     struct shm_port *borrowers, *closed;
-    size_t blocks_borrowed;
+    size_t blocks_borrowed, mapped_bytes;
     uint64_t mapping_clock;
 
     int count, me;
-    struct shm_peer peers[]; /* by ascending rank; this rank's own entry has only that */
+    struct shm_peer peers[]; /* by local rank */
+};
+
+struct shm_reader {
+    struct shm_area *area;
+    struct shm_receipt *receipt;
+    int member, index; /* in the port, and among the channel's receipts */
+};
+
+/* Where a channel is found, and its shape. */
+struct shm_channel {
+    int slot; /* in its owner's directory */
+    int receipts;
+    unsigned depth;
+};
+
+/* The owner's end of a channel. Until that is made, it looks full. */
+struct shm_sender {
+    struct shm_line *ring;
+    uint64_t ring_mask;
+    uint64_t sent, acknowledged; /* lines; acknowledged <= sent <= acknowledged + ring depth */
+    struct shm_reader *readers;
+    int reader_count;
+    struct shm_channel channel;
+    struct shm_extent *reserve; /* staging of its own, for when others hold all the port's */
+    /* By piece of staging: the last line that refers to it, or 0; and the next sender that has such a line. */
+    uint64_t last_in_piece[SHM_PIECES];
+    struct shm_sender *next_in_piece[SHM_PIECES];
+};
+
+/* A reader's end. Until the owner has made the channel, it looks empty. */
+struct shm_receiver {
+    const struct shm_line *ring;
+    uint64_t ring_mask, taken;
+    struct shm_receipt *receipt; /* NULL until then */
+    struct shm_channel channel;
+    int index; /* of that receipt */
+};
+
+/* All that belongs to a pair, made when it first talks. */
+struct shm_link {
+    lmcoll_link base;
+    struct shm_port *port;
+    struct shm_reader reader;
+    struct shm_receiver in, from_group;
+    const char *peer_spare;
+    size_t peer_spare_used; /* up to the end of the last short message from it */
+    struct shm_peer *peer;
+    struct shm_sender out;
+
+    /* The rendezvous being received. */
+    struct shm_buffer source;
+    const char *mapped_source;
+    struct shm_mapping *mapping;
+    bool own_share_read;
 };
 
 /* Staging is a ring of pieces, each filled from its start. It is reused once all who were sent any of it took that. */
@@ -54,54 +106,78 @@ struct shm_staging {
     unsigned first, count; /* among the port's pieces */
     unsigned current;
     size_t piece_bytes, used;
-    char *region; /* from which offsets count */
+    uintptr_t origin; /* from which offsets count */
     enum shm_kind kind;
 };
 
-struct shm_link {
-    lmcoll_link base;
-    struct shm_line *out, *in;
-    uint64_t ring_mask;
-    uint64_t sent, acknowledged, taken; /* lines; acknowledged <= sent <= acknowledged + ring depth */
-    struct shm_receipt *receipt, *peer_receipt;
-    struct shm_header *peer_header; /* NULL until linked */
-    struct shm_port *port;
-    struct shm_peer *peer;
-    uint64_t last_in_piece[SHM_PIECES]; /* the last line that refers to each piece */
-    const char *peer_spare;
-    size_t peer_spare_used; /* up to the end of the last short message from it */
-
-    /* The offer being received. */
-    struct shm_place source;
-    const char *mapped_source;
-    struct shm_mapping *mapping;
-    bool own_share_read;
+struct shm_member {
+    struct shm_link *link;
+    int rank; /* in the team */
 };
 
 struct shm_port {
+    lmcoll_port base;
     struct shm_endpoint *endpoint;
-    struct shm_header *header;
+    struct shm_area *area;
     char *pieces[SHM_PIECES];
+    struct shm_sender *piece_users[SHM_PIECES];
     struct shm_staging spare, borrowed;
-    struct shm_link *blocker; /* whose reading we last had to wait for, to reuse a piece */
-    struct bcol_shm_way way;
-    bool about_to_sleep;
+    atomic_bool about_to_sleep;
 
-    atomic_flag borrowed_in_use; /* guards `borrowed` and its blocks against another team that wants them */
+    /* Guards `borrowed`, its blocks and its pieces' users against another team that wants the blocks. */
+    atomic_flag borrowed_in_use;
     lmngr_block *blocks[SHM_BLOCK_PIECES];
     unsigned block_count;
 
-    lmngr_block *area;
+    const int *ranks; /* the library's, until the port is closed */
+    const uint32_t *ids;
+    struct shm_area **areas; /* by member, once joined */
+    struct shm_extent *extents;
     struct shm_port *next_borrower, *next_closed;
-    bool left; /* it has stopped reading peers' areas */
-    int me, peer_count;
-    struct shm_link links[];
+    bool joined, left; /* peers know of it; it has stopped reading theirs */
+    int me, count;
+    struct shm_member members[]; /* the team's ranks on this node */
 };
 
 /* A message's state. */
 enum { SHM_NEW, SHM_STAGING, SHM_STAGING_FOR_TWINS, SHM_STAGED_BY_TWIN, SHM_OFFERED, SHM_READING, SHM_HELPED };
 
+/* port.c */
+lmngr_status bcol_shm_port_open(lmcoll_endpoint *base, uint32_t *id, int size, const int *ranks, const uint32_t *ids,
+                                lmcoll_port **opened);
+lmngr_status bcol_shm_port_join(lmcoll_port *base);
+void bcol_shm_port_close(lmcoll_port *base);
+bool bcol_shm_drained(lmcoll_endpoint *base);
 /* With the endpoint's lock held if the port has blocks. */
 void bcol_shm_port_free(struct shm_port *port);
+/* The port keeps it until it is freed. */
+lmngr_status bcol_shm_port_extent(struct shm_port *port, size_t len, struct shm_extent **extent);
+lmngr_status bcol_shm_make_link(struct shm_port *port, int member);
+lmngr_status bcol_shm_link_open(lmcoll_port *base, int rank, lmcoll_link **link);
+void bcol_shm_link_close(lmcoll_link *link);
+
+/* message.c */
+lmngr_status bcol_shm_send(lmcoll_message *message);
+lmngr_status bcol_shm_peek(lmcoll_message *message, const char **bytes, size_t *len);
+lmngr_status bcol_shm_release(lmcoll_message *message);
+void bcol_shm_cancel(lmcoll_message *message);
+bool bcol_shm_has_arrival(lmcoll_link *base);
+
+/* liveness.c */
+void bcol_shm_sleep(lmcoll_port *base, uint64_t ns);
+void bcol_shm_wake(struct shm_area *area);
+void bcol_shm_fail(lmcoll_port *base, lmcoll_failure failure);
+bool bcol_shm_broken(lmcoll_link *base, lmcoll_failure *failure);
+uint64_t bcol_shm_compare_calls(lmcoll_link *base, uint64_t call);
+
+/* group.c */
+lmngr_status bcol_shm_group_open(lmcoll_port *base, const lmcoll_group_setup *setup, void **opened);
+void bcol_shm_group_close(void *state);
+size_t bcol_shm_awaited(void *state, const lmcoll_task *task, int *members, size_t room);
+
+BCOL_INLINE lmngr_status shm_link_ready(struct shm_port *port, int member)
+{
+    return LMI_LIKELY(port->members[member].link) ? LMNGR_OK : bcol_shm_make_link(port, member);
+}
 
 #endif

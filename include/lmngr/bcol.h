@@ -75,7 +75,7 @@ typedef struct lmcoll_failure {
 
 /* ---- Messages ---- */
 
-/** A link has at most one send and one receive under way. Both ends give the same length, which is never 0, unless
+/** A link has at most one send and one receive under way. A length is never 0, and both ends give the same unless
  *  the module has LMCOLL_MODULE_ENVELOPES. Algorithms are free of deadlock even if each send waits for its receive. */
 typedef struct lmcoll_message {
     lmcoll_link *link;
@@ -84,7 +84,7 @@ typedef struct lmcoll_message {
     size_t done;     /**< Of a receive: the bytes released so far. Of a send: the module's to keep, from 0. */
     uintptr_t state; /**< The module's to keep, from 0. */
 
-    /* With LMCOLL_MODULE_ENVELOPES, a send carries `signature` and its length, which may then be 0. Each peek() that
+    /* With LMCOLL_MODULE_ENVELOPES, a send carries `signature` and its length. Each peek() that
      * gives LMNGR_OK has stored them here. It lends what was sent, and writes nothing beyond data + len. */
     uint32_t signature;
     size_t sent_len;
@@ -95,6 +95,7 @@ typedef struct lmcoll_message {
     bool is_operand;             /**< Of a receive: its bytes are reduced, not kept. */
     bool streaming;              /**< The result is too large to stay in cache. */
     bool single_copy;            /**< Of a send: copying straight between the two buffers is likely to be faster. */
+    bool by_carrier;             /**< The node's other carriers are sending as much at the same time. */
 } lmcoll_message;
 
 /* ---- Whole operations ---- */
@@ -121,6 +122,7 @@ typedef struct lmcoll_task {
     void *combine_arg;
     uint8_t type, op; /**< An lmcoll_type and an lmcoll_op, or LMCOLL_USER_OP. */
     bool in_place;    /**< `in` is overwritten by the result. */
+    bool exact;       /**< What a member receives must fill its room. Always set without LMCOLL_MODULE_ENVELOPES. */
 
     unsigned polls;    /**< How often the module may poll before it gives LMNGR_PENDING. */
     uint32_t progress; /**< The module's to keep, from 0. It should change whenever the task gets further. */
@@ -239,6 +241,15 @@ struct lmcoll_module {
     void (*group_close)(void *group);
     /** Optional. Lists up to `room` members that an unfinished task waits for, and gives their number. */
     size_t (*awaited)(void *group, const lmcoll_task *task, int *members, size_t room);
+
+    /* For a module with LMCOLL_MODULE_WITHIN_NODE. */
+    /** Optional. Whether the link's next message has begun to arrive. It tells a late rank from one that is not. */
+    bool (*has_arrival)(lmcoll_link *link);
+    /** Optional. Whether a message's `single_copy` can make a difference. All of a node's ranks must say the same. */
+    bool (*has_single_copy)(lmcoll_endpoint *endpoint);
+    /** Optional. True for only the first of a node's ranks that asks with this number, which is below 32. It keeps a
+     *  warning from being printed by all of them. */
+    bool (*claim)(lmcoll_endpoint *endpoint, unsigned number);
 };
 
 /** Adds a module for the first teams made from now on. It must last until the process ends. A team uses the modules

@@ -1,7 +1,8 @@
 /* Collectives over shared memory, RDMA or the host's own network. No MPI is needed.
  *
- * All ranks of a team start the same collectives in the same order. One thread at a time may use a team and its
- * requests; different teams may be used at once. */
+ * All ranks of a team start the same collectives in the same order. One thread at a time may start collectives on a
+ * team, and one at a time may use a request. Different teams, and different requests of one team, may be used at once.
+ */
 #ifndef LMNGR_COLL_H
 #define LMNGR_COLL_H
 

@@ -17,6 +17,6 @@ LMI_SHARED bool lmi_read_text(const char *path, char *text, size_t capacity);
 bool lmi_in_first_user_namespace(bool if_unknown);
 
 /* pthread_create() with every signal blocked, so that the application's handlers never run on our threads. */
-int lmi_start_thread(pthread_t *thread, void *(*run)(void *), void *arg);
+LMI_SHARED int lmi_start_thread(pthread_t *thread, void *(*run)(void *), void *arg);
 
 #endif

@@ -1,8 +1,8 @@
 /* Ranks that pass different arguments, and peers that send nonsense. */
 #include "harness/cases.h"
 
-#include "bcol/shm/mailbox.h"
-#include "coll/team.h"
+#include "bcol/shm/ring.h"
+#include "coll/team/team.h"
 
 static void combine_nothing(void *out, const void *left, const void *right, size_t count, void *arg)
 {
@@ -84,9 +84,9 @@ static void checking_finds_every_kind_of_disagreement(void)
 }
 
 /* Rank 1 must get an error that names rank 0, with nothing written outside its `len` bytes. */
-static void receive_nonsense(lmcoll_team *team, size_t len, lmngr_status status)
+static void receive_nonsense(lmcoll_team *team, lmcoll_collective collective, size_t len, lmngr_status status)
 {
-    const struct shape shape = shape_of_bytes(LMCOLL_BCAST, 2, len);
+    const struct shape shape = shape_of_bytes(collective, 2, len);
     struct trial *trial = trial_create(&shape, 1, 0, NULL);
     trial_fill(trial);
     MUST_FAIL(lmcoll_run(team, &trial->args), status, "rank 0");
@@ -105,7 +105,7 @@ static void send_too_much(struct rank *self)
         if (self->rank == 0 && lmcoll_bcast(team, data, lens[i][0], 0) != LMNGR_OK)
             MUST_FAIL(lmcoll_barrier(team), LMNGR_ERR_PEER, "rank 1");
         if (self->rank == 1)
-            receive_nonsense(team, lens[i][1], LMNGR_ERR_PEER);
+            receive_nonsense(team, LMCOLL_BCAST, lens[i][1], lens[i][0] <= 4096 ? LMNGR_ERR_TRUNCATED : LMNGR_ERR_PEER);
         MUST(lmcoll_team_destroy(team));
     }
     run_mix(self, world, 5, 100000);
@@ -119,7 +119,10 @@ static void a_message_that_is_too_long_is_an_error_without_checking(void)
 /* No call makes a rank send these, so the test writes them into that rank's own shared memory. */
 static struct shm_link *link_to(lmcoll_team *team, int peer)
 {
-    return (struct shm_link *)team->routes.links[peer];
+    lmcoll_link *link;
+    lmcoll_port *port = team->routes.within_node;
+    MUST(port->endpoint->module->link_open(port, peer, &link));
+    return (struct shm_link *)link;
 }
 
 enum { SHORT_LEN = 100, LONG_LEN = 70000 };
@@ -129,18 +132,20 @@ static const struct forgery {
     struct shm_line line;
     bool is_refused; /* an offer of memory that is not there is refused, and the receiver waits for staging */
 } forgeries[] = {
-    {SHM_IN_AREA, {.staged = {UINT64_C(1) << 40, SHORT_LEN}}, false},
-    {SHM_IN_AREA, {.staged = {UINT64_MAX - 10, SHORT_LEN}}, false},
-    {SHM_IN_AREA, {.staged = {0, 0}}, false},
-    {SHM_IN_AREA, {.staged = {0, LONG_LEN + 1}}, false},
-    {SHM_IN_AREA, {.staged = {64, UINT64_MAX}}, false},
-    {SHM_IN_BLOCK, {.staged = {4 * 4096 - SHORT_LEN + 1, SHORT_LEN}}, false},
-    {SHM_INLINE_BYTES + 1, {.staged = {0, SHORT_LEN}}, false},
-    {0xffff, {.staged = {0, SHORT_LEN}}, false},
-    {SHM_OFFER, {.offer = {{0}, LONG_LEN + 1}}, false},
-    {SHM_OFFER, {.offer = {{8, 1, 4096, UINT64_MAX - 10}, LONG_LEN}}, true},
-    {SHM_OFFER, {.offer = {{8, 1, UINT64_C(1) << 40, UINT64_C(1) << 39}, LONG_LEN}}, true},
-    {SHM_OFFER, {.offer = {{8, 999, LONG_LEN, 0}, LONG_LEN}}, true},
+    {SHM_IN_SEGMENT, {.staged = {0, UINT64_C(1) << 40, SHORT_LEN}}, false},
+    {SHM_IN_SEGMENT, {.staged = {0, UINT64_MAX - 10, SHORT_LEN}}, false},
+    {SHM_IN_SEGMENT, {.staged = {0, SHM_WINDOW_BYTES - SHORT_LEN, SHORT_LEN}}, false},
+    {SHM_IN_SEGMENT, {.staged = {0, 0, 0}}, false},
+    {SHM_IN_SEGMENT, {.staged = {0, 0, LONG_LEN + 1}}, false},
+    {SHM_IN_SEGMENT, {.staged = {0, 64, UINT64_MAX}}, false},
+    {SHM_IN_BLOCK, {.staged = {0, 4 * 4096 - SHORT_LEN + 1, SHORT_LEN}}, false},
+    {0, {.staged = {0, 0, SHORT_LEN}}, false},
+    {SHM_INLINE_BYTES + 1, {.staged = {0, 0, SHORT_LEN}}, false},
+    {0xffff, {.staged = {0, 0, SHORT_LEN}}, false},
+    {SHM_RENDEZVOUS, {.rendezvous = {LONG_LEN + 1, {0}}}, false},
+    {SHM_RENDEZVOUS, {.rendezvous = {0, {8, 1, 4096, UINT64_MAX - 10}}}, true},
+    {SHM_RENDEZVOUS, {.rendezvous = {0, {8, 1, UINT64_C(1) << 40, UINT64_C(1) << 39}}}, true},
+    {SHM_RENDEZVOUS, {.rendezvous = {0, {8, 999, LONG_LEN, 0}}}, true},
 };
 
 static void forge_lines(struct rank *self)
@@ -151,13 +156,22 @@ static void forge_lines(struct rank *self)
         const struct forgery *forgery = &forgeries[i / 2];
         lmcoll_team *team = rank_subteam(self, world, self->world.ranks, 2);
         if (self->rank == 0) {
-            struct shm_line *line = shm_next_line(link_to(team, 1));
+            static char data[LONG_LEN];
+            struct shm_sender *sender = &link_to(team, 1)->out;
+            /* A real call makes the channel, and has the peer map the pool. */
+            MUST(lmcoll_bcast(team, data, LONG_LEN, 0));
+            struct shm_line *line = shm_next_line(sender);
             memcpy(line->payload, forgery->line.payload, sizeof line->payload);
-            atomic_store(&line->flag, shm_next_flag(link_to(team, 1), forgery->kind));
+            if (line->staged.message_len == 0)
+                line->staged.message_len = i % 2 ? LONG_LEN : SHORT_LEN;
+            atomic_store(&line->flag, shm_next_flag(sender, forgery->kind, bcol_signature(LMCOLL_SCATTER, 1, 0)));
+        } else {
+            static char data[LONG_LEN];
+            MUST(lmcoll_bcast(team, data, LONG_LEN, 0));
         }
         rank_meet(self);
         if (self->rank == 1)
-            receive_nonsense(team, i % 2 ? LONG_LEN : SHORT_LEN,
+            receive_nonsense(team, LMCOLL_SCATTER, i % 2 ? LONG_LEN : SHORT_LEN,
                              i % 2 && forgery->is_refused ? LMNGR_ERR_TIMEOUT : LMNGR_ERR_PEER);
         rank_meet(self);
         MUST(lmcoll_team_destroy(team));
@@ -177,15 +191,16 @@ static void forge_refusal(struct rank *self)
     static char data[LONG_LEN];
     lmcoll_team *team = rank_join(self);
     lmcoll_request *request = NULL;
-    const lmcoll_args args = {sizeof args, LMCOLL_BCAST, .recv = data, .count = sizeof data};
+    const lmcoll_args args = {sizeof args, LMCOLL_GATHER, 1, data, .count = sizeof data};
     if (self->rank == 0)
         MUST(lmcoll_post(team, &args, &request));
     rank_meet(self);
     if (self->rank == 1) {
         struct shm_link *link = link_to(team, 0);
-        link->receipt->from = sizeof data + 1;
-        atomic_store(&link->receipt->answer, (link->taken + 1) << 8 | SHM_REFUSED);
-        atomic_store(&link->receipt->taken, (uint32_t)link->taken + 1);
+        REQUIRE(link->base.module->has_arrival(&link->base), "the offer has not come");
+        link->in.receipt->from = sizeof data + 1;
+        atomic_store(&link->in.receipt->answer, (link->in.taken + 1) << 8 | SHM_REFUSED);
+        atomic_store(&link->in.receipt->taken, (uint32_t)link->in.taken + 1);
     } else {
         MUST_FAIL(lmcoll_request_wait(request), LMNGR_ERR_PEER, "rank 1");
         MUST(lmcoll_request_free(request));
@@ -218,7 +233,7 @@ static void forge_area(struct rank *self)
     real_bootstrap = self->bootstrap;
     self->bootstrap.allgather_start = gather_with_wild_area;
     MUST_FAIL(lmcoll_team_create_subset(world, self->world.ranks, 2, &self->bootstrap, &team), LMNGR_ERR_PEER,
-              "outside its shared memory");
+              "outside the node's shared memory");
     run_mix(self, world, 5, 100000);
 }
 

@@ -1,0 +1,13 @@
+/* Envelopes for modules that carry only messages of a known length. A frame of the module's short_len has the
+ * signature, the length and, if all of it fits, the data. Otherwise the data follows as a message of its own. */
+#ifndef BCOL_FRAMING_H
+#define BCOL_FRAMING_H
+
+#include <lmngr/bcol.h>
+
+enum { BCOL_SHORTEST_FRAME = 64, BCOL_LONGEST_FRAME = 1024 };
+
+/* The new link owns `inner`, which is closed if this fails. */
+lmngr_status bcol_frame_link(lmcoll_link *inner, lmcoll_link **framed);
+
+#endif

@@ -1,0 +1,182 @@
+/* Messages between a pair: in the line itself, through staging in chunks, or by a rendezvous. */
+#include "bcol/shm/rendezvous.h"
+#include "bcol/shm/single_copy.h"
+#include "bcol/shm/staging.h"
+
+/* The receiver starts on one chunk while the sender writes the next. */
+enum { CHUNKS_PER_MESSAGE = 2 };
+
+static struct shm_link *link_of(const lmcoll_message *message)
+{
+    return (struct shm_link *)message->link;
+}
+
+static lmcoll_message *next_reader(const lmcoll_message *first, const lmcoll_message *reader)
+{
+    return first->state == SHM_STAGING_FOR_TWINS ? reader->twin : NULL;
+}
+
+#define FOR_EACH_READER(reader, first)                                                                                 \
+    for (lmcoll_message *reader = (first); reader; reader = next_reader(first, reader))
+
+static bool maps_our_blocks(const struct shm_link *link)
+{
+    if (atomic_load_explicit(&link->peer->maps_our_blocks, memory_order_relaxed))
+        return true;
+    /* Pairs with map_blocks(). */
+    bool maps = atomic_load_explicit(&link->reader.receipt->maps_blocks, memory_order_acquire);
+    if (maps)
+        atomic_store(&link->peer->maps_our_blocks, true);
+    return maps;
+}
+
+/* Twins that all wait for staging which others hold go on apart, each through its own reserve. */
+static lmngr_status use_reserve(lmcoll_message *message, struct shm_room *room)
+{
+    FOR_EACH_READER(reader, message)
+    if (!shm_is_taken(&link_of(reader)->out, link_of(reader)->out.sent))
+        return LMNGR_PENDING;
+    for (lmcoll_message *reader = next_reader(message, message); reader; reader = reader->twin)
+        reader->state = SHM_STAGING;
+    message->state = SHM_STAGING;
+    return bcol_shm_reserve(link_of(message)->port, &link_of(message)->out, room);
+}
+
+/* Copies one chunk into staging, once for all who get the same bytes. */
+static lmngr_status stage_chunk(lmcoll_message *message, struct shm_staging *staging)
+{
+    struct shm_port *port = link_of(message)->port;
+    size_t chunk = lmi_align_up(message->len / CHUNKS_PER_MESSAGE, BCOL_SHORT_BYTES);
+    size_t len = lmi_min(message->len - message->done, lmi_min(chunk, staging->piece_bytes));
+    struct shm_room room;
+    lmngr_status status = shm_staging_room(port, staging, len, &room);
+    if (status == LMNGR_PENDING) {
+        status = use_reserve(message, &room);
+        len = lmi_min(len, BCOL_SHORT_BYTES);
+    }
+    BCOL_TRY(status);
+    if (message->len <= BCOL_SHORT_BYTES)
+        bcol_copy_short(room.at, message->data, len);
+    else
+        bcol_copy_to_shared(room.at, message->data + message->done, len);
+    FOR_EACH_READER(reader, message)
+    {
+        shm_post_staged(port, &link_of(reader)->out, room, len, message->len, message->signature);
+        reader->done += len;
+    }
+    return message->done == message->len ? LMNGR_OK : LMNGR_PENDING;
+}
+
+static lmngr_status stage(lmcoll_message *message)
+{
+    struct shm_port *port = link_of(message)->port;
+    bool uses_blocks = message->len > BCOL_SHORT_BYTES;
+    FOR_EACH_READER(reader, message)
+    {
+        BCOL_TRY(shm_room(port, &link_of(reader)->out));
+        uses_blocks = uses_blocks && maps_our_blocks(link_of(reader));
+    }
+    if (!uses_blocks)
+        return stage_chunk(message, &port->spare);
+    struct shm_staging *staging = bcol_shm_claim_staging(port, message->done == 0);
+    lmngr_status status = stage_chunk(message, staging);
+    bcol_shm_unclaim_staging(port, staging);
+    return status;
+}
+
+static lmngr_status begin_send(struct shm_link *link, lmcoll_message *message)
+{
+    BCOL_TRY(shm_room(link->port, &link->out));
+    if (message->len <= SHM_INLINE_BYTES) {
+        shm_post_inline(&link->out, message->data, message->len, message->signature);
+        return LMNGR_OK;
+    }
+    if (message->len > BCOL_SHORT_BYTES && bcol_shm_offer(link, message))
+        return LMNGR_PENDING;
+    /* Twins that went ahead while this link had no room stay on their own. */
+    for (lmcoll_message *reader = message; reader->twin; reader = reader->twin) {
+        if (reader->twin->state != SHM_NEW) {
+            reader->twin = NULL;
+            break;
+        }
+        reader->twin->state = SHM_STAGED_BY_TWIN;
+    }
+    message->state = SHM_STAGING_FOR_TWINS;
+    return stage(message);
+}
+
+lmngr_status bcol_shm_send(lmcoll_message *message)
+{
+    switch (message->state) {
+    case SHM_NEW:
+        return begin_send(link_of(message), message);
+    case SHM_OFFERED:
+        return bcol_shm_serve_rendezvous(link_of(message), message);
+    case SHM_STAGED_BY_TWIN:
+        return message->done == message->len ? LMNGR_OK : LMNGR_PENDING;
+    default:
+        return stage(message);
+    }
+}
+
+/* Until we say that we have mapped its pool, a peer stages in the segment. */
+static void map_blocks(struct shm_link *link)
+{
+    struct shm_receipt *receipt = link->in.receipt;
+    if (!atomic_load_explicit(&receipt->maps_blocks, memory_order_relaxed) && bcol_shm_map_blocks(link->peer))
+        atomic_store_explicit(&receipt->maps_blocks, true, memory_order_release);
+}
+
+lmngr_status bcol_shm_peek(lmcoll_message *message, const char **bytes, size_t *len)
+{
+    struct shm_link *link = link_of(message);
+    if (message->state != SHM_NEW)
+        return bcol_shm_peek_rendezvous(link, message, bytes, len);
+    uint64_t flag;
+    BCOL_TRY(shm_poll(link, &link->in, &flag));
+    unsigned kind = shm_kind_of(flag);
+    message->signature = shm_signature_of(flag);
+    message->sent_len = shm_message_len(&link->in, kind);
+    if (kind == SHM_RENDEZVOUS)
+        return bcol_shm_peek_rendezvous(link, message, bytes, len);
+    if (kind == SHM_IN_SEGMENT && message->sent_len > BCOL_SHORT_BYTES && message->done == 0)
+        map_blocks(link);
+    *bytes = shm_payload(link, &link->in, kind, len);
+    return *bytes ? LMNGR_OK : bcol_shm_bad_line(link);
+}
+
+static void order_reads(void)
+{
+#ifndef __SANITIZE_THREAD__ /* which gcc cannot combine with fences */
+    atomic_thread_fence(memory_order_acquire);
+#endif
+}
+
+lmngr_status bcol_shm_release(lmcoll_message *message)
+{
+    struct shm_link *link = link_of(message);
+    if (message->state != SHM_NEW) {
+        if (message->done < message->sent_len)
+            return LMNGR_OK;
+        bcol_shm_finish_rendezvous(link, message);
+    }
+    /* A sender that gives up says so before its buffers and blocks can change; pairs with bcol_shm_fail(). */
+    order_reads();
+    if (LMI_UNLIKELY(atomic_load_explicit(&link->port->area->failure, memory_order_relaxed) != 0))
+        return LMI_FAIL(LMNGR_ERR_PEER, "rank %d's message was withdrawn", link->peer->rank);
+    shm_take(link, &link->in);
+    return LMNGR_OK;
+}
+
+void bcol_shm_cancel(lmcoll_message *message)
+{
+    if (message->state == SHM_READING || message->state == SHM_HELPED)
+        bcol_shm_abandon_rendezvous(link_of(message), message);
+}
+
+bool bcol_shm_has_arrival(lmcoll_link *base)
+{
+    struct shm_link *link = (struct shm_link *)base;
+    uint64_t flag;
+    return shm_poll(link, &link->in, &flag) == LMNGR_OK;
+}

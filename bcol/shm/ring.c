@@ -1,0 +1,78 @@
+/* Making and finding channels. */
+#include "bcol/shm/ring.h"
+
+static const struct shm_line no_line;
+
+void bcol_shm_sender_init(struct shm_sender *sender, struct shm_channel channel, struct shm_reader *readers, int count)
+{
+    *sender = (struct shm_sender){.sent = 1, .readers = readers, .reader_count = count, .channel = channel};
+}
+
+void bcol_shm_receiver_init(struct shm_receiver *receiver, struct shm_channel channel, int index)
+{
+    *receiver = (struct shm_receiver){.ring = &no_line, .taken = SHM_FIRST_COUNT, .channel = channel, .index = index};
+}
+
+static size_t channel_len(struct shm_channel channel)
+{
+    return ((size_t)channel.receipts + channel.depth) * LMI_CACHE_LINE;
+}
+
+static lmngr_status make_channel(struct shm_port *port, struct shm_sender *sender)
+{
+    struct shm_extent *extent;
+    BCOL_TRY(bcol_shm_port_extent(port, channel_len(sender->channel), &extent));
+    struct shm_receipt *receipts = memset(extent->at, 0, extent->len);
+    for (struct shm_reader *reader = sender->readers; reader < sender->readers + sender->reader_count; reader++) {
+        reader->receipt = &receipts[reader->index];
+        atomic_init(&reader->receipt->taken, (uint32_t)SHM_FIRST_COUNT);
+    }
+    sender->ring = (struct shm_line *)(void *)(receipts + sender->channel.receipts);
+    sender->ring_mask = sender->channel.depth - 1;
+    sender->sent = sender->acknowledged = SHM_FIRST_COUNT;
+    /* Pairs with bcol_shm_find_channel(). */
+    atomic_store_explicit(&port->area->channels[sender->channel.slot], (uint32_t)(extent->offset / LMI_CACHE_LINE),
+                          memory_order_release);
+    return LMNGR_OK;
+}
+
+lmngr_status bcol_shm_find_channel(struct shm_link *link, struct shm_receiver *receiver)
+{
+    uint64_t place = atomic_load_explicit(&link->reader.area->channels[receiver->channel.slot], memory_order_acquire);
+    if (place == 0)
+        return LMNGR_PENDING;
+    struct shm_receipt *receipts =
+        (void *)shm_segment_at(&link->port->endpoint->segment, place * LMI_CACHE_LINE, channel_len(receiver->channel));
+    if (!receipts)
+        return LMI_FAIL(LMNGR_ERR_NOMEM, "cannot reach rank %d's channel: %s", link->peer->rank, lmngr_last_error());
+    receiver->ring = (const struct shm_line *)(void *)(receipts + receiver->channel.receipts);
+    receiver->ring_mask = receiver->channel.depth - 1;
+    receiver->receipt = &receipts[receiver->index];
+    return LMNGR_OK;
+}
+
+void bcol_shm_read_receipts(struct shm_sender *sender)
+{
+    uint32_t most_behind = 0;
+    for (int i = 0; i < sender->reader_count; i++) {
+        /* Pairs with shm_take(). */
+        uint32_t behind =
+            (uint32_t)sender->sent - atomic_load_explicit(&sender->readers[i].receipt->taken, memory_order_acquire);
+        most_behind = behind > most_behind ? behind : most_behind;
+    }
+    if (most_behind < sender->sent - sender->acknowledged)
+        sender->acknowledged = sender->sent - most_behind;
+}
+
+lmngr_status bcol_shm_make_room(struct shm_port *port, struct shm_sender *sender)
+{
+    if (!sender->ring)
+        return make_channel(port, sender);
+    return shm_is_taken(sender, sender->sent - sender->ring_mask) ? LMNGR_OK : LMNGR_PENDING;
+}
+
+lmngr_status bcol_shm_bad_line(const struct shm_link *link)
+{
+    return LMI_FAIL(LMNGR_ERR_PEER, "a message from rank %d is damaged, or lies in memory that cannot be mapped",
+                    link->peer->rank);
+}

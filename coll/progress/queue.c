@@ -1,0 +1,266 @@
+#include "coll/progress/queue.h"
+
+#include "coll/progress/tagged.h"
+#include "coll/progress/thread.h"
+#include "coll/schedule/run.h"
+#include "coll/team/creation.h"
+#include "lmngr/core/fork.h"
+#include <sched.h>
+
+/* Teams that have had requests in flight. One that is found idle is taken off, by a thread that has its claim. */
+static struct {
+    pthread_mutex_t lock; /* guards the links, and is never held while a team moves */
+    _Atomic(lmcoll_team *) first;
+    atomic_size_t with_thread;
+} listed = {.lock = PTHREAD_MUTEX_INITIALIZER};
+
+/* A child may not use its parent's teams. */
+static void forget_teams(void)
+{
+    pthread_mutex_init(&listed.lock, NULL);
+    listed.first = NULL;
+    listed.with_thread = 0;
+}
+
+LMI_ON_FORK(LMI_FORK_COLLECTIVES, NULL, NULL, forget_teams)
+
+static bool claim(lmcoll_team *team)
+{
+    /* Pairs with release(). */
+    return !atomic_load_explicit(&team->claimed, memory_order_relaxed) &&
+           !atomic_exchange_explicit(&team->claimed, true, memory_order_acquire);
+}
+
+static void release(lmcoll_team *team)
+{
+    atomic_store_explicit(&team->claimed, false, memory_order_release);
+}
+
+static bool is_busy(const lmcoll_team *team)
+{
+    return team->queued > 0 || team->tagged_in_flight > 0;
+}
+
+/* The caller has made the team busy, which unlist_if_idle() sees unless this sees that it is not listed. */
+static void list_team(lmcoll_team *team)
+{
+    if (LMI_LIKELY(team->listed))
+        return;
+    pthread_mutex_lock(&listed.lock);
+    if (!team->listed) {
+        team->listed = true;
+        team->next_listed = listed.first;
+        listed.first = team;
+        listed.with_thread += team->context->has_thread;
+    }
+    pthread_mutex_unlock(&listed.lock);
+    if (team->context->has_thread)
+        coll_thread_wake();
+}
+
+/* With the lock and the team's claim. */
+static void unlist_if_idle(lmcoll_team *team)
+{
+    if (is_busy(team) || !atomic_exchange(&team->listed, false))
+        return;
+    if (is_busy(team)) {
+        team->listed = true;
+        return;
+    }
+    lmcoll_team *before = listed.first;
+    while (before != team && before->next_listed != team)
+        before = before->next_listed;
+    if (before == team)
+        listed.first = team->next_listed;
+    else
+        before->next_listed = team->next_listed;
+    listed.with_thread -= team->context->has_thread;
+}
+
+void coll_withdraw_team(lmcoll_team *team)
+{
+    while (!claim(team))
+        sched_yield();
+    if (!team->listed)
+        return;
+    pthread_mutex_lock(&listed.lock);
+    unlist_if_idle(team);
+    pthread_mutex_unlock(&listed.lock);
+}
+
+/* ---- With the claim ---- */
+
+static void admit(lmcoll_team *team, lmcoll_request *request)
+{
+    request->next = NULL;
+    if (request->kind != COLL_COLLECTIVE) {
+        coll_tagged_admit(team, request);
+        return;
+    }
+    *(team->first_queued ? &team->last_queued->next : &team->first_queued) = request;
+    team->last_queued = request;
+}
+
+static void empty_inbox(lmcoll_team *team)
+{
+    if (LMI_LIKELY(!atomic_load_explicit(&team->inbox, memory_order_relaxed)))
+        return;
+    lmcoll_request *oldest = NULL;
+    for (lmcoll_request *request = atomic_exchange(&team->inbox, NULL), *next; request; request = next) {
+        next = request->next;
+        request->next = oldest;
+        oldest = request;
+    }
+    for (lmcoll_request *next; oldest; oldest = next) {
+        next = oldest->next;
+        admit(team, oldest);
+    }
+}
+
+/* After the last, the thread that starts collectives may touch them without the claim; pairs with its load. */
+static void count_off(lmcoll_team *team)
+{
+    atomic_fetch_sub_explicit(&team->queued, 1, memory_order_release);
+}
+
+static bool advance_collectives(lmcoll_team *team, unsigned polls, bool watches, struct coll_callbacks *due)
+{
+    bool moved = false;
+    for (lmcoll_request *request; (request = team->first_queued); moved = true) {
+        struct coll_call *call = &request->call;
+        if (!request->begun)
+            coll_begin(team, call);
+        request->begun = true;
+        uint32_t before = call->task.progress;
+        lmngr_status status = coll_advance(team, call, polls);
+        if (status == LMNGR_PENDING && call->task.progress != before) {
+            team->stall.since_ns = 0;
+            return true;
+        }
+        if (status == LMNGR_PENDING && (!watches || (status = coll_watch(team, lmi_now_ns())) == LMNGR_OK))
+            break;
+        team->first_queued = request->next;
+        count_off(team);
+        coll_finish_request(request, status, due);
+    }
+    return moved;
+}
+
+static bool advance(lmcoll_team *team, unsigned polls, bool watches, struct coll_callbacks *due)
+{
+    bool moved = false;
+    if (LMI_UNLIKELY(team->creation)) {
+        lmngr_status status = coll_advance_creation(team, &moved);
+        if (status == LMNGR_PENDING)
+            return moved;
+        count_off(team);
+        team->made = status;
+        moved = true;
+    }
+    empty_inbox(team);
+    moved |= advance_collectives(team, polls, watches, due);
+    if (atomic_load_explicit(&team->tagged_in_flight, memory_order_relaxed) > 0)
+        moved |= coll_tagged_advance(team, watches, due);
+    return moved;
+}
+
+/* ---- Without it ---- */
+
+static void release_and_notify(lmcoll_team *team, struct coll_callbacks *due)
+{
+    release(team);
+    if (due->first)
+        coll_run_callbacks(due);
+}
+
+static bool try_advancing(lmcoll_team *team, unsigned polls, bool watches)
+{
+    if (!claim(team))
+        return false;
+    struct coll_callbacks due = {0};
+    bool moved = advance(team, polls, watches, &due);
+    release_and_notify(team, &due);
+    return moved;
+}
+
+bool coll_advance_team(lmcoll_team *team, bool watches)
+{
+    return try_advancing(team, 0, watches);
+}
+
+void coll_spin_on_team(lmcoll_team *team)
+{
+    try_advancing(team, team->made == LMNGR_OK ? team->spin_polls : 0, false);
+}
+
+void coll_enqueue(lmcoll_request *request)
+{
+    lmcoll_team *team = request->team;
+    request->begun = false;
+    request->patience = (struct coll_patience){0};
+    atomic_store_explicit(&request->status, LMNGR_PENDING, memory_order_relaxed);
+    /* All that needs the team comes first: once another thread has the request, its callback may destroy both. */
+    (*(request->kind == COLL_COLLECTIVE ? &team->queued : &team->tagged_in_flight))++;
+    list_team(team);
+    if (team->made == LMNGR_PENDING || !claim(team)) {
+        request->next = team->inbox;
+        while (!atomic_compare_exchange_weak(&team->inbox, &request->next, request))
+            continue;
+        return;
+    }
+    struct coll_callbacks due = {0};
+    empty_inbox(team);
+    admit(team, request);
+    advance(team, 0, false, &due);
+    release_and_notify(team, &due);
+}
+
+void coll_post_creation(lmcoll_team *team)
+{
+    team->made = LMNGR_PENDING;
+    team->queued++;
+    list_team(team);
+}
+
+/* A waiter is better placed than the thread, which would only take turns with it. */
+static bool is_for(enum coll_teams which, const lmcoll_team *team)
+{
+    return which == COLL_ALL_TEAMS || (team->context->has_thread && team->waiters == 0);
+}
+
+int coll_advance_teams(enum coll_teams which, const lmcoll_team *skipped)
+{
+    lmcoll_team *first = atomic_load_explicit(&listed.first, memory_order_relaxed);
+    if (LMI_LIKELY(!first) || pthread_mutex_trylock(&listed.lock) != 0)
+        return 0;
+    struct coll_callbacks due = {0};
+    int moved = 0;
+    for (lmcoll_team *team = listed.first, *next; team; team = next) {
+        next = team->next_listed;
+        if (team == skipped || !is_for(which, team) || !claim(team))
+            continue;
+        /* The claim keeps it on the list meanwhile. */
+        if (is_busy(team)) {
+            pthread_mutex_unlock(&listed.lock);
+            moved += advance(team, 0, true, &due);
+            pthread_mutex_lock(&listed.lock);
+            next = team->next_listed;
+        }
+        unlist_if_idle(team);
+        release(team);
+    }
+    pthread_mutex_unlock(&listed.lock);
+    if (due.first)
+        coll_run_callbacks(&due);
+    return moved;
+}
+
+bool coll_thread_has_teams(void)
+{
+    return listed.with_thread > 0;
+}
+
+int lmcoll_progress(void)
+{
+    return coll_advance_teams(COLL_ALL_TEAMS, NULL);
+}

@@ -1,0 +1,30 @@
+/* Requests in flight. A team runs its collectives one after another, on whichever thread polls.
+ *
+ * That thread holds the team's claim, which is no lock: a thread that finds it taken goes on without it, and leaves a
+ * new request in the team's inbox. So a host's callback may call back into the library. */
+#ifndef COLL_QUEUE_H
+#define COLL_QUEUE_H
+
+#include "coll/progress/request.h"
+
+void coll_enqueue(lmcoll_request *request);
+void coll_post_creation(lmcoll_team *team);
+
+/* Polls a team's requests once, and with `watches` looks for failures too. True if any moved. */
+bool coll_advance_team(lmcoll_team *team, bool watches);
+/* The same for a thread that has begun to wait: the first collective may poll for a few microseconds. */
+void coll_spin_on_team(lmcoll_team *team);
+
+enum coll_teams { COLL_ALL_TEAMS, COLL_THREADS_TEAMS };
+
+/* Polls the teams that have requests in flight, on which a rank's peers may be waiting, but for `skipped`. Gives the
+ * number on which anything moved. */
+int coll_advance_teams(enum coll_teams which, const lmcoll_team *skipped);
+
+/* Whether a team with the progress thread has had a request in flight since the teams were last polled. */
+bool coll_thread_has_teams(void);
+
+/* Returns once no other thread can touch a team that has no requests. */
+void coll_withdraw_team(lmcoll_team *team);
+
+#endif

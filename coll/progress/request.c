@@ -1,0 +1,221 @@
+#include "coll/progress/request.h"
+
+#include "coll/progress/queue.h"
+#include "coll/progress/tagged.h"
+#include <stdlib.h>
+#include <string.h>
+
+static lmngr_status repeat_outcome(const lmcoll_request *request, lmngr_status status)
+{
+    return status < 0 ? LMI_FAIL(status, "%s", request->error ? request->error : lmngr_status_name(status)) : status;
+}
+
+static void publish(lmcoll_request *request)
+{
+    /* Pairs with status_of(). */
+    atomic_store_explicit(&request->status, request->outcome, memory_order_release);
+}
+
+static lmngr_status status_of(lmcoll_request *request)
+{
+    return atomic_load_explicit(&request->status, memory_order_acquire);
+}
+
+static void append(struct coll_callbacks *list, lmcoll_request *first, lmcoll_request *last)
+{
+    *(list->first ? &list->last->next : &list->first) = first;
+    list->last = last;
+}
+
+void coll_finish_request(lmcoll_request *request, lmngr_status outcome, struct coll_callbacks *due)
+{
+    request->outcome = outcome;
+    if (LMI_UNLIKELY(outcome != LMNGR_OK)) {
+        free(request->error);
+        request->error = strdup(lmngr_last_error());
+    }
+    request->next = NULL;
+    if (request->done)
+        append(due, request, request);
+    else
+        publish(request);
+}
+
+/* A callback that starts a request which ends at once would otherwise recurse without bound. */
+void coll_run_callbacks(struct coll_callbacks *due)
+{
+    static _Thread_local struct coll_callbacks *running;
+    if (running) {
+        append(running, due->first, due->last);
+        return;
+    }
+    running = due;
+    for (lmcoll_request *request; (request = due->first);) {
+        due->first = request->next;
+        void (*done)(void *, lmngr_status) = request->done;
+        void *arg = request->done_arg;
+        lmngr_status outcome = repeat_outcome(request, request->outcome);
+        publish(request);
+        done(arg, outcome);
+    }
+    running = NULL;
+}
+
+static void init(lmcoll_request *request, lmcoll_team *team)
+{
+    request->team = team;
+    request->kind = COLL_COLLECTIVE;
+    request->done = NULL;
+    request->error = NULL;
+    atomic_init(&request->status, LMNGR_OK);
+}
+
+lmcoll_request *coll_allocate_request(lmcoll_team *team)
+{
+    lmcoll_request *request = malloc(sizeof *request);
+    if (!request)
+        return LMI_FAIL(NULL, "no memory for a request; free some");
+    init(request, team);
+    atomic_fetch_add_explicit(&team->requests, 1, memory_order_relaxed);
+    return request;
+}
+
+static lmcoll_port *port_to_sleep_on(const lmcoll_request *request)
+{
+    lmcoll_team *team = request->team;
+    if (team->made != LMNGR_OK)
+        return NULL;
+    return request->kind == COLL_COLLECTIVE ? team->routes.within_node : coll_tagged_routes(team)->within_node;
+}
+
+static void wait_slowly(lmcoll_request *request, uint64_t timeout_ns)
+{
+    lmcoll_team *team = request->team;
+    uint64_t start_ns = 0;
+    while (status_of(request) == LMNGR_PENDING) {
+        bool spins = team->made == LMNGR_OK && coll_keeps_spinning(team, &request->patience);
+        if (coll_advance_team(team, !spins))
+            request->patience = (struct coll_patience){0};
+        else if (spins)
+            continue;
+        if (request->patience.polls == 0 && timeout_ns == UINT64_MAX && team->spin_polls > 0)
+            continue;
+        uint64_t now_ns = lmi_now_ns();
+        start_ns = start_ns ? start_ns : now_ns;
+        if (now_ns - start_ns >= timeout_ns)
+            return;
+        if (status_of(request) == LMNGR_PENDING)
+            coll_rest(team, &request->patience, now_ns, port_to_sleep_on(request));
+    }
+}
+
+static lmngr_status await(lmcoll_request *request, uint64_t timeout_ns)
+{
+    lmcoll_team *team = request->team;
+    if (status_of(request) == LMNGR_PENDING)
+        coll_spin_on_team(team);
+    if (status_of(request) == LMNGR_PENDING) {
+        team->waiters++;
+        wait_slowly(request, timeout_ns);
+        team->waiters--;
+    }
+    return repeat_outcome(request, status_of(request));
+}
+
+lmngr_status coll_run_behind_queue(lmcoll_team *team, const struct coll_call *call)
+{
+    lmcoll_request request;
+    init(&request, team);
+    request.call = *call;
+    coll_enqueue(&request);
+    lmngr_status status = await(&request, UINT64_MAX);
+    free(request.error);
+    return status;
+}
+
+lmngr_status lmcoll_request_create(lmcoll_team *team, const lmcoll_args *args, lmcoll_request **created)
+{
+    if (!created)
+        return LMI_FAIL(LMNGR_ERR_ARG, "the place for the request is NULL");
+    if (!team)
+        return coll_read_any_args(&(struct coll_call){0}, team, args);
+    lmcoll_request *request = coll_allocate_request(team);
+    lmngr_status status = request ? coll_read_args(&request->call, team, args) : LMNGR_ERR_NOMEM;
+    if (status == LMNGR_OK)
+        *created = request;
+    else if (request)
+        lmcoll_request_free(request);
+    return status;
+}
+
+static lmngr_status no_request(void)
+{
+    return LMI_FAIL(LMNGR_ERR_ARG, "the request is NULL");
+}
+
+static lmngr_status check_at_rest(lmcoll_request *request)
+{
+    if (!request)
+        return no_request();
+    if (status_of(request) == LMNGR_PENDING)
+        return LMI_FAIL(LMNGR_ERR_STATE, "the %s is still in flight; test or wait until it has finished",
+                        request->kind == COLL_COLLECTIVE ? bcol_collective_names[request->call.task.collective]
+                                                         : "message");
+    return LMNGR_OK;
+}
+
+lmngr_status lmcoll_request_start(lmcoll_request *request)
+{
+    BCOL_TRY(check_at_rest(request));
+    /* A broadcast that brought less than its room has shortened its task. */
+    if (request->kind == COLL_COLLECTIVE && request->call.task.collective == LMCOLL_BCAST)
+        request->call.task.len = request->call.largest;
+    coll_enqueue(request);
+    return LMNGR_OK;
+}
+
+lmngr_status lmcoll_post(lmcoll_team *team, const lmcoll_args *args, lmcoll_request **request)
+{
+    BCOL_TRY(lmcoll_request_create(team, args, request));
+    coll_enqueue(*request);
+    return LMNGR_OK;
+}
+
+lmngr_status lmcoll_request_notify(lmcoll_request *request, void (*done)(void *arg, lmngr_status status), void *arg)
+{
+    BCOL_TRY(check_at_rest(request));
+    request->done = done;
+    request->done_arg = arg;
+    return LMNGR_OK;
+}
+
+lmngr_status lmcoll_request_test(lmcoll_request *request)
+{
+    if (!request)
+        return no_request();
+    if (status_of(request) == LMNGR_PENDING) {
+        coll_advance_team(request->team, true);
+        coll_advance_teams(COLL_ALL_TEAMS, request->team);
+    }
+    return repeat_outcome(request, status_of(request));
+}
+
+lmngr_status lmcoll_request_wait(lmcoll_request *request)
+{
+    return request ? await(request, UINT64_MAX) : no_request();
+}
+
+lmngr_status lmcoll_request_wait_for(lmcoll_request *request, size_t timeout_ms)
+{
+    return request ? await(request, lmi_min(timeout_ms, UINT64_MAX / 2000000) * 1000000) : no_request();
+}
+
+lmngr_status lmcoll_request_free(lmcoll_request *request)
+{
+    BCOL_TRY(check_at_rest(request));
+    /* Pairs with lmcoll_team_destroy(). */
+    atomic_fetch_sub_explicit(&request->team->requests, 1, memory_order_release);
+    free(request->error);
+    free(request);
+    return LMNGR_OK;
+}

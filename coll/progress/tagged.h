@@ -1,0 +1,16 @@
+/* Tagged messages. They have ports of their own, so they are independent of the team's collectives. */
+#ifndef COLL_TAGGED_H
+#define COLL_TAGGED_H
+
+#include "coll/progress/request.h"
+
+lmngr_status coll_tagged_create(lmcoll_team *team);
+struct bcol_routes *coll_tagged_routes(lmcoll_team *team);
+/* Before the ports close. */
+void coll_tagged_free(lmcoll_team *team);
+
+/* Both with the team's claim. The second gives whether anything moved. */
+void coll_tagged_admit(lmcoll_team *team, lmcoll_request *request);
+bool coll_tagged_advance(lmcoll_team *team, bool watches, struct coll_callbacks *due);
+
+#endif

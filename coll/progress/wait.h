@@ -1,0 +1,44 @@
+/* What a rank does while nothing moves: spin, watch its peers, drive the host, yield and sleep. */
+#ifndef COLL_WAIT_H
+#define COLL_WAIT_H
+
+#include "coll/team/team.h"
+
+enum { COLL_CHECK_EVERY_NS = 100000000 };
+
+/* How long one thread has waited. Zero it whenever anything moves. */
+struct coll_patience {
+    unsigned polls;
+    uint64_t since_ns; /* set once they pass the team's spin_polls */
+};
+
+unsigned coll_spin_polls(const struct coll_context *context);
+
+/* Whether to poll again at once. */
+static inline bool coll_keeps_spinning(const lmcoll_team *team, struct coll_patience *patience)
+{
+    if (patience->polls >= team->spin_polls)
+        return false;
+    patience->polls++;
+    lmi_cpu_relax();
+    return true;
+}
+
+/* For a thread that may touch the call in hand, after a poll that moved nothing: looks for an abort, dead peers,
+ * ranks in another call, stalls and the timeout. An error has failed the team. */
+lmngr_status coll_watch(lmcoll_team *team, uint64_t now_ns);
+
+/* Whether the link's peer is lost. If so, coll_fail_in() will say how. */
+bool coll_is_lost(lmcoll_link *link);
+
+/* Moves the host and other teams, and gives up the core if it is time to. A sleep ends if `port` has news. */
+void coll_rest(lmcoll_team *team, struct coll_patience *patience, uint64_t now_ns, lmcoll_port *port);
+
+/* The same while a team's bootstrap is pending. With a first team's context it also warns, and may time out. */
+struct coll_meeting {
+    struct coll_patience patience;
+    bool warned;
+};
+lmngr_status coll_await_meeting(const struct coll_context *context, struct coll_meeting *meeting, bool moved);
+
+#endif

@@ -1,0 +1,83 @@
+/* The one way to run a call, whether it blocks or not: coll_begin(), and then coll_advance() until it has ended.
+ *
+ * Most short calls are just their kept schedule. The rest take a detour, which puts around that whatever they need: a
+ * schedule's building, LMNGR_CHECK, the tuner, the length of a long broadcast, or the division of an average. */
+#ifndef COLL_RUN_H
+#define COLL_RUN_H
+
+#include "coll/schedule/pipeline.h"
+
+struct coll_engine {
+    struct coll_pipeline pipeline;
+    struct coll_tiling *tilings;
+
+    /* The detour. */
+    enum { COLL_CHECKING, COLL_VOTING, COLL_ANNOUNCING, COLL_RUNNING } phase;
+    struct coll_call inner; /* the collective that it has in hand */
+    struct coll_check *check;
+    int check_step;
+    struct coll_trials *votes, *trial;
+    uint64_t trial_start_ns, announced_len;
+    ptrdiff_t *displs; /* for REDUCE_SCATTER */
+};
+
+/* The state is the team. */
+lmcoll_operation_fn coll_run_detour;
+
+/* For any end but a plain success. Any error but LMNGR_ERR_MISMATCH and LMNGR_ERR_TRUNCATED has then failed the team.
+ */
+lmngr_status coll_conclude(lmcoll_team *team, lmngr_status status);
+
+/* Says which collectives take the detour. */
+void coll_set_detours(lmcoll_team *team, bool has_votes);
+
+/* Lists up to `room` ranks that the call in hand waits for, and gives their number. */
+size_t coll_list_awaited(const lmcoll_team *team, int *ranks, size_t room);
+/* The collective that is moving now: the call in hand, or one of its detour's. */
+const struct coll_call *coll_running_call(const lmcoll_team *team);
+
+/* Abandons the call in hand, if there is one, of a team that has failed. */
+void coll_engine_cancel(lmcoll_team *team);
+void coll_engine_free(lmcoll_team *team);
+
+/* Ranks may leave a pairwise call out, so it does not count. */
+BCOL_INLINE void coll_sign(lmcoll_team *team, lmcoll_task *task)
+{
+    task->signature = bcol_signature(task->collective, team->sequence, task->root);
+    if (!coll_is_one_of(task->collective, COLL_PAIRWISE))
+        team->history[team->sequence++ % COLL_HISTORY] = task->signature;
+}
+
+BCOL_INLINE void coll_begin(lmcoll_team *team, struct coll_call *call)
+{
+    lmcoll_task *task = &call->task;
+    bool is_plain = call->largest <= BCOL_SHORT_BYTES && !call->averages &&
+                    !coll_is_one_of(task->collective, atomic_load_explicit(&team->detours, memory_order_relaxed));
+    const struct coll_schedule *schedule = is_plain ? coll_kept_schedule(team, call) : NULL;
+    task->progress = 0;
+    task->receipts = &team->receipts;
+    team->receipts.received = call->received;
+    team->stall.since_ns = 0;
+    team->stall.warned = false;
+    team->call = call;
+    if (LMI_LIKELY(schedule)) {
+        coll_sign(team, task);
+        call->run = schedule->run;
+        call->state = schedule->state;
+    } else {
+        call->run = coll_run_detour;
+        call->state = team;
+    }
+}
+
+/* It never waits, but for about `polls` looks at what is missing. call->task.progress changes if anything moves. */
+BCOL_INLINE lmngr_status coll_advance(lmcoll_team *team, struct coll_call *call, unsigned polls)
+{
+    call->task.polls = polls;
+    lmngr_status status = call->run(call->state, &call->task);
+    return LMI_LIKELY(status == LMNGR_OK && !team->receipts.unusual) || status == LMNGR_PENDING
+               ? status
+               : coll_conclude(team, status);
+}
+
+#endif

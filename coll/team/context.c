@@ -1,0 +1,158 @@
+#include "coll/team/context.h"
+
+#include "coll/progress/queue.h"
+#include "coll/progress/thread.h"
+#include <lmngr/lmngr.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+
+enum {
+    KNOWN_FLAGS = LMCOLL_TEAM_PROGRESS_THREAD | LMCOLL_TEAM_NO_THREAD | LMCOLL_TEAM_TAGGED | LMCOLL_TEAM_WATCHED,
+    DRAINING_NAP_NS = 200000
+};
+
+struct coll_context *coll_context_create(void)
+{
+    struct coll_context *context = calloc(1, sizeof *context);
+    if (!context)
+        return NULL;
+    pthread_mutex_init(&context->lock, NULL);
+    atomic_init(&context->teams, 1);
+    context->kernels = bcol_kernels(BCOL_SIMD_NONE);
+    return context;
+}
+
+static lmngr_status read_p2p(struct coll_context *context, const lmcoll_p2p *p2p)
+{
+    BCOL_TRY(lmi_read_struct(&context->p2p, sizeof context->p2p, p2p, "lmcoll_p2p"));
+    if (p2p && !(context->p2p.send && context->p2p.recv && context->p2p.test))
+        return LMI_FAIL(LMNGR_ERR_ARG, "lmcoll_p2p lacks a callback; give it send, recv and test");
+    return LMNGR_OK;
+}
+
+static lmngr_status open_pool(struct coll_context *context, lmngr_pool *callers)
+{
+    context->setup.pool = callers;
+    /* No peer needs remote rights over it. */
+    const lmngr_params params = {.struct_size = sizeof params, .access = LMNGR_ACCESS_READ | LMNGR_ACCESS_WRITE};
+    if (!callers)
+        BCOL_TRY(lmngr_create(&params, &context->setup.pool));
+    context->owns_pool = !callers;
+    BCOL_TRY(lmngr_init(context->setup.pool));
+    lmngr_pool_info info = {.struct_size = sizeof info};
+    BCOL_TRY(lmngr_query(context->setup.pool, &info));
+    context->block_size = info.block_size;
+    return LMNGR_OK;
+}
+
+lmngr_status coll_context_prepare(struct coll_context *context, const lmcoll_team_params *params)
+{
+    context->setup = (lmcoll_setup){.rank = params->rank, .size = params->size, .team_flags = params->flags};
+    context->progress = params->progress;
+    context->progress_arg = params->progress_arg;
+    if (params->flags & ~(size_t)KNOWN_FLAGS)
+        return LMI_FAIL(LMNGR_ERR_ARG, "the team's flags %#zx are not all LMCOLL_TEAM_ flags", params->flags);
+    BCOL_TRY(coll_read_settings(&context->settings));
+    if (params->timeout_ms)
+        context->settings.timeout_ms = params->timeout_ms;
+    context->kernels = bcol_kernels((enum bcol_simd)context->settings.simd);
+    BCOL_TRY(read_p2p(context, params->p2p));
+    if (!(context->setup.places = context->places = calloc((size_t)params->size, sizeof *context->places)))
+        return LMI_FAIL(LMNGR_ERR_NOMEM, "no memory for a table of %d ranks; free some", params->size);
+    BCOL_TRY(open_pool(context, params->pool));
+    if (params->flags & LMCOLL_TEAM_NO_THREAD ||
+        !(params->flags & LMCOLL_TEAM_PROGRESS_THREAD || context->settings.progress_thread))
+        return LMNGR_OK;
+    BCOL_TRY(coll_thread_hold());
+    context->has_thread = true;
+    return LMNGR_OK;
+}
+
+void coll_note_loss(struct coll_context *context, const char *what)
+{
+    size_t used = strlen(context->notes);
+    snprintf(context->notes + used, sizeof context->notes - used, "no %s: %s\n", what, lmngr_last_error());
+}
+
+void coll_context_hold(struct coll_context *context)
+{
+    atomic_fetch_add_explicit(&context->teams, 1, memory_order_relaxed);
+}
+
+static bool is_drained(const struct coll_context *context)
+{
+    bool drained = true;
+    for (int i = 0; i < context->endpoint_count; i++) {
+        const lmcoll_module *module = coll_module_of(context->endpoints[i]);
+        drained &= !module->drained || module->drained(context->endpoints[i]->endpoint);
+    }
+    return drained;
+}
+
+static void close_endpoints(struct coll_context *context)
+{
+    while (!is_drained(context)) {
+        if (context->progress)
+            context->progress(context->progress_arg);
+        if (!coll_advance_teams(COLL_ALL_TEAMS, NULL))
+            nanosleep(&(struct timespec){.tv_nsec = DRAINING_NAP_NS}, NULL);
+    }
+    while (context->endpoint_count > 0) {
+        struct coll_endpoint *last = context->endpoints[--context->endpoint_count];
+        coll_module_of(last)->close(last->endpoint);
+        free(last);
+    }
+}
+
+/* Out of line, so that only the last team's end needs its stack. It may be the end of a failed creation, whose reason
+ * must outlast the cleaning up. */
+static __attribute__((noinline)) void destroy(struct coll_context *context)
+{
+    char reason[LMI_ERROR_BYTES];
+    snprintf(reason, sizeof reason, "%s", lmngr_last_error());
+    close_endpoints(context);
+    if (context->has_thread)
+        coll_thread_drop();
+    if (context->owns_pool)
+        lmngr_destroy(context->setup.pool);
+    for (size_t i = 0; i < COLL_IDLE_SCRATCHES; i++)
+        free(atomic_load(&context->idle_scratch[i]));
+    free(atomic_load(&context->spare_records));
+    free(context->places);
+    pthread_mutex_destroy(&context->lock);
+    free(context);
+    lmi_set_error("%s", reason);
+}
+
+void coll_context_drop(struct coll_context *context)
+{
+    if (atomic_fetch_sub_explicit(&context->teams, 1, memory_order_acq_rel) == 1)
+        destroy(context);
+}
+
+lmngr_status coll_take_port_id(struct coll_context *context, struct coll_endpoint *endpoint, uint32_t *id)
+{
+    pthread_mutex_lock(&context->lock);
+    size_t word = 0;
+    while (word < LMI_COUNT(endpoint->taken_indices) && endpoint->taken_indices[word] == UINT64_MAX)
+        word++;
+    bool found = word < LMI_COUNT(endpoint->taken_indices);
+    if (found) {
+        unsigned bit = (unsigned)__builtin_ctzll(~endpoint->taken_indices[word]);
+        endpoint->taken_indices[word] |= UINT64_C(1) << bit;
+        *id = ++context->generation << LMCOLL_PORT_INDEX_BITS | (uint32_t)(word * 64 + bit);
+    }
+    pthread_mutex_unlock(&context->lock);
+    return found ? LMNGR_OK
+                 : LMI_FAIL(LMNGR_ERR_LIMIT, "a rank can use %s in %d teams at once; destroy some",
+                            coll_module_of(endpoint)->name, COLL_PORT_INDICES);
+}
+
+void coll_return_port_id(struct coll_context *context, struct coll_endpoint *endpoint, uint32_t id)
+{
+    uint32_t index = id % COLL_PORT_INDICES;
+    pthread_mutex_lock(&context->lock);
+    endpoint->taken_indices[index / 64] &= ~(UINT64_C(1) << index % 64);
+    pthread_mutex_unlock(&context->lock);
+}

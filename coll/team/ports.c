@@ -1,0 +1,267 @@
+/* A team's ports and groups. All that can fail comes before the ranks talk, so one allgather settles the outcome. */
+#include "coll/team/creation.h"
+
+#include "coll/progress/failure.h"
+#include "coll/progress/tagged.h"
+#include "coll/progress/wait.h"
+#include "coll/schedule/run.h"
+#include "coll/team/hash.h"
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+
+/* An offer as others see it: 0 for none, or else these bits and a hash. */
+enum { OFFERED = 1, OUTSIDE_BCAST = 2 };
+
+/* What each rank tells the others of a new team. */
+struct ticket {
+    int32_t status;
+    int32_t rank;  /* in the first team */
+    uint32_t list; /* a hash of all the team's ranks */
+    struct {
+        uint16_t offers[COLL_LEVELS];
+        uint32_t id;
+    } ports[];
+};
+
+static bool has_tagged(const struct coll_context *context)
+{
+    return context->setup.team_flags & LMCOLL_TEAM_TAGGED;
+}
+
+static int port_count(const struct coll_context *context)
+{
+    return context->endpoint_count + (has_tagged(context) ? !!context->within_node + !!context->network : 0);
+}
+
+size_t coll_ticket_len(const struct coll_context *context)
+{
+    return sizeof(struct ticket) + (size_t)port_count(context) * sizeof((struct ticket *)NULL)->ports[0];
+}
+
+static const struct ticket *ticket_of(const struct coll_creation *creation, int rank)
+{
+    return (const void *)(creation->bootstrap.records + (size_t)rank * coll_ticket_len(creation->context));
+}
+
+static bool carries_messages(const lmcoll_team *team, const struct coll_endpoint *endpoint)
+{
+    return (endpoint == team->context->within_node && team->hierarchy.node.size > 1) ||
+           (endpoint == team->context->network && team->hierarchy.layout.nodes > 1);
+}
+
+/* NULL if this rank is in none at that level. */
+static const struct bcol_group *group_at(const lmcoll_team *team, lmcoll_level level)
+{
+    const struct coll_hierarchy *hierarchy = &team->hierarchy;
+    if (level == LMCOLL_LEVEL_NODE)
+        return hierarchy->node.size > 1 ? &hierarchy->node : NULL;
+    return hierarchy->leaders.size > 1 && hierarchy->node.me == 0 ? &hierarchy->leaders : NULL;
+}
+
+static lmngr_status open_port(lmcoll_team *team, struct coll_port *port, uint32_t *id)
+{
+    const lmcoll_module *module = coll_module_of(port->endpoint);
+    if (!(port->ids = calloc((size_t)team->size, sizeof *port->ids)))
+        return LMI_FAIL(LMNGR_ERR_NOMEM, "no memory for a table of %d ranks; free some", team->size);
+    BCOL_TRY(coll_take_port_id(team->context, port->endpoint, &port->own_id));
+    lmcoll_port *opened = NULL;
+    *id = port->own_id;
+    lmngr_status status = module->port_open(port->endpoint->endpoint, id, team->size, team->ranks, port->ids, &opened);
+    if (status == LMNGR_OK && opened && opened->endpoint == port->endpoint->endpoint) {
+        port->port = opened;
+        port->ids[team->rank] = *id;
+        return LMNGR_OK;
+    }
+    coll_return_port_id(team->context, port->endpoint, port->own_id);
+    return status < 0
+               ? status
+               : LMI_FAIL(LMNGR_ERR_SYSTEM, "the module %s is faulty: port_open gave no port that names its endpoint",
+                          module->name);
+}
+
+static uint16_t summarise(const lmcoll_module *module, lmcoll_operation *operations)
+{
+    bool is_outside = !(module->flags & LMCOLL_MODULE_ENVELOPES);
+    uint64_t hash = 0;
+    for (size_t i = 0; i < BCOL_COLLECTIVE_COUNT; i++) {
+        lmcoll_operation *operation = &operations[i];
+        if (is_outside && i > LMCOLL_ALLREDUCE)
+            operation->run = NULL;
+        const uint64_t terms[] = {i, operation->max_len, operation->types, operation->ops, operation->flags};
+        for (size_t term = 0; operation->run && term < LMI_COUNT(terms); term++)
+            hash = coll_mix(hash, terms[term]);
+    }
+    return (uint16_t)((hash >> 48 & ~(uint64_t)OUTSIDE_BCAST) | OFFERED |
+                      (is_outside && operations[LMCOLL_BCAST].run ? OUTSIDE_BCAST : 0));
+}
+
+static lmngr_status ask_for_offer(lmcoll_team *team, struct coll_port *port, lmcoll_level level, uint16_t *summary)
+{
+    const lmcoll_module *module = coll_module_of(port->endpoint);
+    const struct bcol_group *group = group_at(team, level);
+    if (!group || !module->group_open)
+        return LMNGR_OK;
+    /* The members follow the operations. */
+    lmcoll_operation *operations =
+        calloc(1, BCOL_COLLECTIVE_COUNT * sizeof *operations + (size_t)group->size * sizeof(int));
+    if (!operations)
+        return LMI_FAIL(LMNGR_ERR_NOMEM, "no memory for a group of %d ranks; free some", group->size);
+    int *members = (int *)(operations + BCOL_COLLECTIVE_COUNT);
+    for (int i = 0; i < group->size; i++)
+        members[i] = coll_member(group, i);
+    const lmcoll_group_setup setup = {level, group->size, group->me, members, operations};
+    lmngr_status status = module->group_open(port->port, &setup, &port->offers[level].group);
+    if (status != LMNGR_OK) {
+        free(operations);
+        return status == LMNGR_ERR_UNSUPPORTED ? LMNGR_OK
+               : status < 0
+                   ? LMI_FAIL(status, "the module %s: %s", module->name, lmngr_last_error())
+                   : LMI_FAIL(LMNGR_ERR_SYSTEM, "the module %s is faulty: group_open is pending", module->name);
+    }
+    port->offers[level].operations = operations;
+    *summary = summarise(module, operations);
+    return LMNGR_OK;
+}
+
+static lmngr_status open_all(lmcoll_team *team, struct ticket *ticket)
+{
+    struct coll_context *context = team->context;
+    BCOL_TRY(coll_hierarchy_build(&team->hierarchy, &context->setup, team->ranks, team->size, team->rank));
+    team->routes.node_of = team->hierarchy.layout.node_of;
+    if (has_tagged(context))
+        BCOL_TRY(coll_tagged_create(team));
+    for (int i = 0; i < port_count(context); i++) {
+        struct coll_port *port = &team->ports[team->port_count++];
+        bool is_tagged = i >= context->endpoint_count;
+        port->endpoint = !is_tagged                                             ? context->endpoints[i]
+                         : i == context->endpoint_count && context->within_node ? context->within_node
+                                                                                : context->network;
+        bool has_messages = carries_messages(team, port->endpoint);
+        if (!has_messages && (is_tagged || port->endpoint == context->within_node || team->size == 1 ||
+                              !coll_module_of(port->endpoint)->group_open))
+            continue;
+        BCOL_TRY(open_port(team, port, &ticket->ports[i].id));
+        struct bcol_routes *routes = is_tagged ? coll_tagged_routes(team) : &team->routes;
+        if (has_messages)
+            *(port->endpoint == context->network ? &routes->network : &routes->within_node) = port->port;
+        for (lmcoll_level level = 0; level <= LMCOLL_LEVEL_NETWORK && !is_tagged; level++)
+            BCOL_TRY(ask_for_offer(team, port, level, &ticket->ports[i].offers[level]));
+    }
+    return LMNGR_OK;
+}
+
+static void close_offer(struct coll_port *port, lmcoll_level level)
+{
+    if (port->offers[level].operations)
+        coll_module_of(port->endpoint)->group_close(port->offers[level].group);
+    free(port->offers[level].operations);
+    port->offers[level] = (struct coll_offer){0};
+}
+
+/* An offer is taken only if all of the group make the same. What any rank offers also shapes everyone's schedules. */
+static void settle_offers(const struct coll_creation *creation, int index)
+{
+    lmcoll_team *team = creation->team;
+    struct coll_port *port = &team->ports[index];
+    for (lmcoll_level level = 0; level <= LMCOLL_LEVEL_NETWORK; level++) {
+        const struct bcol_group *group = level == LMCOLL_LEVEL_NODE ? &team->hierarchy.node : &team->hierarchy.leaders;
+        uint16_t first = ticket_of(creation, coll_member(group, 0))->ports[index].offers[level];
+        bool is_taken = first != 0;
+        for (int i = 1; i < group->size; i++)
+            is_taken &= ticket_of(creation, coll_member(group, i))->ports[index].offers[level] == first;
+        if (!is_taken)
+            close_offer(port, level);
+        port->is_taken |= is_taken;
+        team->has_network_operations |= is_taken && level == LMCOLL_LEVEL_NETWORK;
+        for (int rank = 0; rank < team->size; rank++)
+            team->has_outside_bcast |= (ticket_of(creation, rank)->ports[index].offers[level] & OUTSIDE_BCAST) != 0;
+    }
+}
+
+static lmngr_status compare_lists(const struct coll_creation *creation)
+{
+    const lmcoll_team *team = creation->team;
+    for (int rank = 1; rank < team->size; rank++)
+        if (ticket_of(creation, rank)->list != ticket_of(creation, 0)->list)
+            return LMI_FAIL(LMNGR_ERR_MISMATCH,
+                            "the bootstrap's ranks 0 and %d pass different `ranks`; give all one list, in one order",
+                            rank);
+    for (int rank = 0; rank < team->size; rank++)
+        if (ticket_of(creation, rank)->rank != team->ranks[rank])
+            return LMI_FAIL(LMNGR_ERR_MISMATCH,
+                            "the bootstrap's rank %d is not the one that `ranks` names; give both in one order", rank);
+    return LMNGR_OK;
+}
+
+static lmngr_status join_ports(const struct coll_creation *creation)
+{
+    lmcoll_team *team = creation->team;
+    lmngr_status status = LMNGR_OK;
+    for (int i = 0; i < team->port_count; i++) {
+        struct coll_port *port = &team->ports[i];
+        settle_offers(creation, i);
+        for (int rank = 0; port->port && rank < team->size; rank++)
+            port->ids[rank] = ticket_of(creation, rank)->ports[i].id;
+        const lmcoll_module *module = coll_module_of(port->endpoint);
+        lmngr_status joined = port->port && module->port_join ? module->port_join(port->port) : LMNGR_OK;
+        status = joined < 0 ? joined : status;
+    }
+    team->spin_polls = coll_spin_polls(team->context);
+    coll_set_detours(team, false);
+    return coll_team_joined(team, status);
+}
+
+static lmngr_status give_outcome(struct coll_creation *creation, lmngr_status outcome)
+{
+    (void)creation;
+    return outcome;
+}
+
+static lmngr_status read_tickets(struct coll_creation *creation, lmngr_status outcome)
+{
+    BCOL_TRY(outcome);
+    struct coll_bootstrap *bootstrap = &creation->bootstrap;
+    lmngr_status own = ticket_of(creation, bootstrap->rank)->status;
+    for (int rank = 0; rank < bootstrap->size; rank++)
+        if (ticket_of(creation, rank)->status != LMNGR_OK)
+            return coll_then_agree(creation, LMI_FAIL(own, "%s", bootstrap->reason), give_outcome);
+    BCOL_TRY(compare_lists(creation));
+    return join_ports(creation);
+}
+
+lmngr_status coll_open_ports(struct coll_creation *creation, lmngr_status own)
+{
+    size_t len = coll_ticket_len(creation->context);
+    struct ticket *ticket = memset(coll_bootstrap_record(&creation->bootstrap), 0, len);
+    ticket->rank = creation->context->setup.rank;
+    uint64_t list = 0;
+    for (int rank = 0; own == LMNGR_OK && rank < creation->team->size; rank++)
+        list = coll_mix(list, (uint64_t)creation->team->ranks[rank]);
+    ticket->list = (uint32_t)(list >> 32);
+    ticket->status = own == LMNGR_OK ? open_all(creation->team, ticket) : own;
+    if (ticket->status != LMNGR_OK)
+        snprintf(creation->bootstrap.reason, COLL_REASON_BYTES, "%s", lmngr_last_error());
+    return coll_then_gather(creation, len, read_tickets);
+}
+
+void coll_close_groups(lmcoll_team *team)
+{
+    for (struct coll_port *port = team->ports; port < team->ports + team->port_count; port++)
+        for (lmcoll_level level = 0; level <= LMCOLL_LEVEL_NETWORK; level++)
+            close_offer(port, level);
+}
+
+void coll_close_ports(lmcoll_team *team)
+{
+    coll_close_groups(team);
+    bcol_routes_close(&team->routes);
+    for (struct coll_port *port = team->ports; port < team->ports + team->port_count; port++) {
+        if (port->port)
+            coll_module_of(port->endpoint)->port_close(port->port);
+        /* Messages for a failed team may still come, and must never meet another under the same id. */
+        if (port->port && !(team->joined && team->failure && port->endpoint != team->context->within_node))
+            coll_return_port_id(team->context, port->endpoint, port->own_id);
+        free(port->ids);
+    }
+}
