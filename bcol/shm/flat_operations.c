@@ -115,7 +115,7 @@ static lmngr_status fold_first(struct shm_group *group, lmcoll_task *task, int c
         if (member != task->me)
             BCOL_TRY(shm_blocked(group, shm_await(sources[member], task, task->len), sources, member, count));
     if (task->in_place && mine != task->recv)
-        mine = memcpy(group->sum, mine, task->len);
+        mine = memcpy(group->aside, mine, task->len);
     return shm_fold(group, task, sources, count, task->me, mine, task->recv, task->len);
 }
 

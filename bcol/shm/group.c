@@ -35,6 +35,7 @@ lmngr_status bcol_shm_group_open(lmcoll_port *base, const lmcoll_group_setup *se
         setup->operations[i] =
             (lmcoll_operation){any_size[i] || !is_flat ? any_size[i] : few_ranks[i], BCOL_SHORT_BYTES, UINT64_MAX,
                                UINT64_MAX, is_flat ? LMCOLL_OPERATION_ORDERED : 0};
+    group->aside = group->sum + (is_flat ? 0 : LONGEST_TREE_REDUCTION);
     if (!is_flat)
         setup->operations[LMCOLL_REDUCE].max_len = setup->operations[LMCOLL_ALLREDUCE].max_len = LONGEST_TREE_REDUCTION;
     *opened = group;

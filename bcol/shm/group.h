@@ -45,7 +45,9 @@ struct shm_group {
 
     struct bcol_tree tree;
     struct shm_source root_source;
-    _Alignas(LMI_CACHE_LINE) char sum[BCOL_SHORT_BYTES], aside[BCOL_SHORT_BYTES];
+    /* Only a tree has sums to keep, and those are short, so an operand that is set aside fits behind them. */
+    char *aside;
+    _Alignas(LMI_CACHE_LINE) char sum[BCOL_SHORT_BYTES];
 };
 
 lmngr_status bcol_shm_make_level(struct shm_group *group, int level);

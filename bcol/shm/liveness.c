@@ -45,9 +45,11 @@ void bcol_shm_fail(lmcoll_port *base, lmcoll_failure failure)
 {
     struct shm_port *port = (struct shm_port *)base;
     report_failure(port->area, failure);
-    for (int member = 0; member < port->count; member++)
-        if (port->areas[member])
-            report_failure(port->areas[member], failure);
+    for (int member = 0; member < port->count; member++) {
+        struct shm_area *area = bcol_shm_area_of(port, member);
+        if (area)
+            report_failure(area, failure);
+    }
 }
 
 bool bcol_shm_broken(lmcoll_link *base, lmcoll_failure *failure)

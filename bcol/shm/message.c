@@ -142,7 +142,7 @@ lmngr_status bcol_shm_peek(lmcoll_message *message, const char **bytes, size_t *
     if (kind == SHM_IN_SEGMENT && message->sent_len > BCOL_SHORT_BYTES && message->done == 0)
         map_blocks(link);
     *bytes = shm_payload(link, &link->in, kind, len);
-    return *bytes ? LMNGR_OK : bcol_shm_bad_line(link);
+    return *bytes && *len <= message->sent_len - message->done ? LMNGR_OK : bcol_shm_bad_line(link);
 }
 
 static void order_reads(void)

@@ -9,15 +9,23 @@ static size_t area_len(const struct shm_port *port)
     return sizeof *port->area + (size_t)(port->count + BCOL_TREE_LEVELS) * sizeof port->area->channels[0];
 }
 
+struct shm_area *bcol_shm_area_of(struct shm_port *port, int member)
+{
+    return (void *)shm_segment_at(&port->endpoint->segment, (uint64_t)port->members[member].area * LMI_CACHE_LINE,
+                                  area_len(port));
+}
+
 /* What lies in the segment outlasts its sender, so a closed port need only wait for readers of its blocks. */
 static void leave_if_drained(struct shm_port *port, bool spares_the_dead)
 {
     if (atomic_load(&port->area->failure) == 0 && !bcol_shm_blocks_are_idle(port, spares_the_dead))
         return;
     bcol_shm_return_blocks(port);
-    for (int member = 0; member < port->count; member++)
-        if (port->areas[member] && member != port->me) /* Pairs with reap(). */
-            atomic_fetch_sub_explicit(&port->areas[member]->readers, 1, memory_order_release);
+    for (int member = 0; member < port->count; member++) {
+        struct shm_area *area = member == port->me ? NULL : bcol_shm_area_of(port, member);
+        if (area) /* Pairs with reap(). */
+            atomic_fetch_sub_explicit(&area->readers, 1, memory_order_release);
+    }
     port->left = true;
 }
 
@@ -88,7 +96,7 @@ lmngr_status bcol_shm_port_open(lmcoll_endpoint *base, uint32_t *id, int size, c
 {
     struct shm_endpoint *endpoint = (struct shm_endpoint *)base;
     int count = list_members(&endpoint->setup, size, ranks, NULL);
-    struct shm_port *port = calloc(1, sizeof *port + (size_t)count * (sizeof port->members[0] + sizeof(void *)));
+    struct shm_port *port = calloc(1, sizeof *port + (size_t)count * sizeof port->members[0]);
     if (!port)
         return LMI_FAIL(LMNGR_ERR_NOMEM, "no memory for a table of %d ranks of this node; free some", count);
     port->base.endpoint = base;
@@ -96,7 +104,6 @@ lmngr_status bcol_shm_port_open(lmcoll_endpoint *base, uint32_t *id, int size, c
     port->ranks = ranks;
     port->ids = ids;
     port->count = list_members(&endpoint->setup, size, ranks, port);
-    port->areas = (struct shm_area **)(port->members + count);
     port->spare =
         (struct shm_staging){.piece_bytes = BCOL_SHORT_BYTES, .used = BCOL_SHORT_BYTES, .kind = SHM_IN_SEGMENT};
     atomic_flag_clear(&port->borrowed_in_use);
@@ -113,17 +120,17 @@ lmngr_status bcol_shm_port_open(lmcoll_endpoint *base, uint32_t *id, int size, c
     return LMNGR_OK;
 }
 
+/* It maps nothing, so that it cannot fail on one rank alone. */
 lmngr_status bcol_shm_port_join(lmcoll_port *base)
 {
     struct shm_port *port = (struct shm_port *)base;
-    port->joined = true;
+    uint64_t end = ((uint64_t)port->endpoint->segment.header->chunks + 1) * SHM_CHUNK_BYTES;
     lmngr_status status = LMNGR_OK;
-    for (int member = 0; member < port->count; member++) {
-        int rank = port->members[member].rank;
-        port->areas[member] = (void *)shm_segment_at(&port->endpoint->segment,
-                                                     (uint64_t)port->ids[rank] * LMI_CACHE_LINE, area_len(port));
-        if (!port->areas[member])
-            status = LMI_FAIL(LMNGR_ERR_PEER, "cannot reach rank %d's area: %s", rank, lmngr_last_error());
+    port->joined = true;
+    for (struct shm_member *member = port->members; member < port->members + port->count; member++) {
+        member->area = port->ids[member->rank];
+        if ((uint64_t)member->area * LMI_CACHE_LINE >= end)
+            status = LMI_FAIL(LMNGR_ERR_PEER, "rank %d named an area outside the node's shared memory", member->rank);
     }
     return status;
 }
@@ -145,6 +152,9 @@ void bcol_shm_port_close(lmcoll_port *base)
 
 lmngr_status bcol_shm_make_link(struct shm_port *port, int member)
 {
+    struct shm_area *area = bcol_shm_area_of(port, member);
+    if (!area)
+        return LMNGR_ERR_NOMEM;
     struct shm_link *link = calloc(1, sizeof *link);
     if (!link)
         return LMI_FAIL(LMNGR_ERR_NOMEM, "no memory for a link to a rank of this node; free some");
@@ -152,7 +162,7 @@ lmngr_status bcol_shm_make_link(struct shm_port *port, int member)
     link->base.module = &bcol_shm;
     link->port = port;
     link->peer = &endpoint->peers[endpoint->setup.places[port->ranks[port->members[member].rank]].local_rank];
-    link->reader = (struct shm_reader){.area = port->areas[member], .member = member};
+    link->reader = (struct shm_reader){.area = area, .member = member};
     unsigned depth = shm_pair_depth(port->count);
     bcol_shm_sender_init(&link->out, (struct shm_channel){member, 1, depth}, &link->reader, 1);
     bcol_shm_receiver_init(&link->in, (struct shm_channel){port->me, 1, depth}, 0);

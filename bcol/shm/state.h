@@ -112,7 +112,8 @@ struct shm_staging {
 
 struct shm_member {
     struct shm_link *link;
-    int rank; /* in the team */
+    int rank;      /* in the team */
+    uint32_t area; /* its place, once the port has joined */
 };
 
 struct shm_port {
@@ -131,7 +132,6 @@ struct shm_port {
 
     const int *ranks; /* the library's, until the port is closed */
     const uint32_t *ids;
-    struct shm_area **areas; /* by member, once joined */
     struct shm_extent *extents;
     struct shm_port *next_borrower, *next_closed;
     bool joined, left; /* peers know of it; it has stopped reading theirs */
@@ -150,6 +150,8 @@ void bcol_shm_port_close(lmcoll_port *base);
 bool bcol_shm_drained(lmcoll_endpoint *base);
 /* With the endpoint's lock held if the port has blocks. */
 void bcol_shm_port_free(struct shm_port *port);
+/* NULL, with the last error set, if it cannot be mapped. Any thread may call it. */
+struct shm_area *bcol_shm_area_of(struct shm_port *port, int member);
 /* The port keeps it until it is freed. */
 lmngr_status bcol_shm_port_extent(struct shm_port *port, size_t len, struct shm_extent **extent);
 lmngr_status bcol_shm_make_link(struct shm_port *port, int member);

@@ -28,12 +28,23 @@ BCOL_INLINE lmngr_status combine(struct shm_group *group, lmcoll_task *task, con
     shm_prefetch_answer(level->sender, task->len);
     if (has_data)
         return shm_fold(group, task, sources, level->count, level->own, group->operand, out, task->len);
-    for (int i = 0; i < level->count - 1; i++) {
+    for (int i = 0; i < level->count; i++) {
         struct shm_arrival token;
-        BCOL_TRY(shm_read(sources[level->nearest_first[i]], task, task->len, &token));
-        shm_done(sources[level->nearest_first[i]]);
+        if (i != level->own && LMI_UNLIKELY(shm_signature_of(shm_arrival(sources[i].receiver)) != task->signature))
+            BCOL_TRY(shm_read(sources[i], task, task->len, &token));
     }
     return LMNGR_OK;
+}
+
+/* A barrier takes its lines last, when it has let the others go. */
+BCOL_INLINE void take_tokens(struct shm_group *group)
+{
+    for (int number = 0; number < group->highest + (group->highest == group->top); number++) {
+        const struct shm_level *level = group->levels[number];
+        for (int i = 0; i < level->count; i++)
+            if (i != level->own)
+                shm_done(number == group->top ? level->from_group[i] : level->from_pair[i]);
+    }
 }
 
 /* The first steps of an operation, one for each level below `end`. */
@@ -102,12 +113,14 @@ BCOL_INLINE lmngr_status allreduce(struct shm_group *group, lmcoll_task *task, b
         }
         task->progress++;
     }
-    if (group->top == 0) {
+    if (highest > 0)
+        BCOL_TRY(spread(group, task, highest, (uint32_t)highest + 2, task->recv, task->len));
+    if (!has_data)
+        take_tokens(group);
+    if (group->top > 0)
+        claim_next_lines(group);
+    else
         shm_infer_receipts(level->sender);
-        return LMNGR_OK;
-    }
-    BCOL_TRY(spread(group, task, highest, (uint32_t)highest + 2, task->recv, task->len));
-    claim_next_lines(group);
     return LMNGR_OK;
 }
 

@@ -12,7 +12,7 @@ struct coll_scratch {
     int kind; /* which of the context's idle ones it takes */
     char *heap;
     size_t heap_len;
-    _Alignas(LMI_CACHE_LINE) char small[BCOL_SHORT_BYTES];
+    _Alignas(LMI_CACHE_LINE) char small[512];
 };
 
 lmngr_status coll_grow_scratch(struct coll_context *context, struct coll_scratch *scratch, size_t len);

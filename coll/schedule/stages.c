@@ -146,10 +146,9 @@ lmngr_status coll_prepare_bcast(struct coll_pipeline *pipeline)
     const lmcoll_task *task = &pipeline->call->task;
     if (task->exact || task->me == task->root)
         return LMNGR_OK;
-    pipeline->recv = pipeline->shared.small;
-    pipeline->len = pipeline->segment_len = sizeof pipeline->shared.small;
+    pipeline->len = pipeline->segment_len = BCOL_SHORT_BYTES;
     task->receipts->received = NULL;
-    return LMNGR_OK;
+    return coll_take_scratch(pipeline->team->context, &pipeline->shared, BCOL_SHORT_BYTES, &pipeline->recv);
 }
 
 static bool bind_bcast(const struct coll_pipeline *pipeline, size_t segment, lmcoll_task *task, int root)

@@ -44,12 +44,12 @@ static uint32_t hash_of(const lmcoll_module *module)
 static lmngr_status introduce(struct coll_creation *creation, const lmcoll_team_params *params)
 {
     struct coll_context *context = creation->context;
-    BCOL_TRY(coll_context_prepare(context, params));
     if (!(creation->introduction = calloc(1, sizeof *creation->introduction)))
         return LMI_FAIL(LMNGR_ERR_NOMEM, "no memory for a team; free some");
     struct hello *hello = &creation->introduction->hello;
     const struct coll_settings *settings = &context->settings;
     BCOL_TRY(coll_locate(params->node_id, params->cpus, &hello->location, &hello->cpus));
+    BCOL_TRY(coll_context_prepare(context, params));
     BCOL_TRY(bcol_list_modules(settings->transports, creation->introduction->modules));
     for (size_t i = 0; creation->introduction->modules[i]; i++)
         hello->modules[i] = hash_of(creation->introduction->modules[i]);

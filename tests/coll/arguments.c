@@ -20,7 +20,7 @@ static void refuse_bad_collectives(lmcoll_team *team)
         const char *words;
         lmcoll_args args;
     } calls[] = {
-        {"collective 16", {.collective = (lmcoll_collective)16}},
+        {"collective 17", {.collective = (lmcoll_collective)17}},
         {"root 2", {.collective = LMCOLL_BCAST, .root = 2, .recv = out, .count = 1}},
         {"root -1", {.collective = LMCOLL_GATHERV, .root = -1}},
         {"`recv` is NULL", {.collective = LMCOLL_BCAST, .count = 1}},
@@ -35,7 +35,7 @@ static void refuse_bad_collectives(lmcoll_team *team)
         {"negative", {.collective = LMCOLL_ALLTOALL, .send = in, .recv = out, .count = SIZE_MAX}},
         {"negative", {.collective = LMCOLL_SCAN, .send = in, .recv = out, .count = SIZE_MAX / 4, .type = LMCOLL_INT64}},
         {"type 27", {.collective = LMCOLL_BCAST, .recv = out, .count = 1, .type = (lmcoll_type)27}},
-        {"operation 12", {.collective = LMCOLL_SCAN, .send = in, .recv = out, .count = 1, .op = (lmcoll_op)12}},
+        {"operation 13", {.collective = LMCOLL_SCAN, .send = in, .recv = out, .count = 1, .op = (lmcoll_op)13}},
         {"does not apply", {.collective = LMCOLL_ALLREDUCE, .type = LMCOLL_DOUBLE, .op = LMCOLL_BXOR}},
         {"does not apply", {.collective = LMCOLL_ALLREDUCE, .type = LMCOLL_INT32, .op = LMCOLL_MINLOC}},
         {"combine function", {.collective = LMCOLL_ALLREDUCE, .user_op = &no_function}},
