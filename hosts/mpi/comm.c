@@ -1,7 +1,6 @@
 #include "hosts/mpi/comm.h"
 
-#include "hosts/mpi/call.h"
-#include "hosts/mpi/network.h"
+#include "hosts/mpi/nodes.h"
 #include <pthread.h>
 #include <stdlib.h>
 #include <string.h>
@@ -9,14 +8,14 @@
 struct dropin_comm *_Atomic dropin_comm_cache[1 << DROPIN_COMM_CACHE_BITS];
 
 static struct dropin_comm world, self = {.next = &world};
-static enum dropin_reason reason_for_no_world = DROPIN_NO_WORLD;
 
 static struct {
-    enum { NOT_STARTED, RUNNING, STOPPED } _Atomic phase;
+    atomic_bool running;
+    enum dropin_reason reason; /* while not running */
     MPI_Group world_group;
     pthread_mutex_t lock; /* guards the lists */
     struct dropin_comm *all, *idle;
-} comms = {.lock = PTHREAD_MUTEX_INITIALIZER, .all = &self};
+} comms = {.reason = DROPIN_NO_WORLD, .lock = PTHREAD_MUTEX_INITIALIZER, .all = &self};
 
 static struct dropin_comm *take_record(void)
 {
@@ -33,24 +32,25 @@ static struct dropin_comm *take_record(void)
     return comm;
 }
 
-static void drop_team(struct dropin_comm *comm)
+static void clear(struct dropin_comm *comm)
 {
     atomic_store_explicit(&comm->handle, 0, memory_order_relaxed);
     if (comm->team)
-        lmcoll_team_destroy(comm->team);
-    comm->team = NULL;
-    comm->direct = 0;
+        dropin_team_release(comm->team);
     free(comm->world_ranks);
-    comm->world_ranks = NULL;
+    free(comm->topology);
+    size_t kept = offsetof(struct dropin_comm, native);
+    memset((char *)comm + kept, 0, sizeof *comm - kept);
 }
 
-void dropin_comm_release(struct dropin_comm *comm)
+void dropin_comm_release(struct dropin_comm *record)
 {
-    drop_team(comm);
+    clear(record);
     pthread_mutex_lock(&comms.lock);
-    comm->next_idle = comms.idle;
-    comms.idle = comm;
+    record->next_idle = comms.idle;
+    comms.idle = record;
     pthread_mutex_unlock(&comms.lock);
+    dropin_litter_collect();
 }
 
 static struct dropin_comm *remember(MPI_Comm handle, struct dropin_comm *comm)
@@ -67,11 +67,12 @@ static struct dropin_comm *remember(MPI_Comm handle, struct dropin_comm *comm)
 static bool find_world_ranks(MPI_Comm handle, int size, int *ranks)
 {
     MPI_Group group;
-    int likeness, *own = ranks + size;
+    int likeness = MPI_IDENT, *own = ranks + size;
     for (int i = 0; i < size; i++)
         ranks[i] = own[i] = i;
     PMPI_Comm_group(handle, &group);
-    PMPI_Group_compare(group, comms.world_group, &likeness);
+    if (handle != MPI_COMM_WORLD)
+        PMPI_Group_compare(group, comms.world_group, &likeness);
     if (likeness != MPI_IDENT)
         PMPI_Group_translate_ranks(group, size, own, comms.world_group, ranks);
     PMPI_Group_free(&group);
@@ -81,52 +82,33 @@ static bool find_world_ranks(MPI_Comm handle, int size, int *ranks)
     return true;
 }
 
-static bool is_intercomm(MPI_Comm handle)
-{
-    int inter;
-    PMPI_Comm_test_inter(handle, &inter);
-    return inter;
-}
-
-/* Leaves either the ranks for a team or a reason, alike on all ranks. False if memory ran out. */
-static bool classify(MPI_Comm handle, struct dropin_comm *comm)
-{
-    PMPI_Comm_rank(handle, &comm->rank);
-    PMPI_Comm_size(handle, &comm->size);
-    comm->world_ranks = NULL;
-    int *ranks = calloc(2 * (size_t)comm->size, sizeof *ranks);
-    if (!ranks)
-        return false;
-    if (is_intercomm(handle))
-        comm->reason = DROPIN_INTERCOMM;
-    else if (!find_world_ranks(handle, comm->size, ranks))
-        comm->reason = DROPIN_SPAWNED;
-    else
-        comm->world_ranks = ranks;
-    if (!comm->world_ranks)
-        free(ranks);
-    return true;
-}
-
-bool dropin_comm_join(struct dropin_comm *comm)
-{
-    if (LMI_LIKELY(!comm->world_ranks))
-        return comm->team;
-    MPI_Comm handle = comm->handle;
-    lmcoll_bootstrap bootstrap = dropin_network_bootstrap(&handle);
-    if (lmcoll_team_create_subset(world.team, comm->world_ranks, comm->size, &bootstrap, &comm->team) != LMNGR_OK) {
-        comm->reason = DROPIN_NO_TEAM;
-        dropin_report_note(lmngr_last_error());
-    }
-    free(comm->world_ranks);
-    comm->world_ranks = NULL;
-    comm->direct = comm->team ? UINT32_MAX : 0;
-    return comm->team;
-}
-
 static int out_of_memory(void)
 {
     return LMI_FAIL(MPI_ERR_NO_MEM, "there is no memory to keep track of a communicator");
+}
+
+int dropin_comm_survey(struct dropin_comm *comm)
+{
+    if (comm->world_ranks)
+        return MPI_SUCCESS;
+    if (!(comm->world_ranks = calloc(2 * (size_t)comm->size, sizeof(int))))
+        return out_of_memory();
+    if (find_world_ranks(comm->handle, comm->size, comm->world_ranks))
+        comm->nodes = dropin_nodes_count(comm->world_ranks, comm->size, comm->world_ranks + comm->size);
+    else
+        comm->reason = DROPIN_SPAWNED;
+    return MPI_SUCCESS;
+}
+
+static void describe(MPI_Comm handle, struct dropin_comm *comm)
+{
+    int inter;
+    PMPI_Comm_rank(handle, &comm->rank);
+    PMPI_Comm_size(handle, &comm->size);
+    PMPI_Comm_test_inter(handle, &inter);
+    comm->reason = inter ? DROPIN_INTERCOMM : comm->size > world.size ? DROPIN_SPAWNED : DROPIN_HANDLED;
+    /* A lone rank's team waits for nobody, and costs little. */
+    comm->grown = comm->size == 1 || comm == &world;
 }
 
 static int attach_record(MPI_Comm handle, struct dropin_comm **record)
@@ -134,7 +116,8 @@ static int attach_record(MPI_Comm handle, struct dropin_comm **record)
     struct dropin_comm *comm = take_record();
     if (!comm)
         return out_of_memory();
-    if (!classify(handle, comm) || !dropin_front_attach(handle, comm)) {
+    describe(handle, comm);
+    if (!dropin_front_attach(handle, comm)) {
         dropin_comm_release(comm);
         return out_of_memory();
     }
@@ -149,16 +132,14 @@ int dropin_comm_find(struct dropin_call *call, struct dropin_comm **comm)
         return dropin_forward(call, DROPIN_OWN_CALL);
     if ((*comm = dropin_comm_cached(handle)))
         return MPI_SUCCESS;
-    if (comms.phase != RUNNING)
-        return dropin_forward(call, reason_for_no_world);
+    if (!comms.running)
+        return dropin_forward(call, comms.reason);
     if (!world.team)
         return dropin_forward(call, world.reason);
     if (handle == MPI_COMM_NULL || !handle)
         return dropin_forward(call, DROPIN_NULL_COMM);
     /* These two are not attached, since callbacks that MPI_Finalize runs may still use them. */
     if (handle == MPI_COMM_WORLD || handle == MPI_COMM_SELF) {
-        if (handle == MPI_COMM_SELF && !self.handle && !classify(handle, &self))
-            return out_of_memory();
         *comm = remember(handle, handle == MPI_COMM_WORLD ? &world : &self);
         return MPI_SUCCESS;
     }
@@ -171,26 +152,31 @@ int dropin_comm_find(struct dropin_call *call, struct dropin_comm **comm)
     return MPI_SUCCESS;
 }
 
-void dropin_comms_start(lmcoll_team *team, enum dropin_reason reason)
+void dropin_comms_start(struct dropin_team *team, enum dropin_reason reason)
 {
+    describe(MPI_COMM_WORLD, &world);
+    describe(MPI_COMM_SELF, &self);
     world.team = team;
-    world.direct = team ? UINT32_MAX : 0;
-    world.reason = reason;
-    PMPI_Comm_rank(MPI_COMM_WORLD, &world.rank);
-    PMPI_Comm_size(MPI_COMM_WORLD, &world.size);
+    if (!team)
+        world.reason = reason;
     PMPI_Comm_group(MPI_COMM_WORLD, &comms.world_group);
-    comms.phase = RUNNING;
+    comms.running = true;
+}
+
+bool dropin_comms_are_running(void)
+{
+    return comms.running;
 }
 
 void dropin_comms_stop(void)
 {
-    comms.phase = STOPPED;
+    comms.running = false;
     for (struct dropin_comm *comm = comms.all; comm; comm = comm->next)
-        drop_team(comm);
+        clear(comm);
     PMPI_Group_free(&comms.world_group);
 }
 
 void dropin_stand_aside(void)
 {
-    reason_for_no_world = DROPIN_START_FAILED;
+    comms.reason = DROPIN_START_FAILED;
 }

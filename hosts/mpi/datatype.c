@@ -1,14 +1,13 @@
 #include "hosts/mpi/datatype.h"
 
 #include "hosts/mpi/network.h"
-#include <pthread.h>
 
-/* Beside dropin_types. These last until MPI_Finalize, so their users count no references. */
+/* Beside dropin_types. These are never freed, since the layouts of types that outlive MPI_Finalize refer to them. */
 static struct dropin_layout *predefined_layouts[DROPIN_TYPE_SLOTS];
 
-/* Any other type keeps its layout as an attribute. The lock keeps two threads from both setting it. */
+/* Any other type may keep its layout as an attribute, which only the thread that has set the flag attaches. */
 static int layout_key;
-static pthread_mutex_t decoding = PTHREAD_MUTEX_INITIALIZER;
+static atomic_flag attaching = ATOMIC_FLAG_INIT;
 
 static int release_layout(MPI_Datatype handle, int key, void *layout, void *unused)
 {
@@ -21,21 +20,18 @@ void dropin_types_start(void)
 {
     dropin_predefined_start();
     for (size_t slot = 0; slot < DROPIN_TYPE_SLOTS; slot++)
-        if (dropin_types[slot].handle)
-            dropin_type_decode(dropin_types[slot].handle, &predefined_layouts[slot]);
+        if (dropin_types[slot].handle &&
+            dropin_type_decode(dropin_types[slot].handle, &predefined_layouts[slot]) == MPI_SUCCESS)
+            predefined_layouts[slot]->is_permanent = true;
     PMPI_Type_create_keyval(MPI_TYPE_NULL_COPY_FN, release_layout, &layout_key, NULL);
 }
 
 void dropin_types_stop(void)
 {
     PMPI_Type_free_keyval(&layout_key);
-    for (size_t slot = 0; slot < DROPIN_TYPE_SLOTS; slot++) {
-        dropin_layout_release(predefined_layouts[slot]);
-        predefined_layouts[slot] = NULL;
-    }
 }
 
-static struct dropin_layout *predefined_layout(MPI_Datatype handle)
+struct dropin_layout *dropin_type_predefined_layout(MPI_Datatype handle)
 {
     return predefined_layouts[dropin_type_find(handle) - dropin_types];
 }
@@ -60,31 +56,36 @@ static bool find_attached(MPI_Datatype handle, struct dropin_layout **layout)
     return PMPI_Type_get_attr(handle, layout_key, layout, &found) == MPI_SUCCESS && found;
 }
 
-static int attach_layout(MPI_Datatype handle, struct dropin_layout **layout)
+/* Attaching costs a host more than decoding a simple type does, and many types are used only once. One that is kept
+ * gets its turn soon, whatever the program's own period. */
+static bool is_worth_attaching(const struct dropin_layout *layout)
 {
-    int error = MPI_SUCCESS;
-    pthread_mutex_lock(&decoding);
-    if (!find_attached(handle, layout) && (error = dropin_type_decode(handle, layout)) == MPI_SUCCESS)
-        PMPI_Type_set_attr(handle, layout_key, *layout);
-    pthread_mutex_unlock(&decoding);
-    return error;
+    enum { SIMPLE_WEIGHT = 16, PERIOD = 17 };
+    static _Thread_local unsigned decoded;
+    return layout->weight > SIMPLE_WEIGHT || ++decoded % PERIOD == 0;
+}
+
+static void attach(MPI_Datatype handle, struct dropin_layout *layout)
+{
+    if (atomic_flag_test_and_set(&attaching))
+        return;
+    struct dropin_layout *attached;
+    if (!find_attached(handle, &attached))
+        PMPI_Type_set_attr(handle, layout_key, dropin_layout_retain(layout));
+    atomic_flag_clear(&attaching);
 }
 
 int dropin_type_get(MPI_Datatype handle, struct dropin_layout **layout)
 {
-    if ((*layout = predefined_layout(handle)))
+    if ((*layout = dropin_type_predefined_layout(handle)))
         return MPI_SUCCESS;
-    struct dropin_layout *attached = NULL;
     int error = dropin_type_check(handle);
-    if (error == MPI_SUCCESS && !find_attached(handle, &attached))
-        error = attach_layout(handle, &attached);
-    if (error == MPI_SUCCESS)
+    if (error != MPI_SUCCESS)
+        return error;
+    struct dropin_layout *attached;
+    if (find_attached(handle, &attached))
         *layout = dropin_layout_retain(attached);
+    else if ((error = dropin_type_decode(handle, layout)) == MPI_SUCCESS && is_worth_attaching(*layout))
+        attach(handle, *layout);
     return error;
-}
-
-void dropin_type_put(MPI_Datatype handle, struct dropin_layout *layout)
-{
-    if (layout && layout != predefined_layout(handle))
-        dropin_layout_release(layout);
 }

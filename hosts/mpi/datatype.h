@@ -10,10 +10,12 @@ void dropin_types_stop(void);
 /* Gives MPI_ERR_TYPE and sets lmngr_last_error() unless the type may be used to communicate. */
 int dropin_type_check(MPI_Datatype handle);
 
-/* Gives the layout, to be returned with dropin_type_put(); until then it outlasts an MPI_Type_free by another thread.
+/* Gives the layout, to be released; until then it outlasts an MPI_Type_free.
  * On failure it gives an MPI error class and sets lmngr_last_error(). */
 int dropin_type_get(MPI_Datatype handle, struct dropin_layout **layout);
-void dropin_type_put(MPI_Datatype handle, struct dropin_layout *layout);
+
+/* NULL unless the type is predefined. */
+struct dropin_layout *dropin_type_predefined_layout(MPI_Datatype handle);
 
 /* ---- decode.c ---- */
 

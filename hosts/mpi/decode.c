@@ -25,13 +25,17 @@ static struct envelope read_envelope(MPI_Datatype handle)
 {
     struct envelope envelope = {.combiner = MPI_COMBINER_NAMED};
 #if MPI_VERSION >= 4
-    PMPI_Type_get_envelope_c(handle, &envelope.ints, &envelope.addresses, &envelope.large_counts, &envelope.types,
-                             &envelope.combiner);
-#else
+    /* The host at run time may be older than its header. */
+    __typeof__(&PMPI_Type_get_envelope_c) read_large = DROPIN_HOST(Type_get_envelope_c);
+    if (read_large) {
+        read_large(handle, &envelope.ints, &envelope.addresses, &envelope.large_counts, &envelope.types,
+                   &envelope.combiner);
+        return envelope;
+    }
+#endif
     int ints = 0, addresses = 0, types = 0;
     PMPI_Type_get_envelope(handle, &ints, &addresses, &types, &envelope.combiner);
     envelope = (struct envelope){ints, addresses, 0, types, envelope.combiner};
-#endif
     return envelope;
 }
 
@@ -51,14 +55,15 @@ static void fetch_contents(MPI_Datatype handle, struct envelope sizes, int *ints
                            struct contents *contents)
 {
     MPI_Count leading = sizes.ints;
+    if (sizes.large_counts == 0)
+        PMPI_Type_get_contents(handle, (int)sizes.ints, (int)sizes.addresses, (int)sizes.types, ints, addresses,
+                               contents->types);
 #if MPI_VERSION >= 4
-    if (sizes.large_counts > 0)
+    if (sizes.large_counts > 0) {
         leading = sizes.combiner == MPI_COMBINER_DARRAY ? 3 : sizes.combiner == MPI_COMBINER_SUBARRAY ? 1 : 0;
-    PMPI_Type_get_contents_c(handle, sizes.ints, sizes.addresses, sizes.large_counts, sizes.types, ints, addresses,
+        DROPIN_HOST(Type_get_contents_c)(handle, sizes.ints, sizes.addresses, sizes.large_counts, sizes.types, ints, addresses,
                              contents->numbers + leading, contents->types);
-#else
-    PMPI_Type_get_contents(handle, (int)sizes.ints, (int)sizes.addresses, (int)sizes.types, ints, addresses,
-                           contents->types);
+    }
 #endif
     for (MPI_Count i = 0; i < sizes.ints; i++)
         contents->numbers[i < leading ? i : i + sizes.large_counts] = ints[i];
@@ -67,29 +72,28 @@ static void fetch_contents(MPI_Datatype handle, struct envelope sizes, int *ints
     contents->type_count = (size_t)sizes.types;
 }
 
+/* One allocation holds all four arrays, the widest first. */
 static bool read_contents(MPI_Datatype handle, struct envelope sizes, struct contents *contents)
 {
-    int *ints = calloc((size_t)sizes.ints + 1, sizeof *ints);
-    MPI_Aint *addresses = calloc((size_t)sizes.addresses + 1, sizeof *addresses);
-    *contents = (struct contents){
-        .combiner = sizes.combiner,
-        .numbers = calloc((size_t)(sizes.ints + sizes.addresses + sizes.large_counts) + 1, sizeof(MPI_Count)),
-        .types = calloc((size_t)sizes.types + 1, sizeof(MPI_Datatype))};
-    bool fits = ints && addresses && contents->numbers && contents->types;
-    if (fits)
-        fetch_contents(handle, sizes, ints, addresses, contents);
-    free(ints);
-    free(addresses);
-    return fits;
+    size_t numbers = (size_t)(sizes.ints + sizes.addresses + sizes.large_counts) + 1;
+    contents->combiner = sizes.combiner;
+    contents->numbers = malloc(numbers * sizeof(MPI_Count) + (size_t)sizes.addresses * sizeof(MPI_Aint) +
+                               (size_t)sizes.types * sizeof(MPI_Datatype) + (size_t)sizes.ints * sizeof(int));
+    if (!contents->numbers)
+        return false;
+    contents->numbers[0] = 0;
+    MPI_Aint *addresses = (MPI_Aint *)(contents->numbers + numbers);
+    contents->types = (MPI_Datatype *)(addresses + sizes.addresses);
+    fetch_contents(handle, sizes, (int *)(contents->types + sizes.types), addresses, contents);
+    return true;
 }
 
 static void free_contents(struct contents *contents)
 {
     for (size_t i = 0; i < contents->type_count; i++)
-        if (!is_predefined(dropin_type_combiner(contents->types[i])))
-            PMPI_Type_free(&contents->types[i]);
+        if (!dropin_type_find(contents->types[i])->handle && !is_predefined(dropin_type_combiner(contents->types[i])))
+            DROPIN_HOST(Type_free)(&contents->types[i]);
     free(contents->numbers);
-    free(contents->types);
 }
 
 /* Appends `count` blocks of `length` children, `stride` bytes apart. */
@@ -250,6 +254,8 @@ static size_t most_parts(const struct contents *contents)
 
 int dropin_type_decode(MPI_Datatype handle, struct dropin_layout **result)
 {
+    if ((*result = dropin_type_predefined_layout(handle)))
+        return MPI_SUCCESS;
     MPI_Count size = 0, lower_bound, extent = 0;
     PMPI_Type_size_x(handle, &size);
     PMPI_Type_get_extent_x(handle, &lower_bound, &extent);

@@ -2,16 +2,19 @@
 
 #include "lmngr/core/base.h"
 #include <dlfcn.h>
+#include <glob.h>
 #include <link.h>
 #include <string.h>
 
 static const struct gpu {
-    const char *query, *runtime;
+    const char *devices; /* a pattern for files that exist where there is one */
+    const char *runtime;
+    const char *queries[2]; /* by which hosts say whether they take its buffers */
 } gpus[] = {
-    {"MPIX_Query_cuda_support", "libcuda"}, /* the driver, or libcudart */
-    {"MPIX_Query_rocm_support", "libamdhip64.so"},
-    {"MPIX_Query_hip_support", "libamdhip64.so"},
-    {"MPIX_Query_ze_support", "libze_loader.so"},
+    {"/dev/{nvidiactl,nvidia0,dxg}", "libcuda", {"MPIX_Query_cuda_support"}},
+    {"/dev/kfd", "libamdhip64.so", {"MPIX_Query_rocm_support", "MPIX_Query_hip_support"}},
+    /* Intel's graphics on bus 0 are part of the processor, and nobody computes there with MPI. */
+    {"/sys/bus/pci/drivers/{i915,xe}/????:{[!0]?,0[!0]}:*", "libze_loader.so", {"MPIX_Query_ze_support"}},
 };
 
 static int is_runtime(struct dl_phdr_info *library, size_t size, void *runtime)
@@ -20,14 +23,29 @@ static int is_runtime(struct dl_phdr_info *library, size_t size, void *runtime)
     return strncmp(basename(library->dlpi_name), runtime, strlen(runtime)) == 0;
 }
 
+/* A program may load the runtime long after MPI_Init, so the device is enough. */
+static bool is_present(const struct gpu *gpu)
+{
+    glob_t files = {0};
+    bool found = glob(gpu->devices, GLOB_BRACE | GLOB_NOSORT, NULL, &files) == 0;
+    globfree(&files);
+    return found || dl_iterate_phdr(is_runtime, (void *)gpu->runtime);
+}
+
+static bool host_refuses(const struct gpu *gpu)
+{
+    for (size_t i = 0; i < LMI_COUNT(gpu->queries) && gpu->queries[i]; i++) {
+        int (*supported)(void) = (int (*)(void))dlsym(RTLD_DEFAULT, gpu->queries[i]);
+        if (supported)
+            return !supported();
+    }
+    return false;
+}
+
 bool dropin_host_may_see_gpu_memory(void)
 {
-    for (size_t i = 0; i < LMI_COUNT(gpus); i++) {
-        if (!dl_iterate_phdr(is_runtime, (void *)gpus[i].runtime))
-            continue;
-        int (*supported)(void) = (int (*)(void))dlsym(RTLD_DEFAULT, gpus[i].query);
-        if (supported && supported())
+    for (size_t i = 0; i < LMI_COUNT(gpus); i++)
+        if (is_present(&gpus[i]) && !host_refuses(&gpus[i]))
             return true;
-    }
     return false;
 }

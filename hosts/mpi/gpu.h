@@ -4,6 +4,7 @@
 
 #include <stdbool.h>
 
+/* Whether this machine has a GPU, and the host does not say that it refuses its buffers. */
 bool dropin_host_may_see_gpu_memory(void);
 
 #endif

@@ -9,21 +9,14 @@ struct dropin_layout *dropin_layout_create(size_t most_parts, ptrdiff_t extent)
     if (!layout)
         return NULL;
     atomic_init(&layout->references, 1);
-    layout->size = layout->part_count = 0;
+    layout->is_permanent = false;
+    layout->weight = layout->size = layout->part_count = 0;
     layout->extent = extent;
     return layout;
 }
 
-struct dropin_layout *dropin_layout_retain(struct dropin_layout *layout)
+void dropin_layout_destroy(struct dropin_layout *layout)
 {
-    atomic_fetch_add(&layout->references, 1);
-    return layout;
-}
-
-void dropin_layout_release(struct dropin_layout *layout)
-{
-    if (!layout || atomic_fetch_sub(&layout->references, 1) > 1)
-        return;
     for (size_t i = 0; i < layout->part_count; i++)
         dropin_layout_release(layout->parts[i].child);
     free(layout);
@@ -48,6 +41,7 @@ void dropin_layout_add(struct dropin_layout *layout, ptrdiff_t offset, size_t co
     size_t bytes = child ? count * child->size : count;
     if (bytes == 0)
         return;
+    layout->weight += child ? child->weight : 1;
     if (child && dropin_layout_is_flat(child, count)) {
         offset += child->parts[0].offset;
         child = NULL;
@@ -71,21 +65,29 @@ static inline __attribute__((always_inline)) void copy_strided(char *to, ptrdiff
         memcpy(to + (ptrdiff_t)i * to_step, from + (ptrdiff_t)i * from_step, len);
 }
 
-/* With a constant length, memcpy becomes one load and one store. */
-static void copy_runs(struct cursor *cursor, uintptr_t address, ptrdiff_t stride, size_t len, size_t count)
+/* With a constant length, memcpy becomes a load or two and as many stores. */
+static inline __attribute__((always_inline)) void copy_any(char *to, ptrdiff_t to_step, const char *from,
+                                                           ptrdiff_t from_step, size_t len, size_t count)
 {
-    char *to = cursor->packing ? cursor->packed : (char *)address;
-    const char *from = cursor->packing ? (char *)address : cursor->packed;
-    ptrdiff_t to_step = cursor->packing ? (ptrdiff_t)len : stride;
-    ptrdiff_t from_step = cursor->packing ? stride : (ptrdiff_t)len;
-    if (len == 4)
-        copy_strided(to, to_step, from, from_step, 4, count);
-    else if (len == 8)
+    if (len == 8)
         copy_strided(to, to_step, from, from_step, 8, count);
+    else if (len == 4)
+        copy_strided(to, to_step, from, from_step, 4, count);
     else if (len == 16)
         copy_strided(to, to_step, from, from_step, 16, count);
+    else if (len == 12)
+        copy_strided(to, to_step, from, from_step, 12, count);
     else
         copy_strided(to, to_step, from, from_step, len, count);
+}
+
+static inline __attribute__((always_inline)) void copy_runs(struct cursor *cursor, uintptr_t address, ptrdiff_t stride,
+                                                            size_t len, size_t count)
+{
+    if (cursor->packing)
+        copy_any(cursor->packed, (ptrdiff_t)len, (char *)address, stride, len, count);
+    else
+        copy_any((char *)address, stride, cursor->packed, (ptrdiff_t)len, len, count);
     cursor->packed += len * count;
 }
 
@@ -159,4 +161,29 @@ void dropin_pack(const struct dropin_layout *layout, uintptr_t origin, size_t sk
 void dropin_unpack(const struct dropin_layout *layout, uintptr_t origin, size_t skip, size_t len, const void *packed)
 {
     copy((struct cursor){(char *)packed, false}, layout, origin, skip, len);
+}
+
+void dropin_copy(const struct dropin_layout *from, uintptr_t from_origin, const struct dropin_layout *to,
+                 uintptr_t to_origin, size_t len)
+{
+    if (dropin_layout_is_flat(from, SIZE_MAX) && dropin_layout_is_flat(to, SIZE_MAX)) {
+        memmove((void *)(to_origin + (uintptr_t)to->parts[0].offset),
+                (void *)(from_origin + (uintptr_t)from->parts[0].offset), len);
+        return;
+    }
+    char piece[512];
+    for (size_t done = 0; done < len; done += sizeof piece) {
+        size_t bytes = lmi_min(len - done, sizeof piece);
+        dropin_pack(from, from_origin, done, bytes, piece);
+        dropin_unpack(to, to_origin, done, bytes, piece);
+    }
+}
+
+void dropin_copy_pairs(const struct dropin_layout *layout, const char *from, char *to, size_t count)
+{
+    for (size_t i = 0; i < layout->part_count; i++) {
+        const struct dropin_part *part = &layout->parts[i];
+        copy_any(to + part->offset, layout->extent, from + part->offset, layout->extent,
+                 part->end - part_begin(layout, i), count);
+    }
 }

@@ -16,6 +16,8 @@ struct dropin_part {
 /* One element. It does not change once it is built, so threads may share it. */
 struct dropin_layout {
     atomic_size_t references;
+    bool is_permanent; /* its references are not counted */
+    size_t weight;     /* how many pieces it was built from */
     size_t size;
     ptrdiff_t extent;
     size_t part_count;
@@ -28,8 +30,21 @@ struct dropin_layout *dropin_layout_create(size_t most_parts, ptrdiff_t extent);
 /* Appends `count` elements of `child`, or as many bytes if it is NULL. The caller keeps its reference to the child. */
 void dropin_layout_add(struct dropin_layout *layout, ptrdiff_t offset, size_t count, struct dropin_layout *child);
 
-struct dropin_layout *dropin_layout_retain(struct dropin_layout *layout);
-void dropin_layout_release(struct dropin_layout *layout);
+void dropin_layout_destroy(struct dropin_layout *layout);
+
+/* Both take NULL. */
+static inline struct dropin_layout *dropin_layout_retain(struct dropin_layout *layout)
+{
+    if (layout && !layout->is_permanent)
+        atomic_fetch_add_explicit(&layout->references, 1, memory_order_relaxed);
+    return layout;
+}
+
+static inline void dropin_layout_release(struct dropin_layout *layout)
+{
+    if (layout && !layout->is_permanent && atomic_fetch_sub(&layout->references, 1) == 1)
+        dropin_layout_destroy(layout);
+}
 
 /* Whether `count` elements are their own packed stream, which then starts at parts[0].offset. */
 static inline bool dropin_layout_is_flat(const struct dropin_layout *layout, size_t count)
@@ -42,5 +57,12 @@ static inline bool dropin_layout_is_flat(const struct dropin_layout *layout, siz
  * because it may be MPI_BOTTOM. */
 void dropin_pack(const struct dropin_layout *layout, uintptr_t origin, size_t skip, size_t len, void *packed);
 void dropin_unpack(const struct dropin_layout *layout, uintptr_t origin, size_t skip, size_t len, const void *packed);
+
+/* Copies the first `len` bytes of one packed stream to another. */
+void dropin_copy(const struct dropin_layout *from, uintptr_t from_origin, const struct dropin_layout *to,
+                 uintptr_t to_origin, size_t len);
+
+/* Copies `count` elements of a predefined pair, but not their padding. */
+void dropin_copy_pairs(const struct dropin_layout *layout, const char *from, char *to, size_t count);
 
 #endif

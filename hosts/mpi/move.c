@@ -1,241 +1,303 @@
-/* The collectives that only move data, for any datatypes and sizes. */
-#include "hosts/mpi/call.h"
+/* The collectives that only move data, for any datatypes and sizes.
+ *
+ * A receiver may offer more room than is sent, so only the sender knows how many windows a block has. It says that
+ * another follows by sending one byte more than a window, which is then also the first of the next. In the collectives
+ * with displacements, ranks differ in their number of windows. That is in order, since only the two ends of a block
+ * are involved. */
+#include "hosts/mpi/work.h"
 
-#include <stdlib.h>
-
-/* The sending or the receiving half of a call on this rank. */
-struct stream {
-    struct dropin_view view;
-    size_t longest;  /* bytes in a block */
-    char *staging;   /* for a window of each block; NULL if the native layer can use the program's buffer */
-    size_t *lengths; /* of the blocks in the present window */
-    ptrdiff_t *displs;
-};
-
-struct move {
-    const struct dropin_comm *comm;
-    lmcoll_collective native;
-    int root;
-    bool in_place;
-    size_t window;
-    struct stream send, recv;
-};
-
-static const struct form {
-    enum dropin_blocks root_send, root_recv, send, recv;
-    lmcoll_collective with_displs; /* the collective that can take a window out of each block */
-} forms[] = {
-    [LMCOLL_BCAST] = {DROPIN_ONE, DROPIN_UNUSED, DROPIN_UNUSED, DROPIN_ONE, LMCOLL_BCAST},
-    [LMCOLL_GATHER] = {DROPIN_ONE, DROPIN_EQUAL, DROPIN_ONE, DROPIN_UNUSED, LMCOLL_GATHERV},
-    [LMCOLL_GATHERV] = {DROPIN_ONE, DROPIN_PLACED, DROPIN_ONE, DROPIN_UNUSED, LMCOLL_GATHERV},
-    [LMCOLL_SCATTER] = {DROPIN_EQUAL, DROPIN_ONE, DROPIN_UNUSED, DROPIN_ONE, LMCOLL_SCATTERV},
-    [LMCOLL_SCATTERV] = {DROPIN_PLACED, DROPIN_ONE, DROPIN_UNUSED, DROPIN_ONE, LMCOLL_SCATTERV},
-    [LMCOLL_ALLGATHER] = {DROPIN_ONE, DROPIN_EQUAL, DROPIN_ONE, DROPIN_EQUAL, LMCOLL_ALLGATHERV},
-    [LMCOLL_ALLGATHERV] = {DROPIN_ONE, DROPIN_PLACED, DROPIN_ONE, DROPIN_PLACED, LMCOLL_ALLGATHERV},
-    [LMCOLL_ALLTOALL] = {DROPIN_EQUAL, DROPIN_EQUAL, DROPIN_EQUAL, DROPIN_EQUAL, LMCOLL_ALLTOALLV},
-    [LMCOLL_ALLTOALLV] = {DROPIN_PLACED, DROPIN_PLACED, DROPIN_PLACED, DROPIN_PLACED, LMCOLL_ALLTOALLV},
-};
-
-static size_t block_bytes(const struct stream *stream, int block)
+static lmcoll_collective with_displs(int collective)
 {
-    if (stream->view.shape != DROPIN_PLACED)
-        return stream->longest;
-    return (size_t)dropin_view_count(&stream->view, block) * stream->view.element_size;
+    switch (collective) {
+    case LMCOLL_GATHER:
+        return LMCOLL_GATHERV;
+    case LMCOLL_SCATTER:
+        return LMCOLL_SCATTERV;
+    case LMCOLL_ALLGATHER:
+        return LMCOLL_ALLGATHERV;
+    case LMCOLL_ALLTOALL:
+    case DROPIN_ALLTOALLW:
+        return LMCOLL_ALLTOALLV;
+    default:
+        return dropin_is_neighborhood(collective) ? LMCOLL_NEIGHBOR_ALLTOALLV : (lmcoll_collective)collective;
+    }
 }
 
-/* From the buffer's address to the block's first element. */
-static ptrdiff_t block_offset(const struct stream *stream, int block)
+static uintptr_t first_byte(const struct dropin_block *block)
 {
-    const struct dropin_view *view = &stream->view;
-    if (view->shape != DROPIN_PLACED)
-        return block * view->buffer->count * view->layout->extent;
-    const void *displs = view->buffer->displs;
-    return (view->large ? ((const MPI_Aint *)displs)[block] : ((const int *)displs)[block]) * view->layout->extent;
+    return block->origin + (uintptr_t)block->layout->parts[0].offset;
 }
 
-static size_t own_bytes(const struct stream *stream, int rank)
+static int own_index(const struct dropin_side *side, int rank)
 {
-    return stream->view.shape == DROPIN_UNUSED ? 0 : block_bytes(stream, rank);
+    return side->count == 1 ? 0 : rank;
 }
 
-static int open_stream(struct stream *stream, const struct dropin_call *call, const struct dropin_comm *comm)
+/* ---- What hosts tolerate, and programs have come to rely on ---- */
+
+/* The side with a single block is left out of the native call, and its block is copied here. */
+static void copy_own_block_apart(struct dropin_move *move, bool scatters, size_t bytes)
 {
-    int error = dropin_view_open(&stream->view, call, comm);
-    stream->longest = stream->view.longest * stream->view.element_size;
-    return error;
+    move->own_from = move->send.blocks[own_index(&move->send, move->rank)];
+    move->own_to = move->recv.blocks[own_index(&move->recv, move->rank)];
+    move->own_from.bytes = bytes;
+    dropin_layout_retain(move->own_from.layout);
+    dropin_layout_retain(move->own_to.layout);
+    struct dropin_side *single = scatters ? &move->recv : &move->send;
+    dropin_layout_release(single->blocks[0].layout);
+    *single = (struct dropin_side){0};
+    move->in_place = true;
 }
 
 /* What a rank sends to itself is the one pair of sizes that it can compare. */
-static int check_own_block(struct move *move)
+static void reconcile_own_block(struct dropin_move *move, int collective)
 {
-    if (move->send.view.shape == DROPIN_UNUSED || move->recv.view.shape == DROPIN_UNUSED)
-        return MPI_SUCCESS;
-    size_t sent = own_bytes(&move->send, move->comm->rank), room = own_bytes(&move->recv, move->comm->rank);
-    /* Hosts tolerate equal blocks with room to spare, and programs have come to rely on it. */
-    if (sent < room && move->recv.view.shape == DROPIN_EQUAL)
-        move->recv.longest = room = sent;
-    if (sent == room)
-        return MPI_SUCCESS;
-    return LMI_FAIL(sent > room ? MPI_ERR_TRUNCATE : MPI_ERR_COUNT,
-                    "rank %d sends itself %zu bytes but receives %zu; counts and datatypes must agree",
-                    move->comm->rank, sent, room);
+    struct dropin_side *send = &move->send, *recv = &move->recv;
+    struct dropin_block *from = &send->blocks[own_index(send, move->rank)];
+    struct dropin_block *to = &recv->blocks[own_index(recv, move->rank)];
+    size_t sent = from->bytes, room = to->bytes;
+    if (LMI_LIKELY(sent == room))
+        return;
+    move->truncates = sent > room;
+    if (collective == LMCOLL_ALLGATHER || collective == LMCOLL_ALLTOALL) {
+        /* These have one length for all blocks, and the others presumably send what this rank does. */
+        for (int i = 0; i < recv->count; i++)
+            recv->blocks[i].bytes = sent;
+        recv->longest = sent;
+        recv->staged = true;
+        move->most_kept = room;
+    } else if (with_displs(collective) == LMCOLL_ALLTOALLV) {
+        from->bytes = to->bytes = lmi_min(sent, room);
+    } else {
+        copy_own_block_apart(move, with_displs(collective) == LMCOLL_SCATTERV, lmi_min(sent, room));
+    }
 }
 
-static int open_streams(struct move *move, const struct dropin_call *call)
+static bool overlap(const struct dropin_block *from, const struct dropin_block *to)
 {
-    const struct form *form = &forms[call->collective];
-    bool is_root = move->comm->rank == call->root, scatters = form->with_displs == LMCOLL_SCATTERV;
-    struct dropin_view *send = &move->send.view, *recv = &move->recv.view;
-    *send = (struct dropin_view){.buffer = &call->send, .shape = is_root ? form->root_send : form->send};
-    *recv = (struct dropin_view){.buffer = &call->recv, .shape = is_root ? form->root_recv : form->recv};
-    struct dropin_view *replaceable = scatters ? recv : send;
-    move->in_place =
-        send->shape != DROPIN_UNUSED && recv->shape != DROPIN_UNUSED && replaceable->buffer->address == MPI_IN_PLACE;
-    if (move->in_place)
-        replaceable->shape = DROPIN_UNUSED;
-    int error = open_stream(&move->send, call, move->comm);
-    if (error == MPI_SUCCESS)
-        error = open_stream(&move->recv, call, move->comm);
-    return error == MPI_SUCCESS ? check_own_block(move) : error;
+    return from->bytes > 0 && to->bytes > 0 && first_byte(from) < first_byte(to) + to->bytes &&
+           first_byte(to) < first_byte(from) + from->bytes;
 }
 
-static bool needs_staging(const struct stream *stream)
+/* Whether a block that arrives could overwrite one that is still to be sent. Both sides are flat. */
+static bool sides_overlap(const struct dropin_move *move, const struct dropin_call *call)
 {
-    const struct dropin_view *view = &stream->view;
-    if (!view->layout || stream->longest == 0)
-        return false;
-    if (!dropin_layout_is_flat(view->layout, view->shape == DROPIN_ONE ? view->longest : SIZE_MAX))
+    enum { MOST_PAIRS = 4096 };
+    int sent = move->send.count, received = move->recv.count;
+    if (sent > 1 && received > 1) {
+        if (call->send.address != call->recv.address)
+            return false;
+        if ((size_t)sent * (size_t)received > MOST_PAIRS)
+            return true;
+    }
+    for (int i = 0; i < sent; i++)
+        for (int j = 0; j < received; j++)
+            if (overlap(&move->send.blocks[i], &move->recv.blocks[j]))
+                return true;
+    return false;
+}
+
+/* Passing one's own block of the receive buffer was how programs gathered in place before MPI_IN_PLACE. */
+static bool sends_from_own_block(const struct dropin_move *move, lmcoll_collective kind)
+{
+    const struct dropin_block *from = move->send.blocks, *to = &move->recv.blocks[own_index(&move->recv, move->rank)];
+    return (kind == LMCOLL_GATHERV || kind == LMCOLL_ALLGATHERV) && from->bytes > 0 && to->bytes > 0 &&
+           first_byte(from) == first_byte(to);
+}
+
+static void tolerate(struct dropin_move *move, const struct dropin_call *call)
+{
+    if (move->send.count > 0 && move->recv.count > 0 && !dropin_is_neighborhood(call->collective))
+        reconcile_own_block(move, call->collective);
+    if (move->send.staged || move->recv.staged || LMI_LIKELY(!sides_overlap(move, call)))
+        return;
+    if (sends_from_own_block(move, with_displs(call->collective)))
+        copy_own_block_apart(move, false, 0);
+    else
+        move->recv.staged = true;
+}
+
+/* ---- Windows ---- */
+
+static bool is_continued(const struct dropin_work *work, size_t length)
+{
+    return work->window != SIZE_MAX && length == work->window + 1;
+}
+
+/* Sets the lengths and displacements of the present window, at most `most` bytes of each block. Gives their base. */
+static void *place_side(const struct dropin_side *side, size_t done, size_t most)
+{
+    uintptr_t base = (uintptr_t)side->staging;
+    size_t staged = 0;
+    for (int i = 0; i < side->count; i++) {
+        const struct dropin_block *block = &side->blocks[i];
+        side->lengths[i] = block->bytes > done ? lmi_min(block->bytes - done, most) : 0;
+        side->displs[i] = (ptrdiff_t)staged;
+        if (side->staged) {
+            staged += side->repeats ? 0 : side->lengths[i];
+        } else if (side->lengths[i] > 0) {
+            base = base ? base : first_byte(block) + done;
+            side->displs[i] = (ptrdiff_t)(first_byte(block) + done - base);
+        }
+    }
+    return (void *)base;
+}
+
+static void place_window(struct dropin_work *work, size_t most)
+{
+    struct dropin_move *move = &work->move;
+    lmcoll_args *args = &work->args;
+    args->send = place_side(&move->send, work->done, most);
+    args->recv = place_side(&move->recv, work->done, most);
+    if (move->in_place && move->send.count == 0)
+        args->send = LMCOLL_IN_PLACE;
+    else if (move->in_place)
+        args->recv = LMCOLL_IN_PLACE;
+    else if (args->collective == LMCOLL_BCAST && move->send.count > 0)
+        args->recv = (void *)args->send;
+    const struct dropin_side *own = move->send.count > 0 ? &move->send : &move->recv;
+    if (!args->neighbors)
+        args->count = own->lengths[own_index(own, move->rank)];
+}
+
+static bool take_staging(struct dropin_side *side, size_t most, struct dropin_scratch *scratch)
+{
+    if (!side->staged)
         return true;
-    bool has_room_to_spare = stream->longest != view->longest * view->element_size;
-    return has_room_to_spare || (!view->buffer->address && view->layout->parts[0].offset == 0);
+    size_t bytes = side->repeats ? lmi_min(side->longest, most) : 0;
+    for (int i = 0; !side->repeats && i < side->count; i++)
+        bytes += lmi_min(side->blocks[i].bytes, most);
+    return (side->staging = dropin_scratch_take(scratch, bytes));
 }
 
-static size_t staging_bytes(const struct stream *stream, size_t window)
+/* The first window must be the same native collective on ranks that disagree on whether blocks are long. Gives the most
+ * that it takes of each. */
+static size_t choose_windows(struct dropin_work *work, const struct dropin_call *call, int ranks)
 {
-    size_t bytes = 0;
-    if (needs_staging(stream))
-        for (int block = 0; block < stream->view.blocks; block++)
-            bytes += lmi_min(block_bytes(stream, block), window);
-    return lmi_align_up(bytes, LMI_CACHE_LINE);
+    struct dropin_move *move = &work->move;
+    size_t window = dropin_work_window(call, call->collective == LMCOLL_BCAST || work->args.neighbors ? 1 : ranks);
+    if (LMI_LIKELY(lmi_max(move->send.longest, move->recv.longest) <= window))
+        return SIZE_MAX;
+    /* A root that has room to spare for its own short block expects short ones from the others too. */
+    if (call->collective == LMCOLL_GATHER && move->own_from.bytes > 0 && move->own_from.bytes <= window)
+        return SIZE_MAX;
+    /* A scatter's receivers cannot tell, so they take all that fits, and its root cuts blocks only if it packs them. */
+    bool scatters = call->collective == LMCOLL_SCATTER, is_root = move->rank == call->root;
+    if (scatters && is_root && !move->send.staged && move->send.longest != window + 1)
+        return SIZE_MAX;
+    work->window = window;
+    if (scatters) {
+        move->send.staged = is_root;
+        return is_root ? window + 1 : SIZE_MAX;
+    }
+    work->args.collective = with_displs(call->collective);
+    /* The byte that two windows share must not be replaced before it is sent again. */
+    move->recv.staged |= move->in_place && work->args.collective == LMCOLL_ALLTOALLV;
+    return window + 1;
 }
 
-static bool take_memory(struct move *move, struct dropin_scratch *scratch)
+int dropin_move_open(struct dropin_work *work, const struct dropin_call *call, struct dropin_comm *comm)
 {
-    struct stream *send = &move->send, *recv = &move->recv;
-    size_t send_bytes = staging_bytes(send, move->window), recv_bytes = staging_bytes(recv, move->window);
-    size_t blocks = (size_t)send->view.blocks + (size_t)recv->view.blocks;
-    char *memory =
-        dropin_scratch_take(scratch, send_bytes + recv_bytes + blocks * (sizeof(size_t) + sizeof(ptrdiff_t)));
-    if (!memory)
+    struct dropin_move *move = &work->move;
+    int error = dropin_blocks_read(work, call, comm);
+    work->is_void = call->collective == LMCOLL_BCAST && comm->size == 1;
+    if (error != MPI_SUCCESS || work->is_void)
+        return error;
+    tolerate(move, call);
+    if (call->collective > LMCOLL_EXSCAN)
+        work->args.collective = with_displs(call->collective);
+    size_t most = choose_windows(work, call, comm->size);
+    if (!take_staging(&move->send, most, &work->scratch) || !take_staging(&move->recv, most, &work->scratch))
+        return LMNGR_ERR_NOMEM;
+    if ((move->recv.staged || work->window != SIZE_MAX) && move->recv.count > 0 &&
+        !(move->received = dropin_scratch_take(&work->scratch, (size_t)move->recv.count * sizeof(size_t))))
+        return LMNGR_ERR_NOMEM;
+    work->args.send_counts = move->send.lengths;
+    work->args.send_displs = move->send.displs;
+    work->args.recv_counts = move->recv.lengths;
+    work->args.recv_displs = move->recv.displs;
+    work->args.received = move->received;
+    place_window(work, most);
+    return MPI_SUCCESS;
+}
+
+static void pack_blocks(const struct dropin_side *side, int first, int end, size_t done)
+{
+    for (int i = first; side->staged && i < end; i++) {
+        if (side->lengths[i] == 0)
+            continue;
+        dropin_pack(side->blocks[i].layout, side->blocks[i].origin, done, side->lengths[i],
+                    side->staging + side->displs[i]);
+        if (side->repeats)
+            break;
+    }
+}
+
+static void copy_own_block(const struct dropin_move *move)
+{
+    dropin_copy(move->own_from.layout, move->own_from.origin, move->own_to.layout, move->own_to.origin,
+                move->own_from.bytes);
+}
+
+void dropin_move_pack(struct dropin_work *work)
+{
+    const struct dropin_move *move = &work->move;
+    const struct dropin_side *recv = &move->recv;
+    if (move->own_from.bytes > 0 && work->done == 0)
+        copy_own_block(move);
+    pack_blocks(&move->send, 0, move->send.count, work->done);
+    if (move->in_place && recv->staged) {
+        bool sends_all = with_displs((int)work->args.collective) == LMCOLL_ALLTOALLV;
+        pack_blocks(recv, sends_all ? 0 : move->rank, sends_all ? recv->count : move->rank + 1, work->done);
+    }
+    for (int i = 0; move->received && i < recv->count; i++)
+        move->received[i] = recv->lengths[i];
+}
+
+void dropin_move_unpack(const struct dropin_work *work)
+{
+    const struct dropin_move *move = &work->move;
+    const struct dropin_side *recv = &move->recv;
+    if (!recv->staged || work->done >= move->most_kept)
+        return;
+    for (int i = 0; i < recv->count; i++) {
+        size_t length = is_continued(work, move->received[i]) ? work->window : move->received[i];
+        if (!move->in_place || i != move->rank)
+            dropin_unpack(recv->blocks[i].layout, recv->blocks[i].origin, work->done,
+                          lmi_min(length, move->most_kept - work->done), recv->staging + recv->displs[i]);
+    }
+}
+
+static bool drop_finished(const struct dropin_work *work, const struct dropin_side *side, const size_t *lengths)
+{
+    bool more = false;
+    for (int i = 0; i < side->count; i++) {
+        if (is_continued(work, lengths[i]))
+            more = true;
+        else
+            side->blocks[i].bytes = 0;
+    }
+    return more;
+}
+
+bool dropin_move_advance(struct dropin_work *work)
+{
+    struct dropin_move *move = &work->move;
+    bool more_to_send = drop_finished(work, &move->send, move->send.lengths);
+    if (!drop_finished(work, &move->recv, move->received) && !more_to_send)
         return false;
-    send->staging = send_bytes ? memory : NULL;
-    recv->staging = recv_bytes ? memory + send_bytes : NULL;
-    send->lengths = (size_t *)(memory + send_bytes + recv_bytes);
-    recv->lengths = send->lengths + send->view.blocks;
-    send->displs = (ptrdiff_t *)(send->lengths + blocks);
-    recv->displs = send->displs + send->view.blocks;
+    work->args.collective = with_displs((int)work->args.collective);
+    work->done += work->window;
+    place_window(work, work->window + 1);
     return true;
 }
 
-/* Sets the lengths and displacements of the window that starts `done` bytes into each block, and gives their base. */
-static void *place_window(const struct stream *stream, size_t done, size_t window)
+void dropin_move_close(const struct dropin_move *move)
 {
-    size_t staged = 0;
-    for (int block = 0; block < stream->view.blocks; block++) {
-        size_t bytes = block_bytes(stream, block), length = bytes > done ? lmi_min(bytes - done, window) : 0;
-        stream->lengths[block] = length;
-        stream->displs[block] = stream->staging ? (ptrdiff_t)staged : length ? block_offset(stream, block) : 0;
-        staged += length;
-    }
-    if (stream->staging || staged == 0)
-        return stream->staging;
-    return (void *)((uintptr_t)stream->view.buffer->address + (uintptr_t)stream->view.layout->parts[0].offset + done);
-}
-
-static uintptr_t block_origin(const struct stream *stream, int block)
-{
-    return (uintptr_t)stream->view.buffer->address + (uintptr_t)block_offset(stream, block);
-}
-
-static void pack_blocks(const struct stream *stream, int first, int end, size_t done)
-{
-    for (int block = first; stream->staging && block < end; block++)
-        dropin_pack(stream->view.layout, block_origin(stream, block), done, stream->lengths[block],
-                    stream->staging + stream->displs[block]);
-}
-
-static void unpack_blocks(const struct stream *stream, int except, size_t done)
-{
-    for (int block = 0; stream->staging && block < stream->view.blocks; block++)
-        if (block != except)
-            dropin_unpack(stream->view.layout, block_origin(stream, block), done, stream->lengths[block],
-                          stream->staging + stream->displs[block]);
-}
-
-/* What the native layer calls `count`: the length of this rank's own block. */
-static size_t own_length(const struct move *move)
-{
-    const struct stream *stream = move->send.view.shape != DROPIN_UNUSED ? &move->send : &move->recv;
-    return stream->lengths[stream->view.shape == DROPIN_ONE ? 0 : move->comm->rank];
-}
-
-static lmngr_status move_window(const struct move *move, size_t done)
-{
-    const struct stream *send = &move->send, *recv = &move->recv;
-    void *from = place_window(send, done, move->window), *to = place_window(recv, done, move->window);
-    int rank = move->comm->rank;
-    pack_blocks(send, 0, send->view.blocks, done);
-    if (move->in_place && send->view.shape == DROPIN_UNUSED) {
-        bool sends_all = forms[move->native].with_displs == LMCOLL_ALLTOALLV;
-        pack_blocks(recv, sends_all ? 0 : rank, sends_all ? recv->view.blocks : rank + 1, done);
-        from = LMCOLL_IN_PLACE;
-    } else if (move->in_place) {
-        to = LMCOLL_IN_PLACE;
-    } else if (move->native == LMCOLL_BCAST && rank == move->root) {
-        to = from;
-    }
-    lmcoll_args args = {.struct_size = sizeof args,
-                        .collective = move->native,
-                        .root = move->root,
-                        .send = from,
-                        .recv = to,
-                        .count = own_length(move),
-                        .send_counts = send->lengths,
-                        .send_displs = send->displs,
-                        .recv_counts = recv->lengths,
-                        .recv_displs = recv->displs};
-    lmngr_status status = lmcoll_run(move->comm->team, &args);
-    if (status == LMNGR_OK)
-        unpack_blocks(recv, move->in_place ? rank : -1, done);
-    return status;
-}
-
-/* In GATHERV, SCATTERV and ALLTOALLV ranks differ in their longest block, and so in their number of windows. That is
- * in order: the two ends of each block agree on its windows, and those collectives involve nobody else. */
-static int move_windows(struct move *move)
-{
-    size_t longest = lmi_max(move->send.longest, move->recv.longest);
-    move->window = dropin_window(move->native == LMCOLL_BCAST ? 1 : move->comm->size);
-    if (longest > move->window)
-        move->native = forms[move->native].with_displs;
-    struct dropin_scratch scratch;
-    scratch.heap = NULL;
-    if (!take_memory(move, &scratch))
-        return LMNGR_ERR_NOMEM;
-    lmngr_status status = move_window(move, 0);
-    for (size_t done = move->window; status == LMNGR_OK && done < longest; done += move->window)
-        status = move_window(move, done);
-    free(scratch.heap);
-    return status;
-}
-
-int dropin_move(const struct dropin_call *call, struct dropin_comm *comm)
-{
-    struct move move = {.comm = comm, .native = (lmcoll_collective)call->collective, .root = call->root};
-    int result = open_streams(&move, call);
-    if (result == MPI_SUCCESS)
-        result = dropin_comm_join(comm) ? move_windows(&move) : DROPIN_FORWARD;
-    dropin_view_close(&move.send.view);
-    dropin_view_close(&move.recv.view);
-    return result;
+    for (int i = 0; i < move->send.count; i++)
+        dropin_layout_release(move->send.blocks[i].layout);
+    for (int i = 0; i < move->recv.count; i++)
+        dropin_layout_release(move->recv.blocks[i].layout);
+    dropin_layout_release(move->own_from.layout);
+    dropin_layout_release(move->own_to.layout);
 }

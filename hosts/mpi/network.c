@@ -1,14 +1,17 @@
 #include "hosts/mpi/network.h"
 
-#include "hosts/mpi/call.h"
+_Thread_local bool dropin_calling_host, dropin_avoiding_host;
 
 static struct {
     MPI_Comm comm;
-    int rank;
-    int idle_tag; /* the host's largest, which no message has */
+    /* Teams have the tags below the first, bootstraps those from there on, and no message has the largest. */
+    int first_spare_tag, largest_tag;
+    atomic_uint tags_taken;
+    MPI_Request idle;    /* a receive that never matches */
+    atomic_flag testing; /* is set by the one thread that tests it */
 } network;
 
-static __attribute__((cold)) lmngr_status host_failed(const char *function, int code)
+lmngr_status dropin_network_failed(const char *function, int code)
 {
     char text[MPI_MAX_ERROR_STRING] = "";
     int len;
@@ -18,20 +21,27 @@ static __attribute__((cold)) lmngr_status host_failed(const char *function, int 
 
 int dropin_network_open(void)
 {
-    int *largest_tag, found;
+    int *largest_tag, found, rank;
     PMPI_Comm_get_attr(MPI_COMM_WORLD, MPI_TAG_UB, &largest_tag, &found);
-    network.idle_tag = found ? *largest_tag : 32767;
-    PMPI_Comm_rank(MPI_COMM_WORLD, &network.rank);
+    network.largest_tag = found ? *largest_tag : 32767;
+    network.first_spare_tag = network.largest_tag / 2;
     int code = DROPIN_HOST(Comm_dup)(MPI_COMM_WORLD, &network.comm);
     if (code != MPI_SUCCESS) {
-        host_failed("MPI_Comm_dup", code);
+        dropin_network_failed("MPI_Comm_dup", code);
         return code;
     }
-    return PMPI_Comm_set_errhandler(network.comm, MPI_ERRORS_RETURN);
+    PMPI_Comm_set_errhandler(network.comm, MPI_ERRORS_RETURN);
+    PMPI_Comm_rank(network.comm, &rank);
+    return DROPIN_HOST(Irecv)(NULL, 0, MPI_BYTE, rank, network.largest_tag, network.comm, &network.idle);
 }
 
 void dropin_network_close(void)
 {
+    /* Not every network can cancel a receive. */
+    int rank;
+    PMPI_Comm_rank(network.comm, &rank);
+    DROPIN_HOST(Send)(NULL, 0, MPI_BYTE, rank, network.largest_tag, network.comm);
+    DROPIN_HOST(Wait)(&network.idle, MPI_STATUS_IGNORE);
     DROPIN_HOST(Comm_free)(&network.comm);
 }
 
@@ -40,19 +50,28 @@ MPI_Comm dropin_network_comm(void)
     return network.comm;
 }
 
-/* A probe that finds nothing turns the host's progress engine once, and threads may do it at the same time. */
+int dropin_network_take_tag(void)
+{
+    unsigned spare = (unsigned)(network.largest_tag - network.first_spare_tag);
+    return network.first_spare_tag + (int)(atomic_fetch_add(&network.tags_taken, 1) % spare);
+}
+
+/* A test turns every host's progress engine, which a probe does not. */
 void dropin_network_progress(void *unused)
 {
     (void)unused;
-    int found;
-    DROPIN_HOST(Iprobe)(network.rank, network.idle_tag, network.comm, &found, MPI_STATUS_IGNORE);
+    if (dropin_avoiding_host || atomic_flag_test_and_set_explicit(&network.testing, memory_order_acquire))
+        return;
+    int done;
+    DROPIN_HOST(Test)(&network.idle, &done, MPI_STATUS_IGNORE);
+    atomic_flag_clear_explicit(&network.testing, memory_order_release);
 }
 
 /* The host's handle itself serves as the request, so a message allocates nothing here. */
 static lmngr_status started(const char *function, int code, const MPI_Request *handle, void **request)
 {
     if (LMI_UNLIKELY(code != MPI_SUCCESS))
-        return host_failed(function, code);
+        return dropin_network_failed(function, code);
     *request = (void *)(uintptr_t)*handle;
     return LMNGR_PENDING;
 }
@@ -81,7 +100,7 @@ static lmngr_status p2p_test(void *arg, void *request)
     MPI_Request handle = (MPI_Request)(uintptr_t)request;
     int done, code = DROPIN_HOST(Test)(&handle, &done, MPI_STATUS_IGNORE);
     if (LMI_UNLIKELY(code != MPI_SUCCESS))
-        return host_failed("MPI_Test", code);
+        return dropin_network_failed("MPI_Test", code);
     return done ? LMNGR_OK : LMNGR_PENDING;
 }
 
@@ -100,29 +119,5 @@ lmcoll_p2p dropin_network_p2p(void)
                         .recv = p2p_recv,
                         .test = p2p_test,
                         .cancel = p2p_cancel,
-                        .max_tag = (size_t)network.idle_tag - 1};
-}
-
-static lmngr_status allgather_start(void *comm, const void *send, void *recv, size_t len, void **request)
-{
-    (void)request;
-    bool nested = dropin_calling_host;
-    dropin_calling_host = true;
-    int code = DROPIN_HOST(Allgather)(send, (int)len, MPI_BYTE, recv, (int)len, MPI_BYTE, *(MPI_Comm *)comm);
-    dropin_calling_host = nested;
-    return code == MPI_SUCCESS ? LMNGR_OK : host_failed("MPI_Allgather", code);
-}
-
-static lmngr_status allgather_test(void *comm, void *request)
-{
-    (void)comm, (void)request;
-    return LMNGR_OK;
-}
-
-lmcoll_bootstrap dropin_network_bootstrap(MPI_Comm *comm)
-{
-    return (lmcoll_bootstrap){.struct_size = sizeof(lmcoll_bootstrap),
-                              .arg = comm,
-                              .allgather_start = allgather_start,
-                              .allgather_test = allgather_test};
+                        .max_tag = (size_t)network.first_spare_tag - 1};
 }

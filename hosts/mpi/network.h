@@ -5,6 +5,12 @@
 #include "hosts/mpi/host.h"
 #include <lmngr/coll.h>
 
+/* Set while this thread calls the host's collectives for lmngr itself. */
+extern __attribute__((visibility("hidden"))) _Thread_local bool dropin_calling_host;
+
+/* Set while this thread moves requests but may not call the host. */
+extern __attribute__((visibility("hidden"))) _Thread_local bool dropin_avoiding_host;
+
 /* Makes the private communicator, on which errors return. Collective over the world. Gives an MPI error code. */
 int dropin_network_open(void);
 void dropin_network_close(void);
@@ -13,7 +19,9 @@ MPI_Comm dropin_network_comm(void);
 lmcoll_p2p dropin_network_p2p(void);
 void dropin_network_progress(void *unused);
 
-/* A bootstrap over *comm, which must outlast it. */
-lmcoll_bootstrap dropin_network_bootstrap(MPI_Comm *comm);
+/* A tag of the private communicator that no team uses, and that this rank has not given out lately. */
+int dropin_network_take_tag(void);
+
+__attribute__((cold)) lmngr_status dropin_network_failed(const char *function, int code);
 
 #endif

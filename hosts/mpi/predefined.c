@@ -118,10 +118,11 @@ static struct dropin_type describe(MPI_Datatype handle, enum family family)
 {
     int size;
     MPI_Aint lower_bound, extent;
-    PMPI_Type_size(handle, &size);
-    PMPI_Type_get_extent(handle, &lower_bound, &extent);
+    if (PMPI_Type_size(handle, &size) != MPI_SUCCESS || size <= 0 ||
+        PMPI_Type_get_extent(handle, &lower_bound, &extent) != MPI_SUCCESS)
+        return (struct dropin_type){0};
     struct dropin_type type = {.handle = handle, .flat_size = extent == size ? (uint32_t)size : 0};
-    for (size_t i = 0; size > 0 && i < LMI_COUNT(families[family].members); i++)
+    for (size_t i = 0; i < LMI_COUNT(families[family].members); i++)
         if (families[family].members[i].size == size) {
             type.ops = families[family].ops;
             type.native = families[family].members[i].native;
@@ -129,11 +130,28 @@ static struct dropin_type describe(MPI_Datatype handle, enum family family)
     return type;
 }
 
-void dropin_predefined_start(void)
+/* A host that was built without Fortran or C++ may still name their types, and calls any question about them an error.
+ * That goes to the handler of the world or of MPI_COMM_SELF, depending on its version. */
+static void describe_named_types(void)
 {
+    const MPI_Comm comms[] = {MPI_COMM_WORLD, MPI_COMM_SELF};
+    MPI_Errhandler handlers[LMI_COUNT(comms)];
+    for (size_t i = 0; i < LMI_COUNT(comms); i++) {
+        PMPI_Comm_get_errhandler(comms[i], &handlers[i]);
+        PMPI_Comm_set_errhandler(comms[i], MPI_ERRORS_RETURN);
+    }
     for (const struct named_type *type = named_types; type < named_types + LMI_COUNT(named_types); type++)
         if (type->handle != MPI_DATATYPE_NULL)
             *dropin_type_find(type->handle) = describe(type->handle, type->family);
+    for (size_t i = 0; i < LMI_COUNT(comms); i++) {
+        PMPI_Comm_set_errhandler(comms[i], handlers[i]);
+        PMPI_Errhandler_free(&handlers[i]);
+    }
+}
+
+void dropin_predefined_start(void)
+{
+    describe_named_types();
     for (unsigned op = 0; op < LMI_COUNT(named_ops); op++)
         *dropin_op_find(named_ops[op]) = (struct dropin_op){named_ops[op], 1U << op, (lmcoll_op)op};
 }

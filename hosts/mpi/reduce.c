@@ -1,18 +1,7 @@
 /* The reductions, for any datatype, operation and size. */
-#include "hosts/mpi/userop.h"
+#include "hosts/mpi/work.h"
 
-#include <stdlib.h>
 #include <string.h>
-
-struct reduction {
-    const struct dropin_comm *comm;
-    struct dropin_view input;
-    struct dropin_view output; /* unused on a rank that gets no result */
-    bool in_place;
-    lmcoll_args args;
-    size_t stride; /* of the native layer's elements */
-    size_t window; /* in elements */
-};
 
 static struct dropin_type reducible_type(MPI_Datatype handle)
 {
@@ -24,214 +13,210 @@ bool dropin_reduction_is_undefined(const struct dropin_call *call)
 {
     uint32_t op = dropin_op_find(call->op)->bit;
     MPI_Datatype type = call->send.type;
-    return op && dropin_type_check(type) == MPI_SUCCESS && !(reducible_type(type).ops & op);
+    return op && !(dropin_type_find(type)->ops & op) && dropin_type_check(type) == MPI_SUCCESS &&
+           !(reducible_type(type).ops & op);
 }
 
-static bool scatters(lmcoll_collective collective)
+/* ---- Windows ---- */
+
+static void *flat_address(const struct dropin_work *work, uintptr_t origin)
 {
-    return collective == LMCOLL_REDUCE_SCATTER || collective == LMCOLL_REDUCE_SCATTER_BLOCK;
+    const struct dropin_layout *layout = work->reduction.layout;
+    if (work->reduction.longest == 0)
+        return NULL;
+    return (void *)(origin + (uintptr_t)layout->parts[0].offset + work->done * layout->size);
 }
 
-static size_t elements_in(const struct dropin_view *view, int block)
+static void place_window(struct dropin_work *work)
 {
-    return view->element_size == 0 ? 0 : (size_t)dropin_view_count(view, block);
+    const struct dropin_reduction *reduction = &work->reduction;
+    for (int i = 0; i < reduction->blocks; i++)
+        reduction->counts[i] =
+            reduction->totals[i] > work->done ? lmi_min(reduction->totals[i] - work->done, work->window) : 0;
+    work->args.count = reduction->counts[reduction->own];
+    if (reduction->staged)
+        return;
+    work->args.send = reduction->in_place ? LMCOLL_IN_PLACE : flat_address(work, reduction->input);
+    work->args.recv = reduction->in_place || reduction->has_output ? flat_address(work, reduction->output) : NULL;
 }
 
-static size_t in_window(size_t count, size_t done, size_t window)
+bool dropin_reduction_advance(struct dropin_work *work)
 {
-    return count > done ? lmi_min(count - done, window) : 0;
+    if ((work->done += work->window) >= work->reduction.longest)
+        return false;
+    place_window(work);
+    return true;
 }
 
 /* A user's operation works on packed elements. A predefined one gets here with pairs whose padding must stay as it is
  * and need not exist after the last, and wants them laid out as in memory. */
-static void stage_in(const struct reduction *reduction, size_t first, size_t count, char *staged)
+static void stage_in(const struct dropin_reduction *reduction, size_t first, size_t count, char *staged)
 {
-    const struct dropin_layout *layout = reduction->input.layout;
-    uintptr_t origin = (uintptr_t)reduction->input.buffer->address;
+    const struct dropin_layout *layout = reduction->layout;
     if (count == 0)
         return;
     if (reduction->stride == layout->size) {
-        dropin_pack(layout, origin, first * layout->size, count * layout->size, staged);
+        dropin_pack(layout, reduction->input, first * layout->size, count * layout->size, staged);
         return;
     }
     size_t last_padding = layout->part_count == 1 ? reduction->stride - layout->size : 0;
     size_t bytes = count * reduction->stride - last_padding;
-    memcpy(staged, (const char *)origin + first * reduction->stride, bytes);
+    memcpy(staged, (const char *)reduction->input + first * reduction->stride, bytes);
     memset(staged + bytes, 0, last_padding);
 }
 
-static void stage_out(const struct reduction *reduction, size_t first, size_t count, char *staged)
-{
-    const struct dropin_layout *layout = reduction->output.layout;
-    if (count == 0)
-        return;
-    char *packed = staged;
-    /* The staged input is spent, so its room can hold the pairs without their padding. */
-    if (reduction->stride != layout->size) {
-        packed = (char *)reduction->args.send;
-        dropin_pack(layout, (uintptr_t)staged, 0, count * layout->size, packed);
-    }
-    dropin_unpack(layout, (uintptr_t)reduction->output.buffer->address, first * layout->size, count * layout->size,
-                  packed);
-}
-
 /* In place, a result overwrites only input that this window or an earlier one has staged. */
-static lmngr_status reduce_staged_window(struct reduction *reduction, size_t *counts, size_t done)
+void dropin_reduction_pack(const struct dropin_work *work)
 {
-    const struct dropin_view *input = &reduction->input;
-    char *staged = (char *)reduction->args.send;
-    size_t first = 0;
-    for (int block = 0; block < input->blocks; block++) {
-        counts[block] = in_window(elements_in(input, block), done, reduction->window);
-        stage_in(reduction, first + done, counts[block], staged);
-        staged += counts[block] * reduction->stride;
-        first += elements_in(input, block);
+    const struct dropin_reduction *reduction = &work->reduction;
+    char *staged = (char *)work->args.send;
+    size_t first = work->done;
+    for (int i = 0; reduction->staged && i < reduction->blocks; i++) {
+        stage_in(reduction, first, reduction->counts[i], staged);
+        staged += reduction->counts[i] * reduction->stride;
+        first += reduction->totals[i];
     }
-    reduction->args.count = counts[input->blocks == 1 ? 0 : reduction->comm->rank];
-    lmngr_status status = lmcoll_run(reduction->comm->team, &reduction->args);
-    if (status == LMNGR_OK && reduction->output.shape != DROPIN_UNUSED)
-        stage_out(reduction, done, reduction->args.count, reduction->args.recv);
-    return status;
 }
 
-static void *flat_address(const struct dropin_view *view, size_t done)
+void dropin_reduction_unpack(const struct dropin_work *work)
 {
-    if (!view->layout || view->element_size == 0)
-        return NULL;
-    return (void *)((uintptr_t)view->buffer->address + (uintptr_t)view->layout->parts[0].offset +
-                    done * view->element_size);
+    const struct dropin_reduction *reduction = &work->reduction;
+    const struct dropin_layout *layout = reduction->layout;
+    size_t count = work->args.count;
+    if (!reduction->staged || !reduction->has_output)
+        return;
+    if (reduction->stride == layout->size)
+        dropin_unpack(layout, reduction->output, work->done * layout->size, count * layout->size, work->args.recv);
+    else
+        dropin_copy_pairs(layout, work->args.recv, (char *)reduction->output + work->done * reduction->stride, count);
 }
 
-static lmngr_status reduce_flat_window(struct reduction *reduction, size_t *counts, size_t done)
+static int take_staging(struct dropin_work *work)
 {
-    const struct dropin_view *input = &reduction->input;
-    for (int block = 0; block < input->blocks; block++)
-        counts[block] = in_window(elements_in(input, block), done, reduction->window);
-    lmcoll_args *args = &reduction->args;
-    args->count = counts[input->blocks == 1 ? 0 : reduction->comm->rank];
-    args->send = reduction->in_place ? LMCOLL_IN_PLACE : flat_address(input, done);
-    args->recv = flat_address(reduction->in_place ? input : &reduction->output, done);
-    return lmcoll_run(reduction->comm->team, args);
-}
-
-/* The native reduce_scatter has no displacements, so it cannot take a window out of each block. */
-static bool needs_staging(const struct reduction *reduction)
-{
-    const struct dropin_view *input = &reduction->input;
-    if (!input->layout || input->element_size == 0)
-        return false;
-    return !dropin_layout_is_flat(input->layout, SIZE_MAX) || (input->blocks > 1 && input->longest > reduction->window);
-}
-
-static int reduce_windows(struct reduction *reduction)
-{
-    const struct dropin_view *input = &reduction->input;
-    bool staged = needs_staging(reduction);
-    size_t input_bytes = 0, output_bytes = 0;
-    if (staged) {
-        for (int block = 0; block < input->blocks; block++)
-            input_bytes += lmi_min(elements_in(input, block), reduction->window) * reduction->stride;
-        input_bytes = lmi_align_up(input_bytes, LMI_CACHE_LINE);
-        output_bytes = lmi_align_up(lmi_min(input->longest, reduction->window) * reduction->stride, LMI_CACHE_LINE);
-    }
-    struct dropin_scratch scratch;
-    scratch.heap = NULL;
-    char *memory = dropin_scratch_take(&scratch, input_bytes + output_bytes + (size_t)input->blocks * sizeof(size_t));
-    if (!memory)
+    struct dropin_reduction *reduction = &work->reduction;
+    /* The native reduce_scatter has no displacements, so it cannot take a window out of each block. */
+    reduction->staged = reduction->longest > 0 && (!dropin_layout_is_flat(reduction->layout, SIZE_MAX) ||
+                                                   (reduction->blocks > 1 && reduction->longest > work->window));
+    if (!reduction->staged)
+        return MPI_SUCCESS;
+    size_t input = 0, output = lmi_min(reduction->longest, work->window) * reduction->stride;
+    for (int i = 0; i < reduction->blocks; i++)
+        input += lmi_min(reduction->totals[i], work->window) * reduction->stride;
+    input = lmi_align_up(input, LMI_CACHE_LINE);
+    char *staging = dropin_scratch_take(&work->scratch, input + output);
+    if (!staging)
         return LMNGR_ERR_NOMEM;
-    size_t *counts = (size_t *)(memory + input_bytes + output_bytes), done = 0;
-    reduction->args.send = memory;
-    reduction->args.recv = memory + input_bytes;
-    reduction->args.recv_counts = counts;
-    lmngr_status status;
-    do {
-        status = (staged ? reduce_staged_window : reduce_flat_window)(reduction, counts, done);
-        done += reduction->window;
-    } while (status == LMNGR_OK && input->element_size > 0 && done < input->longest);
-    free(scratch.heap);
-    return status;
+    work->args.send = staging;
+    work->args.recv = staging + input;
+    return MPI_SUCCESS;
 }
 
-static size_t window_elements(const struct reduction *reduction)
-{
-    return lmi_max(dropin_window(reduction->input.blocks) / reduction->stride, 1);
-}
+/* ---- Arguments ---- */
 
-/* All ranks pass the same predefined type, so if it has no padding none of them needs windows. */
-static int reduce_predefined(struct reduction *reduction, const struct dropin_op *op)
+static int check_operation(MPI_Op op)
 {
-    const struct dropin_view *input = &reduction->input;
-    struct dropin_type type = reducible_type(input->buffer->type);
-    reduction->args.type = (lmcoll_type)type.native;
-    reduction->args.op = op->native;
-    reduction->stride = input->layout ? (size_t)input->layout->extent : 1;
-    reduction->window = type.flat_size ? SIZE_MAX : window_elements(reduction);
-    return reduce_windows(reduction);
-}
-
-static int reduce_by_user(struct reduction *reduction, MPI_Op op)
-{
-    struct dropin_user_op user;
-    int result = dropin_user_op_open(&user, op, &reduction->input);
-    reduction->args.user_op = &user.native;
-    reduction->stride = user.native.element_size;
-    reduction->window = window_elements(reduction);
-    if (result == MPI_SUCCESS)
-        result = reduce_windows(reduction);
-    reduction->args.user_op = NULL;
-    dropin_user_op_close(&user);
-    return result;
-}
-
-static int check_handles(const struct dropin_call *call)
-{
-    if (call->op == MPI_OP_NULL || !call->op)
+    if (op == MPI_OP_NULL || !op)
         return LMI_FAIL(MPI_ERR_OP, "the operation is MPI_OP_NULL");
-    if (call->op == MPI_REPLACE || call->op == MPI_NO_OP)
+    if (op == MPI_REPLACE || op == MPI_NO_OP)
         return LMI_FAIL(MPI_ERR_OP, "MPI_REPLACE and MPI_NO_OP are only for one-sided communication");
-    return dropin_type_check(call->send.type);
+    return MPI_SUCCESS;
 }
 
-/* `output` has the receive buffer, and is given this rank's count. */
-static int open_views(struct reduction *reduction, const struct dropin_call *call, struct dropin_buffer *output)
+static int read_counts(struct dropin_work *work, const struct dropin_call *call, const struct dropin_comm *comm)
 {
-    lmcoll_collective collective = (lmcoll_collective)call->collective;
-    int rank = reduction->comm->rank;
-    bool has_recv = collective != LMCOLL_REDUCE || rank == call->root;
-    bool aliased = has_recv && call->send.address == call->recv.address && call->send.address;
-    if (aliased && collective == LMCOLL_ALLREDUCE && call->send.count > 1)
+    struct dropin_reduction *reduction = &work->reduction;
+    bool counted = call->collective == LMCOLL_REDUCE_SCATTER;
+    bool scatters = counted || call->collective == LMCOLL_REDUCE_SCATTER_BLOCK;
+    if (counted && !call->send.counts)
+        return LMI_FAIL(MPI_ERR_ARG, "the array of counts is NULL");
+    reduction->blocks = scatters ? comm->size : 1;
+    reduction->own = scatters ? comm->rank : 0;
+    if (!(reduction->totals = dropin_scratch_take(&work->scratch, 2 * (size_t)reduction->blocks * sizeof(size_t))))
+        return LMNGR_ERR_NOMEM;
+    work->args.recv_counts = reduction->counts = reduction->totals + reduction->blocks;
+    for (int i = 0; i < reduction->blocks; i++) {
+        MPI_Count count = counted ? dropin_count_at(call->send.counts, call->large, i) : call->send.count;
+        if (count < 0)
+            return LMI_FAIL(MPI_ERR_COUNT, "the count is %lld", (long long)count);
+        reduction->totals[i] = reduction->layout->size > 0 ? (size_t)count : 0;
+        reduction->longest = lmi_max(reduction->longest, reduction->totals[i]);
+    }
+    return MPI_SUCCESS;
+}
+
+static int read_buffers(struct dropin_reduction *reduction, const struct dropin_call *call, int rank)
+{
+    const void *send = call->send.address, *recv = call->recv.address;
+    bool has_recv = call->collective != LMCOLL_REDUCE || rank == call->root;
+    bool aliased = has_recv && send == recv && send;
+    if (aliased && call->collective == LMCOLL_ALLREDUCE && call->send.count > 1)
         return LMI_FAIL(MPI_ERR_BUFFER, "the send and receive buffers are the same; pass MPI_IN_PLACE as the first");
     /* Open MPI lets the other cases of one buffer for both pass, and programs have come to rely on it. */
-    reduction->in_place = aliased || (has_recv && call->send.address == MPI_IN_PLACE);
-    reduction->input.buffer = reduction->in_place ? &call->recv : &call->send;
-    reduction->input.shape = collective == LMCOLL_REDUCE_SCATTER ? DROPIN_COUNTED
-                             : scatters(collective)              ? DROPIN_EQUAL
-                                                                 : DROPIN_ONE;
-    int error = dropin_view_open(&reduction->input, call, reduction->comm);
-    if (error != MPI_SUCCESS)
+    reduction->in_place = aliased || (has_recv && send == MPI_IN_PLACE);
+    reduction->has_output =
+        has_recv && (call->collective != LMCOLL_EXSCAN || rank > 0) && reduction->totals[reduction->own] > 0;
+    reduction->input = (uintptr_t)(reduction->in_place ? recv : send);
+    reduction->output = (uintptr_t)recv;
+    int error = reduction->longest == 0
+                    ? MPI_SUCCESS
+                    : dropin_buffer_check((void *)reduction->input, reduction->in_place ? "receive" : "send",
+                                          reduction->longest, reduction->layout, false);
+    if (error != MPI_SUCCESS || !reduction->has_output)
         return error;
-    output->count = dropin_view_count(&reduction->input, rank);
-    reduction->output.buffer = output;
-    reduction->output.shape = has_recv && (collective != LMCOLL_EXSCAN || rank > 0) ? DROPIN_ONE : DROPIN_UNUSED;
-    return dropin_view_open(&reduction->output, call, reduction->comm);
+    return dropin_buffer_check(recv, "receive", reduction->longest, reduction->layout, false);
 }
 
-int dropin_reduce(const struct dropin_call *call, struct dropin_comm *comm)
+static bool is_floating(lmcoll_type type)
 {
-    struct reduction reduction = {.comm = comm,
-                                  .args = {.struct_size = sizeof(lmcoll_args),
-                                           .collective = (lmcoll_collective)call->collective,
-                                           .root = call->root}};
-    struct dropin_buffer output = call->recv;
+    return type >= LMCOLL_FLOAT16 && (type < LMCOLL_INT16_INT32 || type > LMCOLL_INT64_INT32);
+}
+
+static int read_operation(struct dropin_work *work, const struct dropin_call *call)
+{
+    struct dropin_reduction *reduction = &work->reduction;
     const struct dropin_op *op = dropin_op_find(call->op);
-    int result = check_handles(call);
-    if (result == MPI_SUCCESS)
-        result = open_views(&reduction, call, &output);
-    if (result == MPI_SUCCESS && !dropin_comm_join(comm))
-        result = DROPIN_FORWARD;
-    if (result == MPI_SUCCESS)
-        result = op->bit ? reduce_predefined(&reduction, op) : reduce_by_user(&reduction, call->op);
-    dropin_view_close(&reduction.input);
-    dropin_view_close(&reduction.output);
-    return result;
+    bool may_be_packed = true;
+    if (op->bit) {
+        struct dropin_type type = reducible_type(call->send.type);
+        work->args.type = (lmcoll_type)type.native;
+        work->args.op = op->native;
+        work->rounds = is_floating(work->args.type);
+        reduction->stride = (size_t)reduction->layout->extent;
+        /* All ranks pass the same predefined type. */
+        may_be_packed = type.flat_size == 0;
+    } else {
+        reduction->user = dropin_user_op_open(call, reduction->layout, reduction->longest, &work->scratch);
+        if (!reduction->user)
+            return LMNGR_ERR_NOMEM;
+        work->args.user_op = &reduction->user->native;
+        work->rounds = true;
+        reduction->stride = reduction->user->native.element_size;
+    }
+    size_t window = may_be_packed ? dropin_work_window(call, reduction->blocks) : SIZE_MAX;
+    work->window = window == SIZE_MAX ? SIZE_MAX : lmi_max(window / reduction->stride, 1);
+    return MPI_SUCCESS;
+}
+
+int dropin_reduction_open(struct dropin_work *work, const struct dropin_call *call, const struct dropin_comm *comm)
+{
+    struct dropin_reduction *reduction = &work->reduction;
+    int error;
+    if ((error = check_operation(call->op)) != MPI_SUCCESS ||
+        (error = dropin_type_get(call->send.type, &reduction->layout)) != MPI_SUCCESS ||
+        (error = read_counts(work, call, comm)) != MPI_SUCCESS ||
+        (error = read_buffers(reduction, call, comm->rank)) != MPI_SUCCESS)
+        return error;
+    if ((work->is_void = reduction->longest == 0 && !dropin_settings.checking))
+        return MPI_SUCCESS;
+    if ((error = read_operation(work, call)) != MPI_SUCCESS || (error = take_staging(work)) != MPI_SUCCESS)
+        return error;
+    place_window(work);
+    return MPI_SUCCESS;
+}
+
+void dropin_reduction_close(const struct dropin_reduction *reduction)
+{
+    if (reduction->user)
+        dropin_user_op_close(reduction->user);
+    dropin_layout_release(reduction->layout);
 }

@@ -1,19 +1,15 @@
-/* The short paths of the blocking collectives: predefined types in ordinary buffers go straight to the native layer.
+/* The short paths: predefined types in ordinary buffers go straight to the native layer.
  * The general path makes the same native call where both apply, so ranks need not agree on the way. */
 #ifndef HOSTS_MPI_SHORT_H
 #define HOSTS_MPI_SHORT_H
 
-#include "hosts/mpi/call.h"
+#include "hosts/mpi/comm.h"
+#include "hosts/mpi/predefined.h"
 
 #define DROPIN_INLINE static inline __attribute__((always_inline))
 
 /* Nothing was done, and the call takes the general path. */
 enum { DROPIN_NOT_SHORT = DROPIN_FORWARD + 1 };
-
-DROPIN_INLINE int short_finish(const struct dropin_comm *comm, lmngr_status status)
-{
-    return LMI_LIKELY(status == LMNGR_OK) ? MPI_SUCCESS : dropin_call_failed(comm->handle, status);
-}
 
 DROPIN_INLINE bool short_is_ordinary(const void *buffer)
 {
@@ -28,40 +24,108 @@ DROPIN_INLINE size_t short_bytes(const struct dropin_buffer *buffer)
     return (size_t)buffer->count * dropin_type_find(buffer->type)->flat_size;
 }
 
-DROPIN_INLINE int short_broadcast(const struct dropin_call *call, const struct dropin_comm *comm)
+DROPIN_INLINE bool short_overlap(const void *left, size_t left_len, const void *right, size_t right_len)
 {
-    size_t bytes = short_bytes(&call->recv);
-    if (LMI_UNLIKELY(bytes == 0 || !dropin_fits_window(bytes, 1)))
-        return DROPIN_NOT_SHORT;
-    return short_finish(comm, lmcoll_bcast(comm->team, (void *)call->recv.address, bytes, call->root));
+    return (uintptr_t)left - (uintptr_t)right + left_len - 1 < left_len + right_len - 1;
+}
+
+DROPIN_INLINE bool short_describe_broadcast(lmcoll_args *args, const struct dropin_call *call)
+{
+    args->count = short_bytes(&call->recv);
+    return args->count > 0 && dropin_fits_window(args->count, 1);
 }
 
 /* Gather, scatter, allgather and alltoall. */
-DROPIN_INLINE int short_move_equal(const struct dropin_call *call, const struct dropin_comm *comm)
+DROPIN_INLINE bool short_describe_equal(lmcoll_args *args, const struct dropin_call *call,
+                                        const struct dropin_comm *comm)
 {
-    lmcoll_collective collective = (lmcoll_collective)call->collective;
-    bool sends = collective != LMCOLL_SCATTER || comm->rank == call->root;
-    bool receives = collective != LMCOLL_GATHER || comm->rank == call->root;
-    bool in_place = collective != LMCOLL_SCATTER && receives && call->send.address == MPI_IN_PLACE;
-    size_t bytes = receives ? short_bytes(&call->recv) : short_bytes(&call->send);
+    bool scatters = call->collective == LMCOLL_SCATTER;
+    bool sends = !scatters || comm->rank == call->root;
+    bool receives = call->collective != LMCOLL_GATHER || comm->rank == call->root;
+    size_t bytes = args->count = receives ? short_bytes(&call->recv) : short_bytes(&call->send);
     if (LMI_UNLIKELY(bytes == 0 || !dropin_fits_window(bytes, comm->size)))
+        return false;
+    if (!sends || !receives || (!scatters && call->send.address == MPI_IN_PLACE))
+        return true;
+    size_t all = bytes * (size_t)comm->size;
+    return short_bytes(&call->send) == bytes &&
+           !short_overlap(call->send.address, scatters || call->collective == LMCOLL_ALLTOALL ? all : bytes,
+                          call->recv.address, scatters ? bytes : all);
+}
+
+/* Sets all but the counts. */
+DROPIN_INLINE bool short_describe_reduction(lmcoll_args *args, const struct dropin_call *call,
+                                            const struct dropin_comm *comm)
+{
+    const struct dropin_type *type = dropin_type_find(call->send.type);
+    const struct dropin_op *op = dropin_op_find(call->op);
+    const void *send = call->send.address, *recv = call->recv.address;
+    bool receives = call->collective != LMCOLL_REDUCE || comm->rank == call->root;
+    args->type = (lmcoll_type)type->native;
+    args->op = op->native;
+    return (type->ops & op->bit) && type->flat_size &&
+           (receives ? send && send != recv && short_is_ordinary(recv) : short_is_ordinary(send));
+}
+
+DROPIN_INLINE lmcoll_args short_arguments(const struct dropin_call *call)
+{
+    return (lmcoll_args){.struct_size = sizeof(lmcoll_args),
+                         .collective = (lmcoll_collective)call->collective,
+                         .root = call->root,
+                         .send = call->send.address == MPI_IN_PLACE ? LMCOLL_IN_PLACE : call->send.address,
+                         .recv = (void *)call->recv.address};
+}
+
+/* Describes a call that has no arrays, if the native layer can take it as it is. */
+DROPIN_INLINE bool dropin_short_describe(lmcoll_args *args, const struct dropin_call *call,
+                                         const struct dropin_comm *comm)
+{
+    *args = short_arguments(call);
+    if (LMI_UNLIKELY((unsigned)call->root >= (unsigned)comm->size))
+        return false;
+    switch (call->collective) {
+    case LMCOLL_BARRIER:
+        return true;
+    case LMCOLL_BCAST:
+        return short_describe_broadcast(args, call);
+    case LMCOLL_GATHER:
+    case LMCOLL_SCATTER:
+    case LMCOLL_ALLGATHER:
+    case LMCOLL_ALLTOALL:
+        return short_describe_equal(args, call, comm);
+    case LMCOLL_REDUCE:
+    case LMCOLL_ALLREDUCE:
+    case LMCOLL_REDUCE_SCATTER_BLOCK:
+    case LMCOLL_SCAN:
+    case LMCOLL_EXSCAN:
+        args->count = (size_t)call->send.count;
+        return call->send.count > 0 && short_describe_reduction(args, call, comm);
+    default:
+        return false;
+    }
+}
+
+DROPIN_INLINE int short_run_plain(const struct dropin_call *call, const struct dropin_comm *comm)
+{
+    lmcoll_args args;
+    if (LMI_UNLIKELY(!dropin_short_describe(&args, call, comm)))
         return DROPIN_NOT_SHORT;
-    if (sends && receives && !in_place &&
-        LMI_UNLIKELY(short_bytes(&call->send) != bytes || call->send.address == call->recv.address))
-        return DROPIN_NOT_SHORT;
-    const void *send = in_place ? LMCOLL_IN_PLACE : call->send.address;
-    void *recv = (void *)call->recv.address;
-    if (collective == LMCOLL_ALLGATHER)
-        return short_finish(comm, lmcoll_allgather(comm->team, send, recv, bytes));
-    if (collective == LMCOLL_ALLTOALL)
-        return short_finish(comm, lmcoll_alltoall(comm->team, send, recv, bytes));
-    lmcoll_args args = {.struct_size = sizeof args,
-                        .collective = collective,
-                        .root = call->root,
-                        .send = send,
-                        .recv = recv,
-                        .count = bytes};
-    return short_finish(comm, lmcoll_run(comm->team, &args));
+    switch (call->collective) {
+    case LMCOLL_BARRIER:
+        return lmcoll_barrier(comm->native);
+    case LMCOLL_BCAST:
+        return lmcoll_bcast(comm->native, args.recv, args.count, args.root);
+    case LMCOLL_ALLGATHER:
+        return lmcoll_allgather(comm->native, args.send, args.recv, args.count);
+    case LMCOLL_ALLTOALL:
+        return lmcoll_alltoall(comm->native, args.send, args.recv, args.count);
+    case LMCOLL_ALLREDUCE:
+        return lmcoll_allreduce(comm->native, args.send, args.recv, args.count, args.type, args.op);
+    case LMCOLL_REDUCE:
+        return lmcoll_reduce(comm->native, args.send, args.recv, args.count, args.type, args.op, args.root);
+    default:
+        return lmcoll_run(comm->native, &args);
+    }
 }
 
 /* The v-forms convert their arrays on the stack if there are few ranks. */
@@ -96,71 +160,45 @@ DROPIN_INLINE bool short_flatten(struct short_blocks *flat, const struct dropin_
     return bits <= SHORT_WINDOW;
 }
 
-DROPIN_INLINE int short_move_placed(const struct dropin_call *call, const struct dropin_comm *comm)
+/* Whether a rank's one block lies in any of the other side's. */
+DROPIN_INLINE bool short_lies_among(const void *one, const void *base, const struct short_blocks *blocks, int count)
 {
-    lmcoll_collective collective = (lmcoll_collective)call->collective;
-    bool scatters = collective == LMCOLL_SCATTERV;
-    bool receives = collective != LMCOLL_GATHERV || comm->rank == call->root;
+    bool any = false;
+    for (int i = 0; i < count; i++)
+        any |= short_overlap(one, blocks->own, (const char *)base + blocks->displs[i], blocks->lengths[i]);
+    return any && blocks->own > 0;
+}
+
+DROPIN_INLINE int short_run_placed(const struct dropin_call *call, const struct dropin_comm *comm)
+{
+    bool scatters = call->collective == LMCOLL_SCATTERV, to_all = call->collective == LMCOLL_ALLTOALLV;
+    bool receives = call->collective != LMCOLL_GATHERV || comm->rank == call->root;
     bool in_place = !scatters && receives && call->send.address == MPI_IN_PLACE;
     bool sends = !in_place && (!scatters || comm->rank == call->root);
+    const void *send = call->send.address, *recv = call->recv.address;
     struct short_blocks from, to;
     from.own = to.own = 0;
-    if (LMI_UNLIKELY(comm->size > SHORT_RANKS ||
-                     (sends && !short_flatten(&from, &call->send, scatters || collective == LMCOLL_ALLTOALLV,
-                                              call->large, comm)) ||
-                     (receives && !short_flatten(&to, &call->recv, !scatters, call->large, comm)) ||
-                     (sends && receives && (from.own != to.own || call->send.address == call->recv.address))))
+    if (LMI_UNLIKELY(comm->size > SHORT_RANKS || (unsigned)call->root >= (unsigned)comm->size ||
+                     (sends && !short_flatten(&from, &call->send, scatters || to_all, call->large, comm)) ||
+                     (receives && !short_flatten(&to, &call->recv, !scatters, call->large, comm))))
         return DROPIN_NOT_SHORT;
-    lmcoll_args args = {.struct_size = sizeof args,
-                        .collective = collective,
-                        .root = call->root,
-                        .send = in_place ? LMCOLL_IN_PLACE : call->send.address,
-                        .recv = (void *)call->recv.address,
-                        .count = sends ? from.own : to.own,
-                        .send_counts = from.lengths,
-                        .send_displs = from.displs,
-                        .recv_counts = to.lengths,
-                        .recv_displs = to.displs};
-    return short_finish(comm, lmcoll_run(comm->team, &args));
-}
-
-/* Sets all but the counts, if the native layer can take the reduction as it is. */
-DROPIN_INLINE bool short_describe_reduction(lmcoll_args *args, const struct dropin_call *call,
-                                            const struct dropin_comm *comm)
-{
-    const struct dropin_type *type = dropin_type_find(call->send.type);
-    const struct dropin_op *op = dropin_op_find(call->op);
-    const void *send = call->send.address, *recv = call->recv.address;
-    bool receives = call->collective != LMCOLL_REDUCE || comm->rank == call->root;
-    *args = (lmcoll_args){.struct_size = sizeof *args,
-                          .collective = (lmcoll_collective)call->collective,
-                          .root = call->root,
-                          .send = send == MPI_IN_PLACE ? LMCOLL_IN_PLACE : send,
-                          .recv = (void *)recv,
-                          .count = (size_t)call->send.count,
-                          .type = (lmcoll_type)type->native,
-                          .op = op->native};
-    return (type->ops & op->bit) && type->flat_size &&
-           (receives ? send && send != recv && short_is_ordinary(recv) : short_is_ordinary(send));
-}
-
-/* All the reductions that take one count. */
-DROPIN_INLINE int short_reduce(const struct dropin_call *call, const struct dropin_comm *comm)
-{
-    lmcoll_args args;
-    if (LMI_UNLIKELY(call->send.count <= 0 || !short_describe_reduction(&args, call, comm)))
+    if (sends && receives &&
+        LMI_UNLIKELY(from.own != to.own || (to_all     ? send == recv
+                                            : scatters ? short_lies_among(recv, send, &from, comm->size)
+                                                       : short_lies_among(send, recv, &to, comm->size))))
         return DROPIN_NOT_SHORT;
-    if (call->collective == LMCOLL_ALLREDUCE)
-        return short_finish(comm, lmcoll_allreduce(comm->team, args.send, args.recv, args.count, args.type, args.op));
-    if (call->collective == LMCOLL_REDUCE)
-        return short_finish(comm,
-                            lmcoll_reduce(comm->team, args.send, args.recv, args.count, args.type, args.op, args.root));
-    return short_finish(comm, lmcoll_run(comm->team, &args));
+    lmcoll_args args = short_arguments(call);
+    args.count = sends ? from.own : to.own;
+    args.send_counts = from.lengths;
+    args.send_displs = from.displs;
+    args.recv_counts = to.lengths;
+    args.recv_displs = to.displs;
+    return lmcoll_run(comm->native, &args);
 }
 
-DROPIN_INLINE int short_reduce_scatter(const struct dropin_call *call, const struct dropin_comm *comm)
+DROPIN_INLINE int short_run_reduce_scatter(const struct dropin_call *call, const struct dropin_comm *comm)
 {
-    lmcoll_args args;
+    lmcoll_args args = short_arguments(call);
     if (LMI_UNLIKELY(comm->size > SHORT_RANKS || !call->send.counts || !short_describe_reduction(&args, call, comm)))
         return DROPIN_NOT_SHORT;
     size_t counts[SHORT_RANKS];
@@ -171,41 +209,39 @@ DROPIN_INLINE int short_reduce_scatter(const struct dropin_call *call, const str
         bits |= count;
     }
     args.recv_counts = counts;
-    return LMI_LIKELY(bits > 0) ? short_finish(comm, lmcoll_run(comm->team, &args)) : DROPIN_NOT_SHORT;
+    return LMI_LIKELY(bits > 0) ? lmcoll_run(comm->native, &args) : DROPIN_NOT_SHORT;
 }
 
-/* Gives an MPI error code or DROPIN_NOT_SHORT. With a constant collective, only its own case is compiled. */
-DROPIN_INLINE int dropin_short_run(const struct dropin_call *call)
+DROPIN_INLINE int short_run_any(const struct dropin_call *call, const struct dropin_comm *comm)
 {
-    const struct dropin_comm *comm = dropin_comm_cached(call->comm);
-    if (LMI_UNLIKELY(!comm || !(comm->direct & 1U << call->collective) || (unsigned)call->root >= (unsigned)comm->size))
-        return DROPIN_NOT_SHORT;
     switch (call->collective) {
-    case LMCOLL_BARRIER:
-        return short_finish(comm, lmcoll_barrier(comm->team));
-    case LMCOLL_BCAST:
-        return short_broadcast(call, comm);
-    case LMCOLL_GATHER:
-    case LMCOLL_SCATTER:
-    case LMCOLL_ALLGATHER:
-    case LMCOLL_ALLTOALL:
-        return short_move_equal(call, comm);
     case LMCOLL_GATHERV:
     case LMCOLL_SCATTERV:
     case LMCOLL_ALLGATHERV:
     case LMCOLL_ALLTOALLV:
-        return short_move_placed(call, comm);
-    case LMCOLL_REDUCE:
-    case LMCOLL_ALLREDUCE:
-    case LMCOLL_REDUCE_SCATTER_BLOCK:
-    case LMCOLL_SCAN:
-    case LMCOLL_EXSCAN:
-        return short_reduce(call, comm);
+        return short_run_placed(call, comm);
     case LMCOLL_REDUCE_SCATTER:
-        return short_reduce_scatter(call, comm);
+        return short_run_reduce_scatter(call, comm);
     default:
-        return DROPIN_NOT_SHORT;
+        return short_run_plain(call, comm);
     }
+}
+
+/* Both give an MPI error code or DROPIN_NOT_SHORT. With a constant collective, only its own case is compiled. */
+DROPIN_INLINE int dropin_short_run_on(const struct dropin_call *call, const struct dropin_comm *comm)
+{
+    int result = short_run_any(call, comm);
+    if (LMI_LIKELY(result == LMNGR_OK))
+        return MPI_SUCCESS;
+    return result == DROPIN_NOT_SHORT ? result : dropin_call_failed(call->collective, comm->handle, result);
+}
+
+DROPIN_INLINE int dropin_short_run(const struct dropin_call *call)
+{
+    const struct dropin_comm *comm = dropin_comm_cached(call->comm);
+    if (LMI_UNLIKELY(!comm || !(comm->direct & 1U << call->collective)))
+        return DROPIN_NOT_SHORT;
+    return dropin_short_run_on(call, comm);
 }
 
 #endif

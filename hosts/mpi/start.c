@@ -1,14 +1,45 @@
 /* Making the world's team, and ending it. */
-#include "hosts/mpi/call.h"
+#include "hosts/mpi/comm.h"
+#include "hosts/mpi/datatype.h"
 #include "hosts/mpi/gpu.h"
-#include "hosts/mpi/network.h"
+#include "hosts/mpi/nodes.h"
 #include "hosts/mpi/rules.h"
 #include "lmngr/core/budget.h"
 #include "lmngr/core/options.h"
+#include <dlfcn.h>
 #include <stdio.h>
 
+struct dropin_settings dropin_settings;
+
 static bool network_is_open;
-static lmcoll_team *world_team;
+static struct dropin_team *world_team;
+
+/* A bad value keeps the world's team from being made, which says so. */
+static bool is_set(enum lmi_option option)
+{
+    size_t value = 0;
+    lmi_option(option, &value);
+    return value;
+}
+
+static void read_settings(int rank)
+{
+    int level;
+    PMPI_Query_thread(&level);
+    dropin_settings = (struct dropin_settings){.checking = is_set(LMI_OPT_CHECK),
+                                               .reproducible = is_set(LMI_OPT_REPRODUCIBLE),
+                                               .threaded = level == MPI_THREAD_MULTIPLE};
+    if (rank == 0 && !dropin_settings.threaded && is_set(LMI_OPT_PROGRESS_THREAD))
+        lmi_warn("LMNGR_PROGRESS_THREAD has no effect, since MPI was not started with MPI_THREAD_MULTIPLE; ask for "
+                 "that level in MPI_Init_thread");
+}
+
+/* Open MPI's revoked communicators and dead ranks would go unseen in lmngr's waits. */
+static bool host_tolerates_faults(void)
+{
+    const bool *enabled = dlsym(RTLD_DEFAULT, "ompi_ftmpi_enabled");
+    return enabled && *enabled;
+}
 
 static bool wants_gpu_forwarding(void)
 {
@@ -19,35 +50,27 @@ static bool wants_gpu_forwarding(void)
     return choice == FORWARD && dropin_host_may_see_gpu_memory();
 }
 
-static bool on_any_rank(bool here)
-{
-    int mine = here, any = 1;
-    DROPIN_HOST(Allreduce)(&mine, &any, 1, MPI_INT, MPI_MAX, dropin_network_comm());
-    return any;
-}
-
-/* Sets *team, or else gives the reason and leaves the details in lmngr_last_error(). All ranks fare alike. */
-static enum dropin_reason make_world_team(int rank, int size, lmcoll_team **team)
+/* Gives DROPIN_HANDLED, or else a reason with the details in lmngr_last_error(). All ranks fare alike. */
+static enum dropin_reason make_world_team(void)
 {
     if (dropin_rules_start(dropin_network_comm()) != LMNGR_OK)
         return DROPIN_START_FAILED;
     if (dropin_rules.forwarding == DROPIN_FORWARD_ALL)
         return DROPIN_TURNED_OFF;
-    if (on_any_rank(wants_gpu_forwarding()))
-        return LMI_FAIL(DROPIN_GPU, "this MPI takes GPU buffers and a GPU runtime is loaded; set LMNGR_GPU=ignore if "
-                                    "every collective's buffers are in host memory");
+    int here[] = {host_tolerates_faults(), wants_gpu_forwarding()}, anywhere[] = {1, 1};
+    DROPIN_HOST(Allreduce)(here, anywhere, 2, MPI_INT, MPI_MAX, dropin_network_comm());
+    if (anywhere[0])
+        return LMI_FAIL(DROPIN_FAULT_TOLERANCE, "this MPI's fault tolerance is on, and lmngr would not see a "
+                                                "communicator being revoked");
+    if (anywhere[1])
+        return LMI_FAIL(DROPIN_GPU, "a rank has a GPU whose buffers this MPI may take; set LMNGR_GPU=ignore if every "
+                                    "collective's buffers are in host memory");
     lmi_budget_share(2);
-    MPI_Comm comm = dropin_network_comm();
-    lmcoll_bootstrap bootstrap = dropin_network_bootstrap(&comm);
-    lmcoll_p2p p2p = dropin_network_p2p();
-    lmcoll_team_params params = {.struct_size = sizeof params,
-                                 .rank = rank,
-                                 .size = size,
-                                 .bootstrap = &bootstrap,
-                                 .p2p = &p2p,
-                                 .progress = dropin_network_progress};
-    lmcoll_team_create(&params, team);
-    return DROPIN_START_FAILED;
+    struct dropin_team *team;
+    if (dropin_team_make_world(&team) != LMNGR_OK || dropin_nodes_start(team->native) != LMNGR_OK)
+        return DROPIN_START_FAILED;
+    world_team = team;
+    return DROPIN_HANDLED;
 }
 
 static void explain_forwarding(void)
@@ -60,20 +83,19 @@ static void explain_forwarding(void)
 
 bool dropin_start(const char *front_end)
 {
-    int rank, size;
+    int rank;
     PMPI_Comm_rank(MPI_COMM_WORLD, &rank);
-    PMPI_Comm_size(MPI_COMM_WORLD, &size);
+    read_settings(rank);
     dropin_calling_host = true;
     enum dropin_reason reason = DROPIN_START_FAILED;
     network_is_open = dropin_network_open() == MPI_SUCCESS;
     if (network_is_open) {
         dropin_report_start(dropin_network_comm(), front_end);
-        reason = make_world_team(rank, size, &world_team);
+        reason = make_world_team();
     }
     if (!world_team && reason != DROPIN_TURNED_OFF && rank == 0)
         explain_forwarding();
     dropin_types_start();
-    dropin_calls_start();
     dropin_comms_start(world_team, reason);
     dropin_calling_host = false;
     return world_team;
@@ -81,10 +103,13 @@ bool dropin_start(const char *front_end)
 
 void dropin_stop(void)
 {
+    dropin_teams_drain();
     dropin_calling_host = true;
     if (network_is_open)
-        dropin_report_finish(dropin_network_comm(), world_team);
+        dropin_report_finish(dropin_network_comm(), world_team ? world_team->native : NULL);
     dropin_comms_stop();
+    dropin_teams_stop();
+    dropin_nodes_stop();
     dropin_types_stop();
     if (network_is_open)
         dropin_network_close();

@@ -3,6 +3,8 @@
 #define HOSTS_MPI_USEROP_H
 
 #include "hosts/mpi/call.h"
+#include "hosts/mpi/layout.h"
+#include "hosts/mpi/scratch.h"
 
 struct dropin_user_op {
     lmcoll_user_op native;
@@ -11,11 +13,15 @@ struct dropin_user_op {
     const struct dropin_layout *layout;
     size_t batch;          /* elements in one call of the program's function */
     uintptr_t left, right; /* origins of its operands */
-    struct dropin_scratch scratch;
+    /* While the program may free the two handles. */
+    MPI_Datatype holder; /* made of `type`, which the host therefore keeps */
+    bool op_is_freed;
+    struct dropin_user_op *next, **link;
 };
 
-/* Prepares for vectors of up to view->longest elements. Gives MPI_SUCCESS or LMNGR_ERR_NOMEM. */
-int dropin_user_op_open(struct dropin_user_op *user, MPI_Op op, const struct dropin_view *view);
+/* Prepares for vectors of up to `longest` elements, in `scratch`. NULL if there is no memory. */
+struct dropin_user_op *dropin_user_op_open(const struct dropin_call *call, const struct dropin_layout *layout,
+                                           size_t longest, struct dropin_scratch *scratch);
 void dropin_user_op_close(struct dropin_user_op *user);
 
 #endif

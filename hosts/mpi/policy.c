@@ -1,0 +1,154 @@
+#include "hosts/mpi/policy.h"
+
+#include "hosts/mpi/nodes.h"
+#include "hosts/mpi/rules.h"
+
+enum {
+    /* A team is begun at this call, so that it is made by the time that calls which do not synchronize need it. */
+    POSTING_CALL = 3,
+    /* Hosts send up to so many bytes without waiting for the receiver. */
+    EAGER_BYTES = 64 << 10
+};
+
+static bool may_choose(int collective)
+{
+    return dropin_rules.forwarding == DROPIN_FORWARD_AUTO &&
+           !(dropin_settings.reproducible && dropin_is_reduction(collective));
+}
+
+/* False until the communicator is surveyed. */
+static bool has_nothing_to_gain(const struct dropin_comm *comm, int collective)
+{
+    return comm->nodes == comm->size && comm->size > 1 && dropin_nodes_use_host() && may_choose(collective);
+}
+
+static bool host_has_rounded(const struct dropin_comm *comm, const struct dropin_call *call)
+{
+    for (int i = 0; i < comm->host_reduction_count; i++)
+        if (comm->host_reductions[i].collective == call->collective &&
+            comm->host_reductions[i].bytes == dropin_call_bytes(call))
+            return true;
+    return false;
+}
+
+static int forward_by_shape(struct dropin_call *call, const struct dropin_comm *comm)
+{
+    if (comm->reason != DROPIN_HANDLED)
+        return dropin_forward(call, comm->reason);
+    return has_nothing_to_gain(comm, call->collective) ? dropin_forward(call, DROPIN_RANK_PER_NODE) : MPI_SUCCESS;
+}
+
+static int survey(struct dropin_call *call, struct dropin_comm *comm)
+{
+    int result = dropin_comm_survey(comm);
+    return result == MPI_SUCCESS ? forward_by_shape(call, comm) : result;
+}
+
+int dropin_policy_screen(struct dropin_call *call, struct dropin_comm **record)
+{
+    if (LMI_UNLIKELY(dropin_report_is_on) && !dropin_calling_host)
+        call->bytes = dropin_call_bytes(call);
+    int result = dropin_comm_find(call, record), function = call->collective + call->form;
+    if (result != MPI_SUCCESS || (result = forward_by_shape(call, *record)) != MPI_SUCCESS)
+        return result;
+    struct dropin_comm *comm = *record;
+    if (dropin_rules_name(function)) {
+        if ((result = survey(call, comm)) != MPI_SUCCESS)
+            return result;
+        if (dropin_rules_match(function, dropin_call_bytes(call), comm->nodes))
+            return dropin_forward(call, DROPIN_BY_RULE);
+    }
+    if (!dropin_is_reduction(call->collective))
+        return MPI_SUCCESS;
+    if (dropin_reduction_is_undefined(call))
+        return dropin_forward(call, DROPIN_UNDEFINED_REDUCTION);
+    return host_has_rounded(comm, call) ? dropin_forward(call, DROPIN_KEEPS_BITS) : MPI_SUCCESS;
+}
+
+/* Making a team waits for all ranks, which programs do not expect of a call that the host would let through. Sizes
+ * decide only in reductions, since elsewhere a receiver may offer more room than is sent. */
+static bool may_wait_for_all(const struct dropin_call *call, const struct dropin_work *work)
+{
+    switch (call->collective) {
+    case LMCOLL_BARRIER:
+    case LMCOLL_ALLREDUCE:
+    case LMCOLL_REDUCE_SCATTER_BLOCK:
+        return true;
+    case LMCOLL_ALLGATHER:
+    case LMCOLL_ALLTOALL:
+        return work->args.count > 0 || work->args.collective != (lmcoll_collective)call->collective;
+    default:
+        return dropin_is_reduction(call->collective) && dropin_call_bytes(call) > EAGER_BYTES;
+    }
+}
+
+/* Counts a call on a communicator whose team has not taken over, and says whether it does now. A floating-point
+ * reduction stays with whoever runs it first. So do the neighbours' blocks, which some hosts put in another order. */
+static bool comes_of_age(const struct dropin_call *call, struct dropin_comm *comm, const struct dropin_work *work)
+{
+    if (!may_choose(call->collective) || dropin_is_neighborhood(call->collective) || ++comm->calls > DROPIN_YOUNG_CALLS)
+        return true;
+    if (may_wait_for_all(call, work))
+        return comm->calls > 1 || work->rounds;
+    if (work->rounds)
+        comm->host_reductions[comm->host_reduction_count++] =
+            (struct dropin_host_reduction){call->collective, dropin_call_bytes(call)};
+    return false;
+}
+
+static uint32_t needing_no_decision(const struct dropin_comm *comm, int form)
+{
+    uint32_t collectives = 0;
+    for (int collective = 0; collective < DROPIN_COLLECTIVES; collective++)
+        if (!dropin_rules_name(collective + form) && !has_nothing_to_gain(comm, collective))
+            collectives |= 1U << collective;
+    for (int i = 0; i < comm->host_reduction_count; i++)
+        collectives &= ~(1U << comm->host_reductions[i].collective);
+    return collectives;
+}
+
+/* All ranks learn here whether the team could be made, so from here on they can still go to the host together. */
+static int confirm_team(struct dropin_call *call, struct dropin_comm *comm)
+{
+    if (!comm->team && dropin_team_make(comm->handle, comm->world_ranks, &comm->team) != LMNGR_OK)
+        dropin_report_note(lmngr_last_error());
+    if (!comm->team || dropin_team_wait(comm->team) != LMNGR_OK) {
+        comm->posts_direct = 0;
+        return dropin_forward(call, comm->reason = DROPIN_NO_TEAM);
+    }
+    comm->native = comm->team->native;
+    comm->direct = needing_no_decision(comm, DROPIN_FORM_BLOCKING);
+    return MPI_SUCCESS;
+}
+
+static int post_team(struct dropin_comm *comm)
+{
+    return comm->team ? MPI_SUCCESS : (int)dropin_team_post(comm->handle, comm->world_ranks, &comm->team);
+}
+
+static int leave_to_host_for_now(struct dropin_call *call, struct dropin_comm *comm)
+{
+    int result = MPI_SUCCESS;
+    if (comm->calls == POSTING_CALL && (result = survey(call, comm)) == MPI_SUCCESS)
+        result = post_team(comm);
+    return result == MPI_SUCCESS ? dropin_forward(call, DROPIN_YOUNG) : result;
+}
+
+int dropin_policy_admit(struct dropin_call *call, struct dropin_comm *comm, const struct dropin_work *work)
+{
+    if (call->form == DROPIN_FORM_PERSISTENT)
+        return survey(call, comm);
+    if (LMI_LIKELY(comm->native))
+        return MPI_SUCCESS;
+    if (!comm->grown && !comes_of_age(call, comm, work))
+        return leave_to_host_for_now(call, comm);
+    int result = survey(call, comm);
+    if (result == MPI_SUCCESS)
+        result = call->form == DROPIN_FORM_BLOCKING ? confirm_team(call, comm) : post_team(comm);
+    if (result != MPI_SUCCESS)
+        return result;
+    comm->grown = true;
+    if (!comm->posts_direct)
+        comm->posts_direct = needing_no_decision(comm, DROPIN_FORM_POSTED);
+    return MPI_SUCCESS;
+}
