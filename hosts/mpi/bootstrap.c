@@ -5,7 +5,7 @@
 
 void dropin_bootstrap_open(struct dropin_bootstrap *bootstrap, MPI_Comm comm)
 {
-    *bootstrap = (struct dropin_bootstrap){.comm = comm, .requests = {MPI_REQUEST_NULL, MPI_REQUEST_NULL}};
+    *bootstrap = (struct dropin_bootstrap){.comm = comm, .requests = {MPI_REQUEST_NULL, MPI_REQUEST_NULL}, .maker = pthread_self()};
     PMPI_Comm_rank(comm, &bootstrap->rank);
     PMPI_Comm_size(comm, &bootstrap->size);
 }
@@ -59,24 +59,40 @@ static lmngr_status finish(struct dropin_bootstrap *bootstrap)
     return LMNGR_OK;
 }
 
+/* Open MPI's MPI_Comm_idup goes wrong if a non-blocking collective starts on its parent meanwhile, and a program that
+ * makes a blocking call has started none. Requests keep moving, through that host's hook. */
+static lmngr_status gather_on_comm(struct dropin_bootstrap *bootstrap)
+{
+#ifdef OPEN_MPI
+    if (bootstrap->comm != dropin_network_comm()) {
+        dropin_calling_host = true;
+        int code = DROPIN_HOST(Allgather)(bootstrap->send, (int)bootstrap->len, MPI_BYTE, bootstrap->recv,
+                                          (int)bootstrap->len, MPI_BYTE, bootstrap->comm);
+        dropin_calling_host = false;
+        return code == MPI_SUCCESS ? LMNGR_OK : dropin_network_failed("MPI_Allgather", code);
+    }
+#endif
+    return start_on_comm(bootstrap, bootstrap->send, bootstrap->recv, bootstrap->len);
+}
+
 static lmngr_status take_step(struct dropin_bootstrap *bootstrap)
 {
     if (bootstrap->world_ranks)
         return double_blocks(bootstrap);
     bootstrap->gathered = bootstrap->size;
-    return start_on_comm(bootstrap, bootstrap->send, bootstrap->recv, bootstrap->len);
+    return gather_on_comm(bootstrap);
 }
 
 static lmngr_status allgather_test(void *arg, void *request)
 {
     (void)request;
     struct dropin_bootstrap *bootstrap = arg;
+    if (dropin_avoiding_host || (!bootstrap->world_ranks && !pthread_equal(bootstrap->maker, pthread_self())))
+        return LMNGR_PENDING;
     lmngr_status status = LMNGR_OK;
     while (status == LMNGR_OK) {
-        int done = 0, code = MPI_SUCCESS;
         MPI_Status statuses[2];
-        if (!dropin_avoiding_host)
-            code = DROPIN_HOST(Testall)(2, bootstrap->requests, &done, statuses);
+        int done, code = DROPIN_HOST(Testall)(2, bootstrap->requests, &done, statuses);
         if (code != MPI_SUCCESS)
             return dropin_network_failed("MPI_Testall", code);
         if (!done)

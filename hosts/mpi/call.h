@@ -4,10 +4,13 @@
 
 #include "hosts/mpi/front.h"
 
-/* Options that all ranks share. Only dropin_start() writes them. */
+/* Only dropin_start() writes them. */
 extern __attribute__((visibility("hidden"))) struct dropin_settings {
     bool checking, reproducible;
     bool threaded; /* MPI_THREAD_MULTIPLE, on this rank */
+    /* On some rank, a request that needs the host's messages stands still in calls such as MPI_Comm_split: the host has
+     * no hook in its progress, and no other thread may call it. */
+    bool progress_has_gaps;
 } dropin_settings;
 
 static inline int dropin_forward(struct dropin_call *call, enum dropin_reason reason)

@@ -50,7 +50,10 @@ void dropin_comm_release(struct dropin_comm *record)
     record->next_idle = comms.idle;
     comms.idle = record;
     pthread_mutex_unlock(&comms.lock);
+    /* Open MPI may end a component's communicator inside its progress, and so inside one of our waits. */
+#ifndef DROPIN_COMPONENT
     dropin_litter_collect();
+#endif
 }
 
 static struct dropin_comm *remember(MPI_Comm handle, struct dropin_comm *comm)

@@ -196,12 +196,24 @@ static size_t choose_windows(struct dropin_work *work, const struct dropin_call 
     return window + 1;
 }
 
+/* Where all blocks are equal, a rank that has nothing to move knows that no other has. */
+static bool is_void(const struct dropin_move *move, const struct dropin_call *call, const struct dropin_comm *comm)
+{
+    int collective = call->collective;
+    if (collective == LMCOLL_BCAST && comm->size == 1)
+        return true;
+    if (move->send.longest > 0 || move->recv.longest > 0 || !dropin_skips_empty_calls())
+        return false;
+    if (collective == DROPIN_NEIGHBOR_ALLGATHER || collective == DROPIN_NEIGHBOR_ALLTOALL)
+        return comm->topology->swap;
+    return collective <= LMCOLL_ALLTOALL && collective != LMCOLL_GATHERV && collective != LMCOLL_SCATTERV;
+}
+
 int dropin_move_open(struct dropin_work *work, const struct dropin_call *call, struct dropin_comm *comm)
 {
     struct dropin_move *move = &work->move;
     int error = dropin_blocks_read(work, call, comm);
-    work->is_void = call->collective == LMCOLL_BCAST && comm->size == 1;
-    if (error != MPI_SUCCESS || work->is_void)
+    if (error != MPI_SUCCESS || (work->is_void = is_void(move, call, comm)))
         return error;
     tolerate(move, call);
     if (call->collective > LMCOLL_EXSCAN)

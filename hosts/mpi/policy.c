@@ -6,6 +6,9 @@
 enum {
     /* A team is begun at this call, so that it is made by the time that calls which do not synchronize need it. */
     POSTING_CALL = 3,
+    /* So many calls at most go to the host before that. A team that can stand still is given longer. */
+    YOUNG_CALLS = 5,
+    YOUNG_CALLS_WITH_GAPS = 16,
     /* Hosts send up to so many bytes without waiting for the receiver. */
     EAGER_BYTES = 64 << 10
 };
@@ -16,16 +19,23 @@ static bool may_choose(int collective)
            !(dropin_settings.reproducible && dropin_is_reduction(collective));
 }
 
-/* False until the communicator is surveyed. */
-static bool has_nothing_to_gain(const struct dropin_comm *comm, int collective)
+static bool may_stand_still(int form)
 {
-    return comm->nodes == comm->size && comm->size > 1 && dropin_nodes_use_host() && may_choose(collective);
+    return form != DROPIN_FORM_BLOCKING && dropin_settings.progress_has_gaps;
+}
+
+/* DROPIN_HANDLED until the communicator is surveyed. */
+static enum dropin_reason judge_nodes(const struct dropin_comm *comm, int collective, int form)
+{
+    if (comm->nodes <= 1 || !dropin_nodes_use_host() || !may_choose(collective))
+        return DROPIN_HANDLED;
+    return comm->nodes == comm->size ? DROPIN_RANK_PER_NODE : may_stand_still(form) ? DROPIN_NO_HOOK : DROPIN_HANDLED;
 }
 
 static bool host_has_rounded(const struct dropin_comm *comm, const struct dropin_call *call)
 {
     for (int i = 0; i < comm->host_reduction_count; i++)
-        if (comm->host_reductions[i].collective == call->collective &&
+        if (comm->host_reductions[i].function == call->collective + call->form &&
             comm->host_reductions[i].bytes == dropin_call_bytes(call))
             return true;
     return false;
@@ -33,9 +43,8 @@ static bool host_has_rounded(const struct dropin_comm *comm, const struct dropin
 
 static int forward_by_shape(struct dropin_call *call, const struct dropin_comm *comm)
 {
-    if (comm->reason != DROPIN_HANDLED)
-        return dropin_forward(call, comm->reason);
-    return has_nothing_to_gain(comm, call->collective) ? dropin_forward(call, DROPIN_RANK_PER_NODE) : MPI_SUCCESS;
+    enum dropin_reason reason = comm->reason ? comm->reason : judge_nodes(comm, call->collective, call->form);
+    return reason == DROPIN_HANDLED ? MPI_SUCCESS : dropin_forward(call, reason);
 }
 
 static int survey(struct dropin_call *call, struct dropin_comm *comm)
@@ -67,32 +76,55 @@ int dropin_policy_screen(struct dropin_call *call, struct dropin_comm **record)
 
 /* Making a team waits for all ranks, which programs do not expect of a call that the host would let through. Sizes
  * decide only in reductions, since elsewhere a receiver may offer more room than is sent. */
-static bool may_wait_for_all(const struct dropin_call *call, const struct dropin_work *work)
+static bool may_wait_for_all(const struct dropin_call *call)
 {
     switch (call->collective) {
     case LMCOLL_BARRIER:
     case LMCOLL_ALLREDUCE:
     case LMCOLL_REDUCE_SCATTER_BLOCK:
-        return true;
     case LMCOLL_ALLGATHER:
     case LMCOLL_ALLTOALL:
-        return work->args.count > 0 || work->args.collective != (lmcoll_collective)call->collective;
+        return true;
     default:
         return dropin_is_reduction(call->collective) && dropin_call_bytes(call) > EAGER_BYTES;
     }
 }
 
+/* Open MPI itself answers some calls, on just those ranks that have nothing to send or receive. */
+static bool reaches_all_ranks(const struct dropin_call *call, const struct dropin_comm *comm)
+{
+#ifdef DROPIN_COMPONENT
+    if (call->collective == DROPIN_NEIGHBOR_ALLGATHER || call->collective == DROPIN_NEIGHBOR_ALLTOALL)
+        return comm->topology->swap;
+    return OMPI_MAJOR_VERSION < 5 || (call->collective != LMCOLL_GATHERV && call->collective != LMCOLL_SCATTERV &&
+                                      call->collective != LMCOLL_ALLTOALLV);
+#else
+    (void)call, (void)comm;
+    return true;
+#endif
+}
+
 /* Counts a call on a communicator whose team has not taken over, and says whether it does now. A floating-point
- * reduction stays with whoever runs it first. So do the neighbours' blocks, which some hosts put in another order. */
+ * reduction stays with whoever runs it first. Neighbours are seldom called on just once. */
 static bool comes_of_age(const struct dropin_call *call, struct dropin_comm *comm, const struct dropin_work *work)
 {
-    if (!may_choose(call->collective) || dropin_is_neighborhood(call->collective) || ++comm->calls > DROPIN_YOUNG_CALLS)
+    if (!may_choose(call->collective))
         return true;
-    if (may_wait_for_all(call, work))
+    if (!reaches_all_ranks(call, comm))
+        return false;
+    bool with_gaps = may_stand_still(call->form);
+    if (++comm->calls > (with_gaps ? YOUNG_CALLS_WITH_GAPS : YOUNG_CALLS))
+        return true;
+    if (!with_gaps && dropin_is_neighborhood(call->collective))
+        return true;
+    if (!with_gaps && may_wait_for_all(call))
         return comm->calls > 1 || work->rounds;
-    if (work->rounds)
-        comm->host_reductions[comm->host_reduction_count++] =
-            (struct dropin_host_reduction){call->collective, dropin_call_bytes(call)};
+    if (!work->rounds)
+        return false;
+    if (comm->host_reduction_count == DROPIN_HOST_REDUCTIONS)
+        return true;
+    comm->host_reductions[comm->host_reduction_count++] =
+        (struct dropin_host_reduction){call->collective + call->form, dropin_call_bytes(call)};
     return false;
 }
 
@@ -100,10 +132,11 @@ static uint32_t needing_no_decision(const struct dropin_comm *comm, int form)
 {
     uint32_t collectives = 0;
     for (int collective = 0; collective < DROPIN_COLLECTIVES; collective++)
-        if (!dropin_rules_name(collective + form) && !has_nothing_to_gain(comm, collective))
+        if (!dropin_rules_name(collective + form) && judge_nodes(comm, collective, form) == DROPIN_HANDLED)
             collectives |= 1U << collective;
     for (int i = 0; i < comm->host_reduction_count; i++)
-        collectives &= ~(1U << comm->host_reductions[i].collective);
+        if (comm->host_reductions[i].function - comm->host_reductions[i].function % DROPIN_COLLECTIVES == form)
+            collectives &= ~(1U << comm->host_reductions[i].function % DROPIN_COLLECTIVES);
     return collectives;
 }
 

@@ -57,8 +57,11 @@ static enum dropin_reason make_world_team(void)
         return DROPIN_START_FAILED;
     if (dropin_rules.forwarding == DROPIN_FORWARD_ALL)
         return DROPIN_TURNED_OFF;
-    int here[] = {host_tolerates_faults(), wants_gpu_forwarding()}, anywhere[] = {1, 1};
-    DROPIN_HOST(Allreduce)(here, anywhere, 2, MPI_INT, MPI_MAX, dropin_network_comm());
+    int here[] = {host_tolerates_faults(), wants_gpu_forwarding(), !dropin_settings.threaded}, anywhere[] = {1, 1, 1};
+    DROPIN_HOST(Allreduce)(here, anywhere, LMI_COUNT(here), MPI_INT, MPI_MAX, dropin_network_comm());
+#ifndef OPEN_MPI
+    dropin_settings.progress_has_gaps = anywhere[2];
+#endif
     if (anywhere[0])
         return LMI_FAIL(DROPIN_FAULT_TOLERANCE, "this MPI's fault tolerance is on, and lmngr would not see a "
                                                 "communicator being revoked");

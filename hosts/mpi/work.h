@@ -84,6 +84,16 @@ bool dropin_reduction_is_undefined(const struct dropin_call *call);
 
 /* ---- Between work.c and its two kinds ---- */
 
+/* LMNGR_CHECK compares them too, but Open MPI keeps some from a component on only some ranks. */
+static inline bool dropin_skips_empty_calls(void)
+{
+#ifdef DROPIN_COMPONENT
+    return true;
+#else
+    return !dropin_settings.checking;
+#endif
+}
+
 /* The window in bytes for a buffer of so many blocks, or SIZE_MAX. */
 size_t dropin_work_window(const struct dropin_call *call, int blocks);
 
