@@ -91,6 +91,8 @@ int dropin_progress(void);
  * made, and does nothing in a job whose nodes talk through the host's messages. */
 int dropin_progress_without_host(void);
 
+bool dropin_teams_are_being_made(void);
+
 /* For the preload's MPI_Op_free: true if a call still uses the operation, and will free it when it ends. */
 bool dropin_op_defer_free(MPI_Op op);
 

@@ -148,9 +148,14 @@ lmngr_status dropin_team_wait(struct dropin_team *team)
     return team->status;
 }
 
+bool dropin_teams_are_being_made(void)
+{
+    return teams.being_made > 0;
+}
+
 void dropin_teams_drain(void)
 {
-    while (teams.being_made > 0)
+    while (dropin_teams_are_being_made())
         wait_a_little();
 }
 

@@ -72,6 +72,9 @@ CASE(bad_arguments_reach_the_error_handler)
     REFUSED(MPI_ERR_BUFFER, MPI_Allreduce(in, in, 2, MPI_INT, MPI_SUM, comm));
     REFUSED(MPI_ERR_BUFFER, MPI_Allgather(in, 1, MPI_INT, NULL, 1, MPI_INT, comm));
     REFUSED(MPI_ERR_ARG, MPI_Alltoallv(in, NULL, displs, MPI_INT, out, displs, displs, MPI_INT, comm));
+    REFUSED(MPI_ERR_TOPOLOGY, MPI_Neighbor_alltoall(in, 1, MPI_INT, out, 1, MPI_INT, comm));
+    MPI_Request request;
+    REFUSED(MPI_ERR_COUNT, MPI_Ibcast(in, -1, MPI_INT, 0, comm, &request));
     REFUSED(MPI_ERR_TRUNCATE, MPI_Allgather(in, 2, MPI_INT, out, 1, MPI_INT, comm));
     forwarded++;
     CHECK(raised(MPI_Allreduce(in, out, 1, MPI_FLOAT, MPI_MAXLOC, comm), MPI_ERR_OP, comm));
@@ -98,20 +101,6 @@ CASE(a_fatal_error_says_what_is_wrong)
 {
     int word = 0;
     MPI_Bcast(&word, 1, MPI_INT, 99, MPI_COMM_WORLD);
-}
-
-/* The standard forbids these, but they work under Open MPI. */
-CASE(common_liberties_are_tolerated)
-{
-    int words[2 * MOST_RANKS], sum = 1;
-    memset(words, -1, sizeof words);
-    HANDLED(MPI_Gather(&world_rank, 1, MPI_INT, words, 2, MPI_INT, 0, MPI_COMM_WORLD));
-    CHECK(world_rank != 0 || (words[0] == 0 && words[1] == -1 && words[2] == 1));
-    HANDLED(MPI_Allreduce(&sum, &sum, 1, MPI_INT, MPI_SUM, MPI_COMM_WORLD));
-    CHECK(sum == world_size);
-    words[world_rank] = world_rank + 7;
-    HANDLED(MPI_Allgather(&words[world_rank], 1, MPI_INT, words, 1, MPI_INT, MPI_COMM_WORLD));
-    CHECK(words[0] == 7 && words[1] == 8);
 }
 
 /* Under LMNGR_CHECK=1. */

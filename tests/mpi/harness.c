@@ -11,7 +11,7 @@ static const char *running = "";
 static struct {
     const char *name;
     void (*run)(void);
-} cases[64];
+} cases[128];
 static size_t case_count;
 
 void add_case(const char *name, void (*run)(void))
@@ -47,6 +47,27 @@ long setting(const char *name, long fallback)
     snprintf(variable, sizeof variable, "TEST_%s", name);
     const char *text = getenv(variable);
     return text ? strtol(text, NULL, 0) : fallback;
+}
+
+bool through_component(void)
+{
+    return setting("COMPONENT", 0);
+}
+
+void count_and_start(enum form form, int code, MPI_Request *request)
+{
+    atomic_fetch_add(form == PERSISTENT && !through_component() ? &forwarded : &handled, 1);
+    CHECK(code == MPI_SUCCESS);
+    if (form == PERSISTENT)
+        CHECK(MPI_Start(request) == MPI_SUCCESS);
+}
+
+void finish_call(enum form form, MPI_Request *request)
+{
+    if (form != BLOCKING)
+        CHECK(MPI_Wait(request, MPI_STATUS_IGNORE) == MPI_SUCCESS);
+    if (form == PERSISTENT)
+        MPI_Request_free(request);
 }
 
 void *allocate(size_t bytes)
@@ -85,6 +106,21 @@ static void run_case(const char *name)
     fflush(stdout);
 }
 
+/* On rank 0, with no collective. */
+static void find_most(const long own[2], long most[2])
+{
+    enum { TAG = 999 };
+    memcpy(most, own, 2 * sizeof *own);
+    if (world_rank > 0)
+        MPI_Send(own, 2, MPI_LONG, 0, TAG, MPI_COMM_WORLD);
+    for (int rank = 1; world_rank == 0 && rank < world_size; rank++) {
+        long theirs[2];
+        MPI_Recv(theirs, 2, MPI_LONG, rank, TAG, MPI_COMM_WORLD, MPI_STATUS_IGNORE);
+        for (int i = 0; i < 2; i++)
+            most[i] = theirs[i] > most[i] ? theirs[i] : most[i];
+    }
+}
+
 int main(int argc, char **argv)
 {
     int provided = MPI_THREAD_MULTIPLE;
@@ -98,13 +134,17 @@ int main(int argc, char **argv)
     MPI_Comm_size(MPI_COMM_WORLD, &world_size);
     for (int i = 1; i < argc; i++)
         run_case(argv[i]);
+    /* The report gives the most that any rank has. Ours are final only after the callbacks of MPI_Finalize. */
+    long before[] = {handled, forwarded}, most[2];
+    find_most(before, most);
     MPI_Finalize();
+    long all_handled = most[0] + handled - before[0], all_forwarded = most[1] + forwarded - before[1];
     if (setting("ALL_FORWARDED", 0)) {
-        forwarded += handled;
-        handled = 0;
+        all_forwarded += all_handled;
+        all_handled = 0;
     }
     char totals[64];
-    snprintf(totals, sizeof totals, "^lmngr: handled %ld, forwarded %ld$", handled, forwarded);
+    snprintf(totals, sizeof totals, "^lmngr: handled %ld, forwarded %ld$", all_handled, all_forwarded);
     if (!setting("UNCOUNTED", 0))
         expect_output(totals);
     return 0;

@@ -22,6 +22,30 @@ __attribute__((noreturn)) void fail(const char *file, int line, const char *text
 #define HANDLED(call) (atomic_fetch_add(&handled, 1), CHECK((call) == MPI_SUCCESS))
 #define FORWARDED(call) (atomic_fetch_add(&forwarded, 1), CHECK((call) == MPI_SUCCESS))
 
+/* Whether Open MPI's component runs the calls, not the preload. */
+bool through_component(void);
+
+enum form { BLOCKING, POSTED, PERSISTENT, FORMS };
+
+#if defined(OPEN_MPI) && OMPI_MAJOR_VERSION < 5
+#include <mpi-ext.h>
+#define INIT_OF(Name, suffix) MPIX_##Name##_init##suffix
+#else
+#define INIT_OF(Name, suffix) MPI_##Name##_init##suffix
+#endif
+
+/* Calls MPI_Name, MPI_Iname or MPI_Name_init. `suffix` is empty or _c. */
+#define CALL_IN_FORM(form, request, Name, name, suffix, ...)                                                           \
+    ((form) == BLOCKING ? MPI_##Name##suffix(__VA_ARGS__)                                                              \
+     : (form) == POSTED ? MPI_I##name##suffix(__VA_ARGS__, request)                                                    \
+                        : INIT_OF(Name, suffix)(__VA_ARGS__, MPI_INFO_NULL, request))
+
+/* Counts a call that lmngr runs if this front end has the form, checks its code, and starts it if it is persistent. */
+void count_and_start(enum form form, int code, MPI_Request *request);
+
+/* Waits for such a call, and frees its request. */
+void finish_call(enum form form, MPI_Request *request);
+
 /* Has launch.sh look for an extended regular expression in the job's output. */
 void expect_output(const char *pattern);
 

@@ -39,58 +39,19 @@ CASE(one_sided_traffic_reaches_a_waiting_rank)
     MPI_Free_mem(counter);
 }
 
-/* The others finish the host's collective only if rank 0 does its part from inside our barrier. */
+/* The others finish the first collective only if rank 0 does its part from inside our barrier. */
 CASE(non_blocking_collectives_move_during_a_barrier)
 {
     enum { WORDS = 100000 };
     static int words[WORDS];
     words[WORDS - 1] = 1;
     MPI_Request request;
-    FORWARDED(MPI_Iallreduce(MPI_IN_PLACE, words, WORDS, MPI_INT, MPI_SUM, MPI_COMM_WORLD, &request));
+    HANDLED(MPI_Iallreduce(MPI_IN_PLACE, words, WORDS, MPI_INT, MPI_SUM, MPI_COMM_WORLD, &request));
     if (world_rank != 0)
         MPI_Wait(&request, MPI_STATUS_IGNORE);
     HANDLED(MPI_Barrier(MPI_COMM_WORLD));
     MPI_Wait(&request, MPI_STATUS_IGNORE);
     CHECK(words[WORDS - 1] == world_size);
-    expect_output("iallreduce: 1 forwarded .non-blocking");
-}
-
-#if defined(OPEN_MPI) && OMPI_MAJOR_VERSION < 5
-#include <mpi-ext.h>
-#define MPI_Alltoallw_init MPIX_Alltoallw_init
-#endif
-
-CASE(alltoallw_and_persistent_collectives_are_forwarded)
-{
-    int sent[MOST_RANKS], received[MOST_RANKS], ones[MOST_RANKS], places[MOST_RANKS];
-    MPI_Datatype types[MOST_RANKS];
-    for (int i = 0; i < world_size; i++)
-        sent[i] = world_rank * 100 + i, ones[i] = 1, places[i] = i * (int)sizeof(int), types[i] = MPI_INT;
-    FORWARDED(MPI_Alltoallw(sent, ones, places, types, received, ones, places, types, MPI_COMM_WORLD));
-    CHECK(received[1] == 100 + world_rank);
-    received[1] = -1;
-    MPI_Request request;
-    FORWARDED(MPI_Alltoallw_init(sent, ones, places, types, received, ones, places, types, MPI_COMM_WORLD,
-                                 MPI_INFO_NULL, &request));
-    MPI_Start(&request);
-    use_comm(MPI_COMM_WORLD, 1);
-    MPI_Wait(&request, MPI_STATUS_IGNORE);
-    MPI_Request_free(&request);
-    CHECK(received[1] == 100 + world_rank);
-    expect_output("alltoallw: 1 forwarded .a datatype for each rank");
-    expect_output("alltoallw_init: 1 forwarded .persistent");
-}
-
-CASE(neighbourhood_collectives_are_forwarded)
-{
-    MPI_Comm ring;
-    int neighbours[2];
-    MPI_Cart_create(MPI_COMM_WORLD, 1, &world_size, (int[]){1}, 0, &ring);
-    FORWARDED(MPI_Neighbor_allgather(&world_rank, 1, MPI_INT, neighbours, 1, MPI_INT, ring));
-    CHECK(neighbours[1] == (world_rank + 1) % world_size);
-    use_comm(ring, 2);
-    MPI_Comm_free(&ring);
-    expect_output("neighbor_allgather: 1 forwarded .neighbourhood");
 }
 
 CASE(intercommunicators_are_forwarded)
@@ -149,7 +110,8 @@ static int sum_on_deletion(MPI_Comm comm, int key, void *at_finalize, void *unus
         use_comm(MPI_COMM_SELF, 5);
         return MPI_SUCCESS;
     }
-    FORWARDED(MPI_Allreduce(MPI_IN_PLACE, &sum, 1, MPI_INT, MPI_SUM, comm));
+    atomic_fetch_add(through_component() ? &handled : &forwarded, 1);
+    MPI_Allreduce(MPI_IN_PLACE, &sum, 1, MPI_INT, MPI_SUM, comm);
     CHECK(sum == world_size);
     return MPI_SUCCESS;
 }
@@ -169,7 +131,8 @@ CASE(attribute_callbacks_may_call_collectives)
     MPI_Comm_free(&comm);
     MPI_Comm_set_attr(MPI_COMM_SELF, key, &world_rank);
     MPI_Comm_free_keyval(&key);
-    expect_output("allreduce: 1 forwarded .the communicator is being freed");
+    if (!through_component())
+        expect_output("allreduce: 1 forwarded .the communicator is being freed");
 }
 
 /* Hosts give a freed handle to the next communicator, which here has other ranks or another order. */

@@ -8,10 +8,11 @@ CASE(edge_counts_at_every_root)
     struct trial trial = {.comm = MPI_COMM_WORLD, .style = ANY_STYLE};
     for (trial.collective = LMCOLL_BARRIER; trial.collective <= LMCOLL_EXSCAN; trial.collective++)
         for (trial.root = 0; trial.root < world_size; trial.root++)
-            for (size_t variant = 0; variant < 4 * LMI_COUNT(counts); variant++) {
+            for (size_t variant = 0; variant < 8 * LMI_COUNT(counts); variant++) {
                 trial.in_place = variant & 1;
-                trial.user_op = variant & 2;
-                trial.words = counts[variant / 4];
+                trial.typed = trial.user_op = variant & 2;
+                trial.form = variant & 4 ? POSTED : BLOCKING;
+                trial.words = counts[variant / 8];
                 trial.seed = mix(trial.seed + 1);
                 run_trial(&trial);
             }
@@ -100,6 +101,68 @@ CASE(random_mix)
     MPI_Comm_free(&comms[3]);
 }
 
+enum { MOST_IN_FLIGHT = 12 };
+
+/* Ranks end their requests in orders of their own, in every way that MPI has. */
+static int await_any(struct run *const *runs, int count, uint64_t *own_state)
+{
+    MPI_Request requests[MOST_IN_FLIGHT];
+    for (int i = 0; i < count; i++)
+        requests[i] = *request_of(runs[i]);
+    int index = below(own_state, count), done = 0, way = below(own_state, 4);
+    if (way == 0)
+        MPI_Waitany(count, requests, &index, MPI_STATUS_IGNORE);
+    while (way == 1 && !done)
+        MPI_Testany(count, requests, &index, &done, MPI_STATUS_IGNORE);
+    while (way == 2 && !done)
+        MPI_Test(&requests[index], &done, MPI_STATUS_IGNORE);
+    *request_of(runs[index]) = requests[index];
+    return index;
+}
+
+static void finish_down_to(struct run **runs, int *count, int most, uint64_t *own_state)
+{
+    while (*count > most) {
+        int index = await_any(runs, *count, own_state);
+        finish_trial(runs[index]);
+        runs[index] = runs[--*count];
+    }
+}
+
+/* Calls of every form overlap on `parent` and on duplicates, which are freed with requests in flight. The preload
+ * leaves persistent ones to the host. */
+static void overlap_calls(MPI_Comm parent, uint64_t state, long steps)
+{
+    MPI_Comm comms[] = {parent, MPI_COMM_NULL, MPI_COMM_NULL};
+    struct run *runs[MOST_IN_FLIGHT];
+    uint64_t own_state = mix(state + (uint64_t)world_rank);
+    int count = 0, rarity = (int)setting("RARITY", 20);
+    for (; steps > 0; steps--) {
+        finish_down_to(runs, &count, MOST_IN_FLIGHT - 1 - below(&own_state, 3), &own_state);
+        MPI_Comm *comm = &comms[below(&state, 3)];
+        if (*comm == MPI_COMM_NULL)
+            MPI_Comm_dup(parent, comm);
+        struct trial trial = random_trial(&state, *comm, 1 << 15);
+        int choice = below(&state, 8);
+        trial.form = choice == 0 ? BLOCKING : choice == 1 && through_component() ? PERSISTENT : POSTED;
+        if (trial.form == BLOCKING)
+            run_trial(&trial);
+        else
+            runs[count++] = begin_trial(&trial);
+        if (comm != comms && below(&state, rarity) == 0)
+            MPI_Comm_free(comm);
+    }
+    finish_down_to(runs, &count, 0, &own_state);
+    for (MPI_Comm *comm = &comms[1]; comm < comms + LMI_COUNT(comms); comm++)
+        if (*comm != MPI_COMM_NULL)
+            MPI_Comm_free(comm);
+}
+
+CASE(many_requests_in_flight)
+{
+    overlap_calls(MPI_COMM_WORLD, (uint64_t)setting("SEED", 1) << 32, setting("STEPS", 600));
+}
+
 struct worker {
     pthread_t thread;
     MPI_Comm comm;
@@ -118,6 +181,7 @@ static void *work(void *arg)
             run_trial(&trial);
         }
         MPI_Comm_free(&comm);
+        overlap_calls(worker->comm, mix(++worker->state), 40);
     }
     return NULL;
 }

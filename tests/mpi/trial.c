@@ -1,5 +1,7 @@
 #include "tests/mpi/trial.h"
 
+#include <pthread.h>
+
 enum { GAP = 0x5a5a5a5a, MARGIN = 8, EVERYONE = MOST_RANKS };
 
 /* Word j of an element lies at offsets[j], or at 2 j in a ONE_ELEMENT. Lengths are in words. */
@@ -16,6 +18,11 @@ struct buffer {
     size_t length, origin;
     uint32_t *memory, *expected;
     void *argument;
+    /* The other forms of the arrays, which must last as long as a request. */
+    MPI_Count large_counts[MOST_RANKS];
+    MPI_Aint large_displs[MOST_RANKS], large_offsets[MOST_RANKS];
+    int offsets[MOST_RANKS];
+    MPI_Datatype types[MOST_RANKS];
 };
 
 struct run {
@@ -23,6 +30,9 @@ struct run {
     int rank, size;
     uint64_t own_state;
     struct buffer send, recv;
+    MPI_Op op;
+    MPI_Request request;
+    struct run *older;
 };
 
 static const struct description descriptions[STYLES] = {
@@ -95,11 +105,37 @@ static ptrdiff_t position(const struct description *is, int first_element, int w
            (is->style == ONE_ELEMENT ? 2 * within : is->offsets[within]);
 }
 
-static _Thread_local const struct description *operands;
+/* Any thread may run an operation, and knows its operands by their datatype. */
+static pthread_mutex_t runs_lock = PTHREAD_MUTEX_INITIALIZER;
+static struct run *newest_run;
+
+static struct description describe_operands(MPI_Datatype type)
+{
+    pthread_mutex_lock(&runs_lock);
+    const struct run *run = newest_run;
+    while (run && run->recv.is.type != type)
+        run = run->older;
+    CHECK(run);
+    struct description description = run->recv.is;
+    pthread_mutex_unlock(&runs_lock);
+    return description;
+}
+
+static void list_run(struct run *run, bool is_live)
+{
+    pthread_mutex_lock(&runs_lock);
+    struct run **link = &newest_run;
+    while (!is_live && *link != run)
+        link = &(*link)->older;
+    if (is_live)
+        run->older = *link;
+    *link = is_live ? run : run->older;
+    pthread_mutex_unlock(&runs_lock);
+}
 
 static void compose_elements(void *in, void *inout, int *count, MPI_Datatype *type)
 {
-    CHECK(*type == operands->type);
+    const struct description description = describe_operands(*type), *operands = &description;
     uint32_t *left = (uint32_t *)((uintptr_t)in + (uintptr_t)operands->address);
     uint32_t *right = (uint32_t *)((uintptr_t)inout + (uintptr_t)operands->address);
     for (int word = 0; word < *count * operands->words; word++) {
@@ -171,6 +207,12 @@ static void make_buffer(struct run *run, struct buffer *buffer, enum style style
     if (style == FROM_BOTTOM)
         MPI_Get_address(buffer->memory + buffer->origin, &is->address);
     is->type = make_type(is);
+    for (int i = 0; i < blocks; i++) {
+        buffer->large_counts[i] = buffer->counts[i];
+        buffer->large_displs[i] = buffer->displs[i];
+        buffer->large_offsets[i] = buffer->offsets[i] = buffer->displs[i] * is->extent * 4;
+        buffer->types[i] = is->type;
+    }
 }
 
 static size_t index_of(const struct buffer *buffer, int block, int word)
@@ -209,7 +251,6 @@ static void prepare_reduction(struct run *run)
         run->send.argument = MPI_IN_PLACE;
     if (!receives || (ranks == 0 && !in_place))
         run->recv.argument = below(&run->own_state, 2) ? NULL : (void *)8;
-    operands = &run->recv.is;
 }
 
 static void prepare_move(struct run *run)
@@ -239,72 +280,72 @@ static void prepare_move(struct run *run)
         run->recv.argument = (void *)8;
 }
 
-/* The arguments of a buffer, with junk where the standard says that they are ignored. */
-#define ARGUMENTS(name, buffer, count_type, displ_type)                                                                \
-    count_type name##_array[MOST_RANKS];                                                                               \
-    displ_type name##_places[MOST_RANKS];                                                                              \
-    for (int i = 0; i < MOST_RANKS; i++) {                                                                             \
-        name##_array[i] = (buffer).counts[i];                                                                          \
-        name##_places[i] = (buffer).displs[i];                                                                         \
-    }                                                                                                                  \
-    void *(name) = (buffer).argument;                                                                                  \
-    bool name##_junk = !reduces(run) && ((name) == MPI_IN_PLACE || (name) == (void *)8);                               \
-    count_type name##_count = name##_junk ? -7 : name##_array[0];                                                      \
-    const count_type *name##_counts = name##_junk ? NULL : name##_array;                                               \
-    const displ_type *name##_displs = name##_junk ? NULL : name##_places;                                              \
-    MPI_Datatype name##_type = name##_junk ? MPI_DATATYPE_NULL : (buffer).is.type
+/* Arguments that the standard says are ignored get junk. */
+static bool is_junk(const struct run *run, const struct buffer *buffer)
+{
+    return !reduces(run) && (buffer->argument == MPI_IN_PLACE || buffer->argument == (void *)8);
+}
 
-#define BLOCK(name) name, name##_count, name##_type
-#define BLOCKS(name) name, name##_counts, name##_displs, name##_type
+#define UNLESS_JUNK(side, value, junk) (is_junk(run, &run->side) ? (junk) : run->side.value)
+#define BLOCK(side) run->side.argument, UNLESS_JUNK(side, counts[0], -7), UNLESS_JUNK(side, is.type, MPI_DATATYPE_NULL)
+#define BLOCKS(side, size)                                                                                             \
+    run->side.argument, UNLESS_JUNK(side, size##counts, NULL), UNLESS_JUNK(side, size##displs, NULL),                  \
+        UNLESS_JUNK(side, is.type, MPI_DATATYPE_NULL)
+#define TYPED_BLOCKS(side, size)                                                                                       \
+    run->side.argument, UNLESS_JUNK(side, size##counts, NULL), UNLESS_JUNK(side, size##offsets, NULL),                 \
+        UNLESS_JUNK(side, types, NULL)
+#define CALL(Name, name, suffix, ...)                                                                                  \
+    CALL_IN_FORM(run->trial.form, &run->request, Name, name, suffix, __VA_ARGS__, run->trial.comm)
 
-#define DEFINE_CALL(function, form, count_type, displ_type)                                                            \
-    static int function(const struct run *run, MPI_Op op)                                                              \
+#define DEFINE_CALL(function, suffix, size)                                                                            \
+    static int function(struct run *run)                                                                               \
     {                                                                                                                  \
-        ARGUMENTS(send, run->send, count_type, displ_type);                                                            \
-        ARGUMENTS(recv, run->recv, count_type, displ_type);                                                            \
-        MPI_Comm comm = run->trial.comm;                                                                               \
         int root = run->trial.root;                                                                                    \
+        void *send = run->send.argument;                                                                               \
         switch (run->trial.collective) {                                                                               \
         case LMCOLL_BCAST:                                                                                             \
-            return MPI_Bcast##form(BLOCK(recv), root, comm);                                                           \
+            return CALL(Bcast, bcast, suffix, BLOCK(recv), root);                                                      \
         case LMCOLL_GATHER:                                                                                            \
-            return MPI_Gather##form(BLOCK(send), BLOCK(recv), root, comm);                                             \
+            return CALL(Gather, gather, suffix, BLOCK(send), BLOCK(recv), root);                                       \
         case LMCOLL_GATHERV:                                                                                           \
-            return MPI_Gatherv##form(BLOCK(send), BLOCKS(recv), root, comm);                                           \
+            return CALL(Gatherv, gatherv, suffix, BLOCK(send), BLOCKS(recv, size), root);                              \
         case LMCOLL_SCATTER:                                                                                           \
-            return MPI_Scatter##form(BLOCK(send), BLOCK(recv), root, comm);                                            \
+            return CALL(Scatter, scatter, suffix, BLOCK(send), BLOCK(recv), root);                                     \
         case LMCOLL_SCATTERV:                                                                                          \
-            return MPI_Scatterv##form(BLOCKS(send), BLOCK(recv), root, comm);                                          \
+            return CALL(Scatterv, scatterv, suffix, BLOCKS(send, size), BLOCK(recv), root);                            \
         case LMCOLL_ALLGATHER:                                                                                         \
-            return MPI_Allgather##form(BLOCK(send), BLOCK(recv), comm);                                                \
+            return CALL(Allgather, allgather, suffix, BLOCK(send), BLOCK(recv));                                       \
         case LMCOLL_ALLGATHERV:                                                                                        \
-            return MPI_Allgatherv##form(BLOCK(send), BLOCKS(recv), comm);                                              \
+            return CALL(Allgatherv, allgatherv, suffix, BLOCK(send), BLOCKS(recv, size));                              \
         case LMCOLL_ALLTOALL:                                                                                          \
-            return MPI_Alltoall##form(BLOCK(send), BLOCK(recv), comm);                                                 \
+            return CALL(Alltoall, alltoall, suffix, BLOCK(send), BLOCK(recv));                                         \
         case LMCOLL_ALLTOALLV:                                                                                         \
-            return MPI_Alltoallv##form(BLOCKS(send), BLOCKS(recv), comm);                                              \
+            if (run->trial.typed)                                                                                      \
+                return CALL(Alltoallw, alltoallw, suffix, TYPED_BLOCKS(send, size), TYPED_BLOCKS(recv, size));         \
+            return CALL(Alltoallv, alltoallv, suffix, BLOCKS(send, size), BLOCKS(recv, size));                         \
         case LMCOLL_REDUCE:                                                                                            \
-            return MPI_Reduce##form(send, BLOCK(recv), op, root, comm);                                                \
+            return CALL(Reduce, reduce, suffix, send, BLOCK(recv), run->op, root);                                     \
         case LMCOLL_ALLREDUCE:                                                                                         \
-            return MPI_Allreduce##form(send, BLOCK(recv), op, comm);                                                   \
+            return CALL(Allreduce, allreduce, suffix, send, BLOCK(recv), run->op);                                     \
         case LMCOLL_REDUCE_SCATTER:                                                                                    \
-            return MPI_Reduce_scatter##form(send, recv, send_counts, recv_type, op, comm);                             \
+            return CALL(Reduce_scatter, reduce_scatter, suffix, send, run->recv.argument, run->send.size##counts,      \
+                        run->recv.is.type, run->op);                                                                   \
         case LMCOLL_REDUCE_SCATTER_BLOCK:                                                                              \
-            return MPI_Reduce_scatter_block##form(send, BLOCK(recv), op, comm);                                        \
+            return CALL(Reduce_scatter_block, reduce_scatter_block, suffix, send, BLOCK(recv), run->op);               \
         case LMCOLL_SCAN:                                                                                              \
-            return MPI_Scan##form(send, BLOCK(recv), op, comm);                                                        \
+            return CALL(Scan, scan, suffix, send, BLOCK(recv), run->op);                                               \
         case LMCOLL_EXSCAN:                                                                                            \
-            return MPI_Exscan##form(send, BLOCK(recv), op, comm);                                                      \
+            return CALL(Exscan, exscan, suffix, send, BLOCK(recv), run->op);                                           \
         default:                                                                                                       \
-            return MPI_Barrier(comm);                                                                                  \
+            return CALL_IN_FORM(run->trial.form, &run->request, Barrier, barrier, , run->trial.comm);                  \
         }                                                                                                              \
     }
 
-DEFINE_CALL(call, , int, int)
+DEFINE_CALL(call, , )
 #if MPI_VERSION >= 4
-DEFINE_CALL(call_large, _c, MPI_Count, MPI_Aint)
+DEFINE_CALL(call_large, _c, large_)
 #else
-DEFINE_CALL(call_large, , int, int)
+DEFINE_CALL(call_large, , )
 #endif
 
 /* Beyond its result, an in-place reduce_scatter may leave anything in the elements of its buffer. */
@@ -320,39 +361,74 @@ static void excuse_spent_input(struct run *run)
 
 static void check_and_free(struct buffer *buffer)
 {
-    CHECK(memcmp(buffer->memory, buffer->expected, buffer->length * 4) == 0);
-    if (buffer->is.style != PLAIN)
-        MPI_Type_free(&buffer->is.type);
+    CHECK(!buffer->memory || memcmp(buffer->memory, buffer->expected, buffer->length * 4) == 0);
     free(buffer->memory);
     free(buffer->expected);
 }
 
+static void free_handles(struct run *run)
+{
+    if (run->op != MPI_SUM)
+        MPI_Op_free(&run->op);
+    for (const struct buffer *buffer = &run->send; buffer <= &run->recv; buffer++) {
+        MPI_Datatype type = buffer->is.type;
+        if (buffer->is.style != PLAIN)
+            MPI_Type_free(&type);
+    }
+}
+
+static void describe_run(const struct run *run)
+{
+    const struct trial *trial = &run->trial;
+    set_context("collective %d, form %d, rank %d of %d, root %d, in place %d, %d words, user op %d, typed %d, styles %d "
+                "and %d",
+                trial->collective, trial->form, run->rank, run->size, trial->root, trial->in_place, trial->words,
+                trial->user_op, trial->typed, run->send.is.style, run->recv.is.style);
+}
+
+struct run *begin_trial(const struct trial *trial)
+{
+    struct run *run = allocate(sizeof *run);
+    run->trial = *trial;
+    run->op = MPI_SUM;
+    MPI_Comm_rank(trial->comm, &run->rank);
+    MPI_Comm_size(trial->comm, &run->size);
+    CHECK(run->size <= MOST_RANKS);
+    run->own_state = mix(trial->seed + (uint64_t)run->rank + 1);
+    if (trial->collective != LMCOLL_BARRIER)
+        (reduces(run) ? prepare_reduction : prepare_move)(run);
+    describe_run(run);
+    list_run(run, true);
+    if (trial->user_op)
+        MPI_Op_create(compose_elements, 0, &run->op);
+    count_and_start(trial->form, below(&run->own_state, 2) ? call_large(run) : call(run), &run->request);
+    if (trial->form != PERSISTENT)
+        free_handles(run);
+    return run;
+}
+
+MPI_Request *request_of(struct run *run)
+{
+    return &run->request;
+}
+
+void finish_trial(struct run *run)
+{
+    describe_run(run);
+    finish_call(run->trial.form, &run->request);
+    list_run(run, false);
+    if (run->trial.form == PERSISTENT)
+        free_handles(run);
+    if (run->trial.in_place && is(run, LMCOLL_REDUCE_SCATTER, LMCOLL_REDUCE_SCATTER_BLOCK))
+        excuse_spent_input(run);
+    check_and_free(&run->send);
+    check_and_free(&run->recv);
+    free(run);
+}
+
 void run_trial(const struct trial *trial)
 {
-    struct run run = {.trial = *trial};
-    MPI_Comm_rank(trial->comm, &run.rank);
-    MPI_Comm_size(trial->comm, &run.size);
-    CHECK(run.size <= MOST_RANKS);
-    if (trial->collective == LMCOLL_BARRIER) {
-        HANDLED(MPI_Barrier(trial->comm));
-        return;
-    }
-    run.own_state = mix(trial->seed + (uint64_t)run.rank + 1);
-    (reduces(&run) ? prepare_reduction : prepare_move)(&run);
-    set_context("collective %d, rank %d of %d, root %d, in place %d, %d words, user op %d, styles %d and %d",
-                trial->collective, run.rank, run.size, trial->root, trial->in_place, trial->words, trial->user_op,
-                run.send.is.style, run.recv.is.style);
-    MPI_Op op = MPI_SUM;
-    if (trial->user_op)
-        MPI_Op_create(compose_elements, 0, &op);
-    HANDLED(below(&run.own_state, 2) ? call_large(&run, op) : call(&run, op));
-    if (trial->user_op)
-        MPI_Op_free(&op);
-    if (trial->in_place && is(&run, LMCOLL_REDUCE_SCATTER, LMCOLL_REDUCE_SCATTER_BLOCK))
-        excuse_spent_input(&run);
-    check_and_free(&run.send);
-    check_and_free(&run.recv);
-    operands = NULL;
+    finish_trial(begin_trial(trial));
 }
 
 struct trial random_trial(uint64_t *state, MPI_Comm comm, int most_words)
@@ -364,6 +440,7 @@ struct trial random_trial(uint64_t *state, MPI_Comm comm, int most_words)
     trial.root = below(state, size);
     trial.in_place = below(state, 3) == 0;
     trial.user_op = below(state, 2);
+    trial.typed = below(state, 2);
     trial.words = below(state, (most_words >> below(state, 16)) + 8);
     if (below(state, 2))
         trial.words -= trial.words % GRAIN;

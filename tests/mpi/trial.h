@@ -19,11 +19,18 @@ struct trial {
     bool in_place;
     int words; /* in a block; the v-forms vary it from nothing to this */
     bool user_op;
+    bool typed; /* an alltoallv is called as an alltoallw */
+    enum form form;
     enum style style;
     uint64_t seed;
 };
 
 void run_trial(const struct trial *trial);
+
+/* The same in two halves. The datatypes and the operation are freed in between, unless the call is persistent. */
+struct run *begin_trial(const struct trial *trial);
+MPI_Request *request_of(struct run *run);
+void finish_trial(struct run *run);
 
 /* A trial of up to `most_words`, drawn from a state that the communicator's ranks share. */
 struct trial random_trial(uint64_t *state, MPI_Comm comm, int most_words);
