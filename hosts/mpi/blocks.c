@@ -69,8 +69,9 @@ static int read_block(struct reader *reader, int index, struct dropin_side *side
     const struct dropin_buffer *buffer = reader->buffer;
     MPI_Count count = reader->shape >= PLACED ? dropin_count_at(buffer->counts, reader->large, index) : buffer->count;
     if (count <= 0)
-        return count == 0 ? MPI_SUCCESS
-                          : LMI_FAIL(MPI_ERR_COUNT, "the %s buffer has a count of %lld", reader->role, (long long)count);
+        return count == 0
+                   ? MPI_SUCCESS
+                   : LMI_FAIL(MPI_ERR_COUNT, "the %s buffer has a count of %lld", reader->role, (long long)count);
     int error = get_layout(reader, reader->shape == TYPED ? buffer->types[index] : buffer->type, &block->layout);
     if (error == MPI_SUCCESS)
         error = dropin_buffer_check(buffer->address, reader->role, (size_t)count, block->layout,

@@ -5,7 +5,8 @@
 
 void dropin_bootstrap_open(struct dropin_bootstrap *bootstrap, MPI_Comm comm)
 {
-    *bootstrap = (struct dropin_bootstrap){.comm = comm, .requests = {MPI_REQUEST_NULL, MPI_REQUEST_NULL}, .maker = pthread_self()};
+    *bootstrap = (struct dropin_bootstrap){
+        .comm = comm, .requests = {MPI_REQUEST_NULL, MPI_REQUEST_NULL}, .maker = pthread_self()};
     PMPI_Comm_rank(comm, &bootstrap->rank);
     PMPI_Comm_size(comm, &bootstrap->size);
 }

@@ -13,7 +13,7 @@ struct dropin_bootstrap {
     const void *send;
     char *recv;
     size_t len;
-    int gathered; /* blocks, once `requests` are done */
+    int gathered;    /* blocks, once `requests` are done */
     pthread_t maker; /* the thread that makes the team, within one call */
     /* Only for a bootstrap in the background. */
     int *world_ranks, *tags; /* for each rank; a tag is the one that it receives on */

@@ -61,12 +61,15 @@ static void fetch_contents(MPI_Datatype handle, struct envelope sizes, int *ints
 #if MPI_VERSION >= 4
     if (sizes.large_counts > 0) {
         leading = sizes.combiner == MPI_COMBINER_DARRAY ? 3 : sizes.combiner == MPI_COMBINER_SUBARRAY ? 1 : 0;
-        DROPIN_HOST(Type_get_contents_c)(handle, sizes.ints, sizes.addresses, sizes.large_counts, sizes.types, ints, addresses,
-                             contents->numbers + leading, contents->types);
+        DROPIN_HOST(Type_get_contents_c)
+        (handle, sizes.ints, sizes.addresses, sizes.large_counts, sizes.types, ints, addresses,
+         contents->numbers + leading, contents->types);
     }
 #endif
-    for (MPI_Count i = 0; i < sizes.ints; i++)
-        contents->numbers[i < leading ? i : i + sizes.large_counts] = ints[i];
+    for (MPI_Count i = 0; i < leading; i++)
+        contents->numbers[i] = ints[i];
+    for (MPI_Count i = leading; i < sizes.ints; i++)
+        contents->numbers[i + sizes.large_counts] = ints[i];
     for (MPI_Count i = 0; i < sizes.addresses; i++)
         contents->numbers[sizes.ints + sizes.large_counts + i] = addresses[i];
     contents->type_count = (size_t)sizes.types;
@@ -178,8 +181,7 @@ static void add_indexed(struct dropin_layout *layout, const MPI_Count *numbers, 
                         struct dropin_layout *child)
 {
     const MPI_Count *lengths = numbers + 1, *displacements = lengths + (one_length ? 1 : numbers[0]);
-    for (MPI_Count i = 0; i < numbers[0]; i++)
-        dropin_layout_add(layout, displacements[i] * unit, (size_t)lengths[one_length ? 0 : i], child);
+    dropin_layout_add_listed(layout, (size_t)numbers[0], lengths, !one_length, displacements, unit, child);
 }
 
 static int add_children(struct dropin_layout *layout, const struct contents *contents, struct dropin_layout *child)

@@ -53,6 +53,34 @@ void dropin_layout_add(struct dropin_layout *layout, ptrdiff_t offset, size_t co
     layout->parts[layout->part_count - 1].end = layout->size;
 }
 
+void dropin_layout_add_listed(struct dropin_layout *layout, size_t count, const MPI_Count *lengths, size_t length_step,
+                              const MPI_Count *displs, ptrdiff_t unit, struct dropin_layout *child)
+{
+    if (!dropin_layout_is_flat(child, SIZE_MAX)) {
+        for (size_t i = 0; i < count; i++)
+            dropin_layout_add(layout, displs[i] * unit, (size_t)lengths[i * length_step], child);
+        return;
+    }
+    /* Lists are long, and most are of plain numbers. */
+    size_t parts = 0, size = 0, child_size = child->size;
+    ptrdiff_t run_end = PTRDIFF_MIN, first = child->parts[0].offset;
+    for (size_t i = 0; i < count; i++) {
+        size_t bytes = (size_t)lengths[i * length_step] * child_size;
+        ptrdiff_t offset = displs[i] * unit + first;
+        if (bytes == 0)
+            continue;
+        size += bytes;
+        if (offset == run_end)
+            layout->parts[parts - 1].end = size;
+        else
+            layout->parts[parts++] = (struct dropin_part){offset, size, NULL};
+        run_end = offset + (ptrdiff_t)bytes;
+    }
+    layout->part_count = parts;
+    layout->size = size;
+    layout->weight = count;
+}
+
 struct cursor {
     char *packed;
     bool packing;
@@ -107,17 +135,36 @@ static size_t part_holding(const struct dropin_layout *layout, size_t position)
 static void copy_elements(struct cursor *cursor, const struct dropin_layout *layout, uintptr_t origin, size_t skip,
                           size_t len);
 
+/* Copies the plain parts from `part` on that end by `to`, where the first begins at *from. Gives the next part. */
+static inline __attribute__((always_inline)) const struct dropin_part *
+copy_whole_runs(struct cursor *cursor, bool packing, const struct dropin_part *part, uintptr_t origin, size_t *from,
+                size_t to)
+{
+    struct cursor own = {cursor->packed, packing};
+    size_t at = *from;
+    for (; at < to && !part->child && part->end <= to; part++) {
+        size_t end = part->end;
+        copy_runs(&own, origin + (uintptr_t)part->offset, 0, end - at, 1);
+        at = end;
+    }
+    cursor->packed = own.packed;
+    *from = at;
+    return part;
+}
+
 static void copy_within_element(struct cursor *cursor, const struct dropin_layout *layout, uintptr_t origin,
                                 size_t from, size_t to)
 {
-    for (size_t index = part_holding(layout, from); from < to; index++) {
-        const struct dropin_part *part = &layout->parts[index];
-        size_t skip = from - part_begin(layout, index), len = lmi_min(part->end, to) - from;
+    size_t index = part_holding(layout, from), skip = from - part_begin(layout, index);
+    for (const struct dropin_part *part = &layout->parts[index]; from < to; skip = 0) {
+        size_t len = lmi_min(part->end, to) - from;
         if (part->child)
             copy_elements(cursor, part->child, origin + (uintptr_t)part->offset, skip, len);
         else
             copy_runs(cursor, origin + (uintptr_t)part->offset + skip, 0, len, 1);
         from += len;
+        part = cursor->packing ? copy_whole_runs(cursor, true, part + 1, origin, &from, to)
+                               : copy_whole_runs(cursor, false, part + 1, origin, &from, to);
     }
 }
 

@@ -3,8 +3,7 @@
 #ifndef HOSTS_MPI_LAYOUT_H
 #define HOSTS_MPI_LAYOUT_H
 
-#include "lmngr/core/base.h"
-#include <stdatomic.h>
+#include "hosts/mpi/host.h"
 
 /* Consecutive elements of `child`, or plain bytes if that is NULL. It is never empty. */
 struct dropin_part {
@@ -29,6 +28,11 @@ struct dropin_layout *dropin_layout_create(size_t most_parts, ptrdiff_t extent);
 
 /* Appends `count` elements of `child`, or as many bytes if it is NULL. The caller keeps its reference to the child. */
 void dropin_layout_add(struct dropin_layout *layout, ptrdiff_t offset, size_t count, struct dropin_layout *child);
+
+/* Fills an empty layout with `count` blocks of children. Block i has lengths[i * length_step] of them, at
+ * displs[i] * unit. */
+void dropin_layout_add_listed(struct dropin_layout *layout, size_t count, const MPI_Count *lengths, size_t length_step,
+                              const MPI_Count *displs, ptrdiff_t unit, struct dropin_layout *child);
 
 void dropin_layout_destroy(struct dropin_layout *layout);
 

@@ -200,8 +200,6 @@ static size_t choose_windows(struct dropin_work *work, const struct dropin_call 
 static bool is_void(const struct dropin_move *move, const struct dropin_call *call, const struct dropin_comm *comm)
 {
     int collective = call->collective;
-    if (collective == LMCOLL_BCAST && comm->size == 1)
-        return true;
     if (move->send.longest > 0 || move->recv.longest > 0 || !dropin_skips_empty_calls())
         return false;
     if (collective == DROPIN_NEIGHBOR_ALLGATHER || collective == DROPIN_NEIGHBOR_ALLTOALL)
@@ -212,6 +210,12 @@ static bool is_void(const struct dropin_move *move, const struct dropin_call *ca
 int dropin_move_open(struct dropin_work *work, const struct dropin_call *call, struct dropin_comm *comm)
 {
     struct dropin_move *move = &work->move;
+    /* A lone rank's broadcast need not know where its data lies. */
+    if (call->collective == LMCOLL_BCAST && comm->size == 1 && call->send.count > 0 && call->send.address &&
+        call->send.address != MPI_IN_PLACE) {
+        work->is_void = true;
+        return dropin_type_check(call->send.type);
+    }
     int error = dropin_blocks_read(work, call, comm);
     if (error != MPI_SUCCESS || (work->is_void = is_void(move, call, comm)))
         return error;

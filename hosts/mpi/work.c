@@ -67,8 +67,10 @@ static lmngr_status conclude(const struct dropin_work *work, lmngr_status status
 {
     if (status != LMNGR_OK || work->reduces || !work->move.truncates)
         return status;
-    return LMI_FAIL(LMNGR_ERR_TRUNCATED, "rank %d sends itself more than it has room for; counts and datatypes must "
-                    "agree", work->move.rank);
+    return LMI_FAIL(LMNGR_ERR_TRUNCATED,
+                    "rank %d sends itself more than it has room for; counts and datatypes must "
+                    "agree",
+                    work->move.rank);
 }
 
 lmngr_status dropin_work_unpack(struct dropin_work *work, lmngr_status status)

@@ -2,6 +2,7 @@
 # Usage: launch.sh MPI MPIRUN RANKS [-e PATTERN]... COMMAND...
 # Runs an MPI job with the report on and prints its output. It fails unless the job succeeds and the output matches
 # each PATTERN and each line "expect: PATTERN" that the job printed; there must be at least one of either.
+# Unless LMNGR_FORWARD is set, lmngr runs all that it can.
 # RANKS may be a list of the ranks' nodes, such as a,b,a. With LAUNCH_FAILS=1 the job must fail instead.
 set -u
 mpi=$1 mpirun=$2 ranks=$3
@@ -19,7 +20,7 @@ if [[ $ranks == *,* ]]; then
     ranks=${#nodes[@]}
 fi
 
-export LMNGR_REPORT=1
+export LMNGR_REPORT=1 LMNGR_FORWARD=${LMNGR_FORWARD-none}
 options=()
 if [[ $mpi == openmpi ]]; then
     export OMPI_ALLOW_RUN_AS_ROOT=1 OMPI_ALLOW_RUN_AS_ROOT_CONFIRM=1

@@ -380,10 +380,11 @@ static void free_handles(struct run *run)
 static void describe_run(const struct run *run)
 {
     const struct trial *trial = &run->trial;
-    set_context("collective %d, form %d, rank %d of %d, root %d, in place %d, %d words, user op %d, typed %d, styles %d "
-                "and %d",
-                trial->collective, trial->form, run->rank, run->size, trial->root, trial->in_place, trial->words,
-                trial->user_op, trial->typed, run->send.is.style, run->recv.is.style);
+    set_context(
+        "collective %d, form %d, rank %d of %d, root %d, in place %d, %d words, user op %d, typed %d, styles %d "
+        "and %d",
+        trial->collective, trial->form, run->rank, run->size, trial->root, trial->in_place, trial->words,
+        trial->user_op, trial->typed, run->send.is.style, run->recv.is.style);
 }
 
 struct run *begin_trial(const struct trial *trial)
@@ -444,7 +445,8 @@ struct trial random_trial(uint64_t *state, MPI_Comm comm, int most_words)
     trial.words = below(state, (most_words >> below(state, 16)) + 8);
     if (below(state, 2))
         trial.words -= trial.words % GRAIN;
-    if (below(state, 4) == 0)
+    /* The hosts do not take every description. */
+    if (below(state, 4) == 0 || setting("PLAIN", 0))
         trial.style = PLAIN;
     trial.seed = mix(++*state);
     return trial;
