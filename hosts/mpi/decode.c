@@ -2,6 +2,7 @@
 #include "hosts/mpi/datatype.h"
 
 #include <stdlib.h>
+#include <string.h>
 
 struct envelope {
     MPI_Count ints, addresses, large_counts, types;
@@ -84,7 +85,7 @@ static bool read_contents(MPI_Datatype handle, struct envelope sizes, struct con
                                (size_t)sizes.types * sizeof(MPI_Datatype) + (size_t)sizes.ints * sizeof(int));
     if (!contents->numbers)
         return false;
-    contents->numbers[0] = 0;
+    memset(contents->numbers, 0, numbers * sizeof(MPI_Count));
     MPI_Aint *addresses = (MPI_Aint *)(contents->numbers + numbers);
     contents->types = (MPI_Datatype *)(addresses + sizes.addresses);
     fetch_contents(handle, sizes, (int *)(contents->types + sizes.types), addresses, contents);

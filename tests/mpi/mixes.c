@@ -106,6 +106,7 @@ enum { MOST_IN_FLIGHT = 12 };
 /* Ranks end their requests in orders of their own, in every way that MPI has. */
 static int await_any(struct run *const *runs, int count, uint64_t *own_state)
 {
+    CHECK(count > 0);
     MPI_Request requests[MOST_IN_FLIGHT];
     for (int i = 0; i < count; i++)
         requests[i] = *request_of(runs[i]);

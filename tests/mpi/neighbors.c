@@ -164,7 +164,7 @@ static int list_destinations(uint64_t seed, bool symmetric, int from, int below_
 static struct neighborhood make_graph(uint64_t seed, bool distributed)
 {
     struct neighborhood around = {0};
-    int all[MOST_RANKS * MOST_NEIGHBORS], ends[MOST_RANKS], weights[MOST_NEIGHBORS] = {0}, total = 0;
+    int all[MOST_RANKS * MOST_NEIGHBORS], ends[MOST_RANKS] = {0}, weights[MOST_NEIGHBORS] = {0}, total = 0;
     for (int from = 0; from < world_size; from++) {
         int first = list_destinations(seed, !distributed, from, world_rank, all + total);
         for (int edge = 0; edge < edges(seed, !distributed, from, world_rank); edge++) {

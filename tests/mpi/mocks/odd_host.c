@@ -31,11 +31,11 @@ int PMPI_Type_size(MPI_Datatype type, int *size)
 }
 
 /* The device of a GPU whose runtime is not loaded, such as "nvidia" or "kfd". */
-int glob(const char *pattern, int flags, int (*on_error)(const char *, int), glob_t *found)
+int glob(const char *pattern, int flags, int (*errfunc)(const char *, int), glob_t *pglob)
 {
     const char *device = getenv("TEST_GPU_DEVICE");
     bool is_there = device && strstr(pattern, device);
-    return ((__typeof__(&glob))dlsym(RTLD_NEXT, "glob"))(is_there ? "/dev/null" : pattern, flags, on_error, found);
+    return ((__typeof__(&glob))dlsym(RTLD_NEXT, "glob"))(is_there ? "/dev/null" : pattern, flags, errfunc, pglob);
 }
 
 int MPIX_Query_cuda_support(void)
