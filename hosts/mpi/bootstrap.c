@@ -6,7 +6,7 @@
 void dropin_bootstrap_open(struct dropin_bootstrap *bootstrap, MPI_Comm comm)
 {
     *bootstrap = (struct dropin_bootstrap){
-        .comm = comm, .requests = {MPI_REQUEST_NULL, MPI_REQUEST_NULL}, .maker = pthread_self()};
+        .comm = comm, .requests = {MPI_REQUEST_NULL, MPI_REQUEST_NULL}};
     PMPI_Comm_rank(comm, &bootstrap->rank);
     PMPI_Comm_size(comm, &bootstrap->size);
 }
@@ -88,7 +88,7 @@ static lmngr_status allgather_test(void *arg, void *request)
 {
     (void)request;
     struct dropin_bootstrap *bootstrap = arg;
-    if (dropin_avoiding_host || (!bootstrap->world_ranks && !pthread_equal(bootstrap->maker, pthread_self())))
+    if (dropin_avoiding_host)
         return LMNGR_PENDING;
     lmngr_status status = LMNGR_OK;
     while (status == LMNGR_OK) {

@@ -3,7 +3,6 @@
 #define HOSTS_MPI_BOOTSTRAP_H
 
 #include "hosts/mpi/network.h"
-#include <pthread.h>
 
 struct dropin_bootstrap {
     MPI_Comm comm;
@@ -14,7 +13,6 @@ struct dropin_bootstrap {
     char *recv;
     size_t len;
     int gathered;    /* blocks, once `requests` are done */
-    pthread_t maker; /* the thread that makes the team, within one call */
     /* Only for a bootstrap in the background. */
     int *world_ranks, *tags; /* for each rank; a tag is the one that it receives on */
     char *rotated;           /* the blocks, from this rank's own on */

@@ -132,6 +132,7 @@ DROPIN_INLINE int short_run_plain(const struct dropin_call *call, const struct d
 enum { SHORT_RANKS = 32, SHORT_WINDOW = DROPIN_ALL_WINDOWS / SHORT_RANKS };
 
 struct short_blocks {
+    bool is_empty;
     size_t own, lengths[SHORT_RANKS];
     ptrdiff_t displs[SHORT_RANKS];
 };
@@ -157,6 +158,7 @@ DROPIN_INLINE bool short_flatten(struct short_blocks *flat, const struct dropin_
         bits |= count | flat->lengths[rank];
     }
     flat->own = (size_t)dropin_count_at(buffer->counts, large, comm->rank) * size;
+    flat->is_empty = bits == 0;
     return bits <= SHORT_WINDOW;
 }
 
@@ -186,6 +188,9 @@ DROPIN_INLINE int short_run_placed(const struct dropin_call *call, const struct 
         LMI_UNLIKELY(from.own != to.own || (to_all     ? send == recv
                                             : scatters ? short_lies_among(recv, send, &from, comm->size)
                                                        : short_lies_among(send, recv, &to, comm->size))))
+        return DROPIN_NOT_SHORT;
+    /* The general path makes no native call for this. */
+    if (call->collective == LMCOLL_ALLGATHERV && LMI_UNLIKELY(to.is_empty))
         return DROPIN_NOT_SHORT;
     lmcoll_args args = short_arguments(call);
     args.count = sends ? from.own : to.own;

@@ -89,7 +89,9 @@ CASE(persistent_requests_start_in_any_order)
                         INIT_OF(Allgather, )(sent[i], 1, ends, received[i], 2, MPI_INT, MPI_COMM_WORLD, MPI_INFO_NULL,
                                              &requests[i]),
                         &requests[i]);
-    MPI_Type_free(&ends);
+    /* The preload leaves these to the host, and Open MPI 4 does not keep their types. */
+    if (through_component())
+        MPI_Type_free(&ends);
     MPI_Status statuses[REQUESTS];
     MPI_Waitall(REQUESTS, requests, statuses);
     for (int round = 1; round <= 20; round++) {
@@ -105,6 +107,8 @@ CASE(persistent_requests_start_in_any_order)
     }
     for (int i = through_component(); i < REQUESTS; i++)
         MPI_Request_free(&requests[i]);
+    if (!through_component())
+        MPI_Type_free(&ends);
 }
 
 static atomic_long added;
