@@ -13,6 +13,13 @@ extern __attribute__((visibility("hidden"))) struct dropin_settings {
     bool progress_has_gaps;
 } dropin_settings;
 
+/* Open MPI keeps an empty call from a component on ranks that pass a count of 0, but not on those with an empty type. */
+#ifdef DROPIN_COMPONENT
+#define DROPIN_SEES_EMPTY_CALLS 0
+#else
+#define DROPIN_SEES_EMPTY_CALLS 1
+#endif
+
 static inline int dropin_forward(struct dropin_call *call, enum dropin_reason reason)
 {
     call->reason = reason;

@@ -200,11 +200,14 @@ static size_t choose_windows(struct dropin_work *work, const struct dropin_call 
 static bool is_void(const struct dropin_move *move, const struct dropin_call *call, const struct dropin_comm *comm)
 {
     int collective = call->collective;
-    if (move->send.longest > 0 || move->recv.longest > 0 || !dropin_skips_empty_calls())
+    if (move->send.longest > 0 || move->recv.longest > 0 || dropin_checks_empty_calls())
         return false;
     if (collective == DROPIN_NEIGHBOR_ALLGATHER || collective == DROPIN_NEIGHBOR_ALLTOALL)
         return comm->topology->swap;
-    return collective <= LMCOLL_ALLTOALL && collective != LMCOLL_GATHERV && collective != LMCOLL_SCATTERV;
+    /* A team counts these, so that a rank which waits for more than nothing cannot take the next call's data. */
+    if (collective == LMCOLL_BCAST || collective == LMCOLL_GATHER || collective == LMCOLL_SCATTER)
+        return !DROPIN_SEES_EMPTY_CALLS || !comm->grown;
+    return collective >= LMCOLL_ALLGATHER && collective <= LMCOLL_ALLTOALL;
 }
 
 int dropin_move_open(struct dropin_work *work, const struct dropin_call *call, struct dropin_comm *comm)

@@ -206,7 +206,7 @@ int dropin_reduction_open(struct dropin_work *work, const struct dropin_call *ca
         (error = read_counts(work, call, comm)) != MPI_SUCCESS ||
         (error = read_buffers(reduction, call, comm->rank)) != MPI_SUCCESS)
         return error;
-    if ((work->is_void = reduction->longest == 0 && dropin_skips_empty_calls()))
+    if ((work->is_void = reduction->longest == 0 && !dropin_checks_empty_calls()))
         return MPI_SUCCESS;
     if ((error = read_operation(work, call)) != MPI_SUCCESS || (error = take_staging(work)) != MPI_SUCCESS)
         return error;

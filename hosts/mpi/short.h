@@ -32,7 +32,7 @@ DROPIN_INLINE bool short_overlap(const void *left, size_t left_len, const void *
 DROPIN_INLINE bool short_describe_broadcast(lmcoll_args *args, const struct dropin_call *call)
 {
     args->count = short_bytes(&call->recv);
-    return args->count > 0 && dropin_fits_window(args->count, 1);
+    return args->count > 0 ? dropin_fits_window(args->count, 1) : DROPIN_SEES_EMPTY_CALLS && call->recv.count == 0;
 }
 
 /* Gather, scatter, allgather and alltoall. */

@@ -84,14 +84,9 @@ bool dropin_reduction_is_undefined(const struct dropin_call *call);
 
 /* ---- Between work.c and its two kinds ---- */
 
-/* LMNGR_CHECK compares them too, but Open MPI keeps some from a component on only some ranks. */
-static inline bool dropin_skips_empty_calls(void)
+static inline bool dropin_checks_empty_calls(void)
 {
-#ifdef DROPIN_COMPONENT
-    return true;
-#else
-    return !dropin_settings.checking;
-#endif
+    return DROPIN_SEES_EMPTY_CALLS && dropin_settings.checking;
 }
 
 /* The window in bytes for a buffer of so many blocks, or SIZE_MAX. */

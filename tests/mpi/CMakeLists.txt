@@ -46,7 +46,8 @@ set(errors bad_arguments_reach_the_error_handler a_null_communicator_is_the_host
 set(memory allocated_memory_is_shared_but_not_with_children allocation_hints_are_honoured_or_left_to_the_host
            shmat_reaches_the_registration_cache)
 set(requests starting_never_waits_even_on_a_new_communicator first_calls_on_two_communicators_may_cross
-             requests_move_inside_a_receive a_repeated_request_sees_new_values persistent_requests_start_in_any_order)
+             requests_move_inside_a_receive a_repeated_request_sees_new_values
+             a_persistent_request_lives_beside_other_calls)
 set(neighbors neighbors_on_grids neighbors_on_graphs a_halo_is_exchanged_within_one_array)
 set(liberties short_messages_may_have_room_to_spare long_messages_may_have_room_to_spare
               too_little_room_truncates_and_the_next_call_works the_send_buffer_may_be_the_receive_buffer)
@@ -170,6 +171,7 @@ foreach(mpi ${LMNGR_MPIS})
   mpi_test(errors-and-memory 3 COMMAND ${cases} ${errors} ${memory})
   mpi_test(fatal-error 1 EXPECT "^lmngr: bcast: the root is 99, but the ranks are 0 to 0" ENVIRONMENT LAUNCH_FAILS=1
            COMMAND ${cases} a_fatal_error_says_what_is_wrong)
+  mpi_test(empty-broadcast 2 COMMAND ${cases} an_empty_broadcast_does_not_give_the_next_ones_data)
   mpi_test(huge 2 COMMAND ${cases} totals_beyond_two_gibibytes)
   mpi_test(many 2 COMMAND ${cases} a_million_broadcasts_with_a_slow_receiver two_thousand_live_communicators
                           communicators_come_and_go_in_flat_memory)
@@ -217,6 +219,7 @@ if(TARGET mca_coll_lmngr)
   set(front_targets mca_coll_lmngr)
   set(front_environment TEST_COMPONENT=1)
   set(cases ${run} --component $<TARGET_FILE:mpi-cases-component>)
+  list(APPEND requests persistent_requests_start_in_any_order)
   set(all_sizes 1 2 5 8)
   set(all_nodes a,b,c,a,c,a)
   semantics_tests()

@@ -144,6 +144,19 @@ CASE(too_little_room_for_a_long_message_is_an_error)
     }
 }
 
+/* On two ranks. Open MPI keeps the empty call from a component. */
+CASE(an_empty_broadcast_does_not_give_the_next_ones_data)
+{
+    MPI_Comm comm = forgiving_comm();
+    use_comm(comm, 1);
+    int first = 0, second = 7;
+    handled += 2;
+    int code = MPI_Bcast(&first, world_rank, MPI_INT, 0, comm);
+    MPI_Bcast(&second, 1, MPI_INT, 0, comm);
+    CHECK(code != MPI_SUCCESS || first == 0);
+    MPI_Comm_free(&comm);
+}
+
 /* On two ranks. Both are broadcasts of a word, so nothing but their kinds tells them apart. */
 CASE(calls_in_opposite_orders_are_an_error)
 {

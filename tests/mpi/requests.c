@@ -75,7 +75,19 @@ CASE(a_repeated_request_sees_new_values)
     }
 }
 
-/* Each packs its every other word anew at each start. One is left for MPI_Finalize. */
+CASE(a_persistent_request_lives_beside_other_calls)
+{
+    int one = 1, sum = 0;
+    MPI_Request request;
+    count_and_start(PERSISTENT,
+                    INIT_OF(Allreduce, )(&one, &sum, 1, MPI_INT, MPI_SUM, MPI_COMM_WORLD, MPI_INFO_NULL, &request),
+                    &request);
+    use_comm(MPI_COMM_WORLD, 1);
+    finish_call(PERSISTENT, &request);
+    CHECK(sum == world_size);
+}
+
+/* For the component. Each packs its every other word anew at each start. One is left for MPI_Finalize. */
 CASE(persistent_requests_start_in_any_order)
 {
     enum { REQUESTS = 4 };
@@ -89,9 +101,7 @@ CASE(persistent_requests_start_in_any_order)
                         INIT_OF(Allgather, )(sent[i], 1, ends, received[i], 2, MPI_INT, MPI_COMM_WORLD, MPI_INFO_NULL,
                                              &requests[i]),
                         &requests[i]);
-    /* The preload leaves these to the host, and Open MPI 4 does not keep their types. */
-    if (through_component())
-        MPI_Type_free(&ends);
+    MPI_Type_free(&ends);
     MPI_Status statuses[REQUESTS];
     MPI_Waitall(REQUESTS, requests, statuses);
     for (int round = 1; round <= 20; round++) {
@@ -105,10 +115,8 @@ CASE(persistent_requests_start_in_any_order)
         for (int i = 0; i < REQUESTS * world_size; i++)
             CHECK(received[i % REQUESTS][i / REQUESTS][1] == round * 1000 + i % REQUESTS * 100 + i / REQUESTS);
     }
-    for (int i = through_component(); i < REQUESTS; i++)
+    for (int i = 1; i < REQUESTS; i++)
         MPI_Request_free(&requests[i]);
-    if (!through_component())
-        MPI_Type_free(&ends);
 }
 
 static atomic_long added;
