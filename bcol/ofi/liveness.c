@@ -149,13 +149,10 @@ bool ofi_link_broken(lmcoll_link *base, lmcoll_failure *failure)
     pthread_mutex_lock(&port->endpoint->lock);
     ofi_progress(port->endpoint);
     const char *absence = port->has_failed ? NULL : find_absence(link);
-    if (absence) {
-        port->found_death = true;
-        learn_failure(port, (lmcoll_failure){link->peer->rank, LMNGR_ERR_PEER});
-    }
-    bool is_broken = port->has_failed;
+    bool is_broken = absence || port->has_failed;
+    port->found_death |= absence != NULL;
     if (is_broken) {
-        *failure = port->failure;
+        *failure = absence ? (lmcoll_failure){link->peer->rank, LMNGR_ERR_PEER} : port->failure;
         lmcoll_module_error(LMNGR_ERR_PEER, "%s", absence ? absence : "");
     }
     pthread_mutex_unlock(&port->endpoint->lock);

@@ -16,7 +16,7 @@ ofi_suite_test(threads tsan shm,ofi "--threads --ranks 3 --nodes 2,1 --rounds 20
 ofi_suite_test(default "" ofi "--ranks 5 --rounds 32 --seed 640" LMNGR_OFI_PROVIDER=)
 ofi_suite_test(udp "" ofi "--ranks 3 --rounds 16 --seed 630 --bytes 300000" LMNGR_OFI_PROVIDER=udp)
 
-foreach(name failures networks setup)
+foreach(name calls failures networks setup)
   add_executable(ofi-${name} ${name}.c)
   target_link_libraries(ofi-${name} PRIVATE coll-harness)
 endforeach()
@@ -25,6 +25,7 @@ lmngr_test(ofi-failures LABELS asan COMMAND ofi-failures
            ENVIRONMENT ${environment} LMNGR_OFI_PROVIDER=
                        LSAN_OPTIONS=suppressions=${CMAKE_CURRENT_SOURCE_DIR}/leaks.supp)
 lmngr_test(ofi-failures-tcp ENVIRONMENT ${environment} COMMAND ofi-failures killed what_was_sent)
+lmngr_test(ofi-calls LABELS tsan ENVIRONMENT ${environment} COMMAND ofi-calls)
 lmngr_test(ofi-setup ENVIRONMENT ${environment} COMMAND ofi-setup)
 lmngr_test(ofi-networks COMMAND ofi-networks quickly_)
 # These wait out the module's time limits.
