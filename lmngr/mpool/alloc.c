@@ -143,7 +143,9 @@ static lmngr_status take_slot(lmngr_allocator *allocator, size_t size, void **ad
     slab->taken[word] |= UINT64_C(1) << bit;
     if (++slab->slots_used * slot_bytes == SLAB_BYTES)
         unlink_extent(slab);
-    *addr = (void *)(slab->place.start + (word * 64 + bit) * slot_bytes);
+    uintptr_t address = slab->place.start + (word * 64 + bit) * slot_bytes;
+    *recent_at(allocator, address) = slab;
+    *addr = (void *)address;
     return LMNGR_OK;
 }
 
@@ -199,7 +201,7 @@ lmngr_status lmngr_mem_alloc(lmngr_allocator *allocator, size_t size, size_t ali
 static inline bool give(lmngr_allocator *allocator, uintptr_t address)
 {
     struct extent **recent = recent_at(allocator, address), *run = *recent;
-    if (run && run->place.start == address)
+    if (run && address - run->place.start < extent_len(run))
         *recent = NULL;
     else if (!(run = lmi_space_at(&allocator->runs, address)))
         return false;

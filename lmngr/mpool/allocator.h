@@ -33,7 +33,7 @@ struct lmngr_allocator {
     struct space runs;                       /* an extent's home is its piece */
     struct extent *slabs[SLOT_SIZES];        /* those with a free slot */
     struct extent *bins[BINS];               /* by length */
-    struct extent *recent[1U << RECENT_LOG]; /* whole runs in use, by a hash of the address; spares a search */
+    struct extent *recent[1U << RECENT_LOG]; /* by a hash of an allocation's address, until its free */
 };
 
 static inline void use_piece(lmngr_allocator *allocator, struct piece *piece)

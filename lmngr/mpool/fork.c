@@ -58,7 +58,7 @@ static void make_private(const struct space *runs, struct region *region)
         lmi_warn("fork: no memory for the child's copy of %zu shared bytes, so it may see its parent's later writes",
                  memory->len);
         if (!map_privately(memory, 0, memory->fd))
-            mmap(memory->addr, memory->len, PROT_READ, MAP_SHARED | MAP_FIXED, memory->fd, 0);
+            mprotect(memory->addr, memory->len, PROT_NONE); /* rather than share it, or show half a copy */
     }
     close(memory->fd);
     memory->fd = region->owned.fd = -1;

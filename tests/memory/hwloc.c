@@ -22,7 +22,8 @@ int hwloc_topology_init(hwloc_topology_t *topologyp)
     bool ours = dladdr(__builtin_return_address(0), &caller) && strstr(caller.dli_fname, "/liblmngr.");
     pthread_t thread;
     if (ours) {
-        plugins_were_hidden |= getenv("HWLOC_PLUGINS_PATH") && !*getenv("HWLOC_PLUGINS_PATH");
+        const char *plugins = getenv("HWLOC_PLUGINS_PATH");
+        plugins_were_hidden |= plugins && !*plugins;
         CHECK(pthread_create(&thread, NULL, set_variable, NULL) == 0 && pthread_join(thread, NULL) == 0);
     }
     int result = ((__typeof__(&hwloc_topology_init))dlsym(RTLD_NEXT, "hwloc_topology_init"))(topologyp);
