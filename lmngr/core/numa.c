@@ -86,6 +86,22 @@ lmngr_status lmi_numa_caller(int *node)
     return LMNGR_OK;
 }
 
+int lmi_numa_bound(void)
+{
+    const struct lmi_machine *machine;
+    cpu_set_t mask[8];
+    if (lmi_machine(&machine) != LMNGR_OK || !machine->real || sched_getaffinity(0, sizeof mask, mask) != 0)
+        return LMI_NO_NODE;
+    for (const struct lmi_domain *node = machine->nodes.at; node < machine->nodes.at + machine->nodes.count; node++) {
+        int inside = 0;
+        for (int cpu = -1; (cpu = hwloc_bitmap_next(node->cpus, cpu)) >= 0;)
+            inside += CPU_ISSET_S((size_t)cpu, sizeof mask, mask) != 0;
+        if (inside == CPU_COUNT_S(sizeof mask, mask))
+            return (int)node->os_index;
+    }
+    return LMI_NO_NODE;
+}
+
 /* ---- Devices. hwloc would take tens of milliseconds to find them, and would miss virtual ones. ---- */
 
 static bool find_device(const char *folder, const char *name, char path[PATH_MAX])

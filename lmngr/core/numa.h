@@ -21,4 +21,7 @@ lmngr_status lmi_numa_check(int node);
 /* The range's pages will come from the node, for as long as it has any. */
 lmngr_status lmi_numa_place(void *addr, size_t len, int node);
 
+/* The node that has every CPU to which this thread is bound, or LMI_NO_NODE. */
+LMI_SHARED int lmi_numa_bound(void);
+
 #endif
