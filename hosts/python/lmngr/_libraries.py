@@ -4,9 +4,6 @@
 _PACKAGES = {
     "libhwloc.so": ("libhwloc15", "hwloc-libs"),
     "libibverbs.so": ("libibverbs1", "libibverbs"),
-    "libfabric.so": ("libfabric1", "libfabric"),
-    "liburing.so": ("liburing2", "liburing"),
-    "libpmix.so": ("libpmix2", "pmix"),
 }
 
 

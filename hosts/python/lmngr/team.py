@@ -34,6 +34,14 @@ class Team(_native.Team):
         self._create(rank, size, allgather, timeout, progress_thread)
         _teams.add(self)
 
+    @staticmethod
+    def from_launcher(*, timeout: float | None = None, progress_thread: bool = False) -> Team:
+        """A team of all the processes that mpirun or srun started, through PMIx."""
+        team = Team.__new__(Team)
+        team._create_pmix(timeout, progress_thread)
+        _teams.add(team)
+        return team
+
     def subset(self, ranks: Iterable[int], allgather: Allgather | None = None) -> Team:
         """A team of those ranks, in that order, on this one's connections. Only they call it."""
         team = Team.__new__(Team)

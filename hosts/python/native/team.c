@@ -1,6 +1,7 @@
 #include "hosts/python/native/team.h"
 
 #include "hosts/python/native/bootstrap.h"
+#include <lmngr/pmix.h>
 #include <structmember.h>
 
 bool team_is_usable(const struct team *team)
@@ -31,22 +32,41 @@ static PyObject *finish_creation(struct team *team, lmngr_status status)
     return none_or_raise(status);
 }
 
+static lmcoll_team_params common_params(uint64_t timeout_ms, bool progress_thread)
+{
+    return (lmcoll_team_params){.struct_size = sizeof(lmcoll_team_params),
+                                .timeout_ms = timeout_ms == LMNGR_WAIT_FOREVER ? 0 : timeout_ms,
+                                .flags = LMCOLL_TEAM_TAGGED | (progress_thread ? LMCOLL_TEAM_PROGRESS_THREAD : 0)};
+}
+
 static PyObject *team_create(struct team *team, PyObject *args)
 {
-    lmcoll_team_params params = {.struct_size = sizeof params};
     PyObject *allgather;
     uint64_t timeout_ms;
-    int progress_thread;
-    if (!is_fresh(team) || !PyArg_ParseTuple(args, "iiOO&p", &params.rank, &params.size, &allgather, convert_timeout,
-                                             &timeout_ms, &progress_thread))
+    int rank, size, progress_thread;
+    if (!is_fresh(team) ||
+        !PyArg_ParseTuple(args, "iiOO&p", &rank, &size, &allgather, convert_timeout, &timeout_ms, &progress_thread))
         return NULL;
     struct bootstrap bootstrap;
-    bootstrap_init(&bootstrap, allgather, params.size);
+    bootstrap_init(&bootstrap, allgather, size);
+    lmcoll_team_params params = common_params(timeout_ms, progress_thread);
+    params.rank = rank;
+    params.size = size;
     params.bootstrap = &bootstrap.ops;
-    params.timeout_ms = timeout_ms == LMNGR_WAIT_FOREVER ? 0 : timeout_ms;
-    params.flags = LMCOLL_TEAM_TAGGED | (progress_thread ? LMCOLL_TEAM_PROGRESS_THREAD : 0);
     lmngr_status status;
     WITHOUT_GIL(status = lmcoll_team_create(&params, &team->handle));
+    return finish_creation(team, status);
+}
+
+static PyObject *team_create_pmix(struct team *team, PyObject *args)
+{
+    uint64_t timeout_ms;
+    int progress_thread;
+    if (!is_fresh(team) || !PyArg_ParseTuple(args, "O&p", convert_timeout, &timeout_ms, &progress_thread))
+        return NULL;
+    lmcoll_team_params params = common_params(timeout_ms, progress_thread);
+    lmngr_status status;
+    WITHOUT_GIL(status = lmcoll_team_create_pmix(&params, &team->handle));
     return finish_creation(team, status);
 }
 
@@ -167,6 +187,7 @@ PyTypeObject team_type = {
     .tp_methods =
         (PyMethodDef[]){
             {"_create", METHOD(team_create), METH_VARARGS, NULL},
+            {"_create_pmix", METHOD(team_create_pmix), METH_VARARGS, NULL},
             {"_create_subset", METHOD(team_create_subset), METH_VARARGS, NULL},
             {"_collective", METHOD(request_collective), METH_VARARGS, NULL},
             {"_message", METHOD(request_message), METH_VARARGS, NULL},

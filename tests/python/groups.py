@@ -1,0 +1,39 @@
+"""Runs a function on forked ranks whose default process group is lmngr's."""
+import datetime
+import os
+import warnings
+
+import lmngr.torch  # noqa: F401
+import torch
+import torch.distributed as dist
+from ranks import enter_host, on_private_network, run_ranks
+
+torch.set_num_threads(1)
+
+
+def seconds(count):
+    return datetime.timedelta(seconds=count)
+
+
+def run_group(size, function, killed=(), hosts=None):
+    """Calls function(rank, folder)."""
+    def main(rank, folder):
+        warnings.simplefilter("ignore", FutureWarning)
+        if hosts:
+            enter_host(hosts[rank % 2])
+        dist.init_process_group("lmngr", f"file://{folder}/store", rank=rank, world_size=size)
+        assert ("ofi" in dist.group.WORLD.team.info()["transports"]) == bool(hosts)
+        function(rank, folder)
+        if dist.is_initialized():
+            dist.destroy_process_group()
+
+    run_ranks(size, main, killed)
+
+
+def run_group_on_two_hosts(size, function, killed=()):
+    def main(hosts):
+        os.environ.update(GLOO_SOCKET_IFNAME="wire", LMNGR_OFI_INTERFACE="wire", FI_TCP_IFACE="wire",
+                          LMNGR_TRANSPORTS="shm,ofi")
+        run_group(size, function, killed, hosts)
+
+    on_private_network(main)

@@ -1,0 +1,197 @@
+"""Bad input, dead and late ranks, Ctrl-C, forks and waiting."""
+import os
+import signal
+import threading
+import time
+import unittest
+
+import lmngr
+import torch
+import torch.distributed as dist
+from groups import run_group, run_group_on_two_hosts, seconds
+from ranks import die, fork, raises, run_ranks, wait_until
+from torch.nn.parallel import DistributedDataParallel
+from torch.utils.data import DataLoader
+
+
+
+def assert_works(group=None):
+    dist.all_reduce(tensor := torch.ones(3), group=group)
+    assert tensor.tolist() == [dist.get_world_size(group)] * 3
+
+
+def interrupt_soon():
+    threading.Timer(0.2, os.kill, [os.getpid(), signal.SIGINT]).start()
+
+
+class Input(unittest.TestCase):
+    def test_a_bad_tensor_is_explained_and_the_group_goes_on(self):
+        def program(rank, folder):
+            ones = torch.ones
+            for pattern, call in [
+                    (r"on meta.*\.cpu\(\).*nccl", lambda: dist.all_reduce(ones(2, device="meta"))),
+                    (r"sparse_coo.*to_dense.*gloo", lambda: dist.all_reduce(ones(2).to_sparse())),
+                    ("to_dense", lambda: dist.all_reduce_coalesced([ones(2), ones(2).to_sparse()])),
+                    ("to_dense", lambda: dist.send(ones(2).to_sparse(), 1)),
+                    ("cannot reduce torch.float8", lambda: dist.all_reduce(ones(2).to(torch.float8_e5m2))),
+                    ("BAND", lambda: dist.all_reduce(ones(2), dist.ReduceOp.BAND)),
+                    ("AVG", lambda: dist.all_reduce(ones(2).int(), dist.ReduceOp.AVG)),
+                    ("12 bytes where 16", lambda: dist.all_gather_into_tensor(ones(3), ones(2))),
+                    ("same dtype", lambda: dist.all_gather_into_tensor(ones(4).int(), ones(2))),
+                    ("each of the 2 ranks", lambda: dist.all_gather([ones(2)], ones(2))),
+                    ("same size", lambda: dist.gather(ones(2), [ones(2), ones(3)])),
+                    ("3 rows cannot be split", lambda: dist.all_to_all_single(ones(3), ones(3))),
+                    ("tag is -1", lambda: dist.recv(ones(2), 1, tag=-1))] * (rank == 0):
+                with raises(lmngr.ArgumentError, pattern):
+                    call()
+            assert_works()
+
+        run_group(2, program)
+
+    def test_unusual_tensors(self):
+        def program(rank, folder):
+            with torch.inference_mode():
+                inferred = torch.ones(4, 4).t()
+            negated = torch.tensor([-1j]).conj().imag
+            for tensor in (inferred, negated, torch.nn.Parameter(torch.ones(4, 4).t()), torch.tensor(1.0),
+                           torch.ones(3, dtype=torch.int16), torch.ones(3, dtype=torch.uint32)):
+                dist.all_reduce(tensor, async_op=True)
+                dist.barrier()
+                assert (tensor.double() == 2).all(), tensor
+
+        run_group(2, program)
+
+    def test_a_work_can_be_polled_or_waited_for_briefly(self):
+        def program(rank, folder):
+            if rank == 1:
+                wait_until((folder / "polled").exists)
+            work = dist.all_reduce(torch.ones(2), async_op=True)
+            if rank == 0:
+                assert not work.is_completed()
+                with raises(TimeoutError, "goes on"):
+                    work.wait(seconds(0.01))
+                future = dist.irecv(torch.zeros(1), 1).get_future()
+                (folder / "polled").touch()
+                assert future.wait()[0] == 5
+            else:
+                dist.send(torch.tensor([5.0]), 0)
+            wait_until(work.is_completed)
+            assert work.is_success() and work.result()[0].tolist() == [2, 2]
+
+        run_group(2, program)
+
+
+class Failures(unittest.TestCase):
+    def test_a_dead_rank_is_named(self):
+        def program(rank, folder):
+            groups = [dist.new_group() for _ in range(3)]
+            model = DistributedDataParallel(torch.nn.Linear(2, 2), process_group=groups[2])
+            loss = model(torch.ones(2)).sum()
+            dist.barrier()
+            if rank == 1:
+                wait_until((folder / "ready").exists)
+                die()
+            (folder / "ready").touch()
+            for call in (assert_works, lambda: dist.recv(torch.ones(1), 1, groups[0]), loss.backward,
+                         lambda: dist.barrier(groups[1], async_op=True).get_future().wait()):
+                with raises(RuntimeError, "rank 1"):
+                    call()
+
+        run_group(2, program, killed=[1])
+        run_group_on_two_hosts(2, program, killed=[1])
+
+    def test_a_dead_rank_is_noticed_while_its_forked_worker_lives(self):
+        def program(rank, folder):
+            if rank == 1:
+                fork(wait_until, lambda: not folder.exists())
+                wait_until((folder / "ready").exists)
+                die()
+            (folder / "ready").touch()
+            with raises(lmngr.PeerError, "rank 1"):
+                dist.barrier()
+
+        run_group(2, program, killed=[1])
+
+    def test_each_group_has_its_own_timeout(self):
+        def program(rank, folder):
+            groups = [dist.new_group(timeout=seconds(3)) for _ in range(3)] + [dist.new_group() for _ in range(2)]
+            if rank == 0:
+                future = dist.barrier(groups[0], async_op=True).get_future()
+                for call in (lambda: assert_works(groups[1]), lambda: dist.recv(torch.ones(1), 1, groups[2]),
+                             future.wait, lambda: dist.monitored_barrier(groups[3], seconds(0.1))):
+                    with raises(RuntimeError, r"waited [0-9.]+ s (for|to receive from) rank 1"):
+                        call()
+                with raises(TimeoutError, "waited 0.1 s"):
+                    dist.barrier(groups[4], timeout=seconds(0.1))
+            assert_works()
+
+        run_group(2, program)
+
+    def test_a_rank_that_never_starts_is_named(self):
+        with raises(TimeoutError, "for ranks 0, 2 "):
+            dist.init_process_group("lmngr", store=dist.HashStore(), rank=1, world_size=3, timeout=seconds(0.1))
+
+    def test_ctrl_c_ends_a_wait_and_tells_the_other_ranks(self):
+        def program(rank, folder):
+            group = dist.new_group()
+            if rank == 1:
+                wait_until((folder / "interrupted").exists)
+                with raises(lmngr.PeerError, "rank 0"):
+                    assert_works(group)
+                    assert_works(group)
+                return
+            for call in (lambda: assert_works(group), lambda: dist.recv(torch.ones(1), 1),
+                         lambda: dist.barrier(async_op=True).wait(), dist.new_group):
+                with raises(KeyboardInterrupt):
+                    interrupt_soon()
+                    call()
+            dist.destroy_process_group()
+            (folder / "interrupted").touch()
+
+        run_group(2, program)
+
+    def test_abort_ends_a_wait_on_another_thread(self):
+        def program(rank, folder):
+            group = dist.new_group()
+            if rank == 0:
+                threading.Timer(0.1, group.abort).start()
+            with raises(lmngr.AbortedError if rank == 0 else lmngr.PeerError, "abort"):
+                dist.recv(torch.ones(1), 1 - rank, group)
+            assert_works()
+
+        run_group(2, program)
+
+
+class Neighbours(unittest.TestCase):
+    def test_forked_data_loaders_do_no_harm(self):
+        def program(rank, folder):
+            for _ in range(2):
+                work = dist.all_reduce(pending := torch.ones(1 << 20), async_op=True)
+                for number, batch in enumerate(DataLoader(range(6), num_workers=2, multiprocessing_context="fork")):
+                    assert dist.all_reduce(batch, async_op=True).get_future().wait()[0] == 2 * number
+                assert work.wait() and (pending == 2).all()
+
+        run_group(2, program)
+        run_group_on_two_hosts(2, program)
+
+    def test_waiting_for_a_late_rank_leaves_the_cores_to_others(self):
+        def program(rank, folder):
+            for wait in (lambda: time.sleep(1), dist.barrier, lambda: dist.barrier(async_op=True).get_future().wait()):
+                if rank == 1:
+                    time.sleep(1)
+                start = time.process_time()
+                wait()
+                assert time.process_time() - start < 0.25
+
+        run_group(2, program)
+
+    def test_groups_can_be_made_again_in_a_store_with_old_keys(self):
+        def program(rank, folder):
+            store = dist.FileStore(str(folder / "store"), -1)
+            for attempt in range(4):
+                time.sleep(0.05 * ((rank + attempt) % 2))
+                dist.init_process_group("lmngr", store=store, rank=rank, world_size=3)
+                assert_works(dist.new_group())
+                dist.destroy_process_group()
+
+        run_ranks(3, program)
