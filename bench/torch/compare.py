@@ -75,7 +75,7 @@ def compare(name: str, workload: Workload, groups: list[dist.ProcessGroup], seco
         time_of(step, 3)
     repeats = [max(1, int(seconds / len(steps) / ROUNDS / time_of(step, 3))) for step in steps]
     rounds = [list(map(time_of, steps, repeats)) for _ in range(ROUNDS if seconds else 1)]
-    gloo, ours = map(statistics.median, zip(*rounds))
+    gloo, ours = (float(statistics.median(times)) for times in zip(*rounds))
     say(f"{name:24}{gloo * 1e6:12,.1f}{ours * 1e6:12,.1f}{gloo / ours:9.2f}x")
     return gloo / ours
 

@@ -281,8 +281,8 @@ class Teams(unittest.TestCase):
             lmngr.Team.from_launcher()
         program = ("import lmngr; team = lmngr.Team.from_launcher(); names = bytearray(2);"
                    "team.allgather(bytes([team.rank + 1]), names); assert list(names) == [1, 2]")
-        subprocess.run([shutil.which("mpirun.openmpi") or "mpirun", "--allow-run-as-root", "--oversubscribe", "-np", "2",
-                        sys.executable, "-c", program], check=True, timeout=120)
+        subprocess.run([shutil.which("mpirun.openmpi") or "mpirun", "--allow-run-as-root", "--oversubscribe",
+                        "-np", "2", sys.executable, "-c", program], check=True, timeout=120)
 
 
 if __name__ == "__main__":

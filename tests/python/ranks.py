@@ -125,7 +125,8 @@ def on_private_network(function):
             _system_call("unshare", CLONE_NEWUSER)
             pathlib.Path("/proc/self/uid_map").write_text(f"0 {user} 1")
         hosts = [_new_host(), _new_host()]
-        _ip("link", "add", "wire", "type", "veth", "peer", "name", "wire", "netns", f"/proc/{os.getpid()}/fd/{hosts[0]}")
+        first = f"/proc/{os.getpid()}/fd/{hosts[0]}"
+        _ip("link", "add", "wire", "type", "veth", "peer", "name", "wire", "netns", first)
         for number, host in enumerate(hosts, 1):
             enter_host(host)
             _ip("address", "add", f"192.0.2.{number}/24", "dev", "wire")

@@ -14,7 +14,6 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.utils.data import DataLoader
 
 
-
 def assert_works(group=None):
     dist.all_reduce(tensor := torch.ones(3), group=group)
     assert tensor.tolist() == [dist.get_world_size(group)] * 3
@@ -134,13 +133,14 @@ class Failures(unittest.TestCase):
     def test_ctrl_c_ends_a_wait_and_tells_the_other_ranks(self):
         def program(rank, folder):
             group = dist.new_group()
+            loss = DistributedDataParallel(torch.nn.Linear(2, 2))(torch.ones(2)).sum()
             if rank == 1:
                 wait_until((folder / "interrupted").exists)
                 with raises(lmngr.PeerError, "rank 0"):
                     assert_works(group)
                     assert_works(group)
                 return
-            for call in (lambda: assert_works(group), lambda: dist.recv(torch.ones(1), 1),
+            for call in (lambda: assert_works(group), lambda: dist.recv(torch.ones(1), 1), loss.backward,
                          lambda: dist.barrier(async_op=True).wait(), dist.new_group):
                 with raises(KeyboardInterrupt):
                     interrupt_soon()

@@ -1,4 +1,4 @@
-"""Whole programs under the real launchers. PyTorch's store listens on every interface, so they get a private network."""
+"""Whole programs under the real launchers. PyTorch's store listens on every interface, so the network is private."""
 import os
 import pathlib
 import re
@@ -9,11 +9,11 @@ import unittest
 from ranks import TIME_LIMIT, on_private_network
 
 SOURCE = pathlib.Path(__file__).parents[2]
+ENV = {**os.environ, "OMP_NUM_THREADS": "1", "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": "29500"}
 
 
 def python(*words):
-    result = subprocess.run([sys.executable, *words], cwd="/", text=True, capture_output=True, timeout=TIME_LIMIT,
-                            env={**os.environ, "OMP_NUM_THREADS": "1", "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": "29500"})
+    result = subprocess.run([sys.executable, *words], text=True, capture_output=True, timeout=TIME_LIMIT, env=ENV)
     assert result.returncode == 0, result.stdout + result.stderr
     return result.stdout
 

@@ -3,12 +3,10 @@
 #include "hosts/python/native/element.h"
 
 static const struct named collectives[] = {
-    {"allreduce", LMCOLL_ALLREDUCE}, {"barrier", LMCOLL_BARRIER},
-    {"bcast", LMCOLL_BCAST},         {"allgather", LMCOLL_ALLGATHER},
-    {"alltoall", LMCOLL_ALLTOALL},   {"reduce_scatter", LMCOLL_REDUCE_SCATTER_BLOCK},
-    {"reduce", LMCOLL_REDUCE},       {"gather", LMCOLL_GATHERV},
-    {"scatter", LMCOLL_SCATTERV},    {"scan", LMCOLL_SCAN},
-    {"exscan", LMCOLL_EXSCAN},
+    {"allreduce", LMCOLL_ALLREDUCE}, {"barrier", LMCOLL_BARRIER},   {"bcast", LMCOLL_BCAST},
+    {"allgather", LMCOLL_ALLGATHER}, {"alltoall", LMCOLL_ALLTOALL}, {"reduce_scatter", LMCOLL_REDUCE_SCATTER_BLOCK},
+    {"reduce", LMCOLL_REDUCE},       {"gather", LMCOLL_GATHERV},    {"scatter", LMCOLL_SCATTERV},
+    {"scan", LMCOLL_SCAN},           {"exscan", LMCOLL_EXSCAN},
 };
 
 struct draft {

@@ -9,9 +9,9 @@ struct request {
     struct team *team;
     TAILQ_ENTRY(request) link;
     struct operand send, recv; /* a message uses only the first */
-    bool is_listed;    /* in team->in_flight */
-    bool is_driven;    /* a thread owns `handle`, and uses it without the GIL */
-    bool is_abandoned; /* the last wait for it ended early */
+    bool is_listed;            /* in team->in_flight */
+    bool is_driven;            /* a thread owns `handle`, and uses it without the GIL */
+    bool is_abandoned;         /* the last wait for it ended early */
     bool is_collective, is_receive;
     bool notifies; /* lmcoll calls record(), on whichever thread finishes the request */
     lmcoll_request *handle;

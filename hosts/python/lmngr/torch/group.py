@@ -102,7 +102,7 @@ class ProcessGroupLmngr(dist.ProcessGroup):
                     for data, dtype in calls]
         return self._work(requests, tensors, staged, opts)
 
-    def reduce(self, tensors: Tensors, opts: Any = c10d.ReduceOptions()) -> Work:  # type: ignore[override]
+    def reduce(self, tensors: Tensors, opts: Any = c10d.ReduceOptions()) -> Work:
         staged: Staged = []
         tensor = _only(tensors)
         request = self.team.reduce(memory(tensor, staged), None, opts.rootRank, op=op_name(opts),
@@ -160,7 +160,7 @@ class ProcessGroupLmngr(dist.ProcessGroup):
         request = self.team.allgather(memory(tensor), memories(outputs, staged), wait=_blocks(opts))
         return self._work([request], outputs, staged, opts)
 
-    def allgather_coalesced(self, output_lists: Sequence[Tensors], input_list: Tensors,  # type: ignore[override]
+    def allgather_coalesced(self, output_lists: Sequence[Tensors], input_list: Tensors,
                             opts: Any = c10d.AllgatherOptions()) -> Work:
         if any(len(outputs) != len(input_list) for outputs in output_lists):
             raise errors.ArgumentError(f"there are {len(input_list)} inputs; give each rank's list as many outputs")
@@ -181,7 +181,7 @@ class ProcessGroupLmngr(dist.ProcessGroup):
     def all_gather_single(self, output: Tensor, input: Tensor, opts: Any = c10d.AllgatherOptions()) -> Work:
         return self.all_gather_single_coalesced([output], [input], opts)
 
-    def gather(self, output_tensors: Sequence[Tensors], input_tensors: Tensors,  # type: ignore[override]
+    def gather(self, output_tensors: Sequence[Tensors], input_tensors: Tensors,
                opts: Any = c10d.GatherOptions()) -> Work:
         staged: Staged = []
         tensor = _only(input_tensors)
@@ -190,7 +190,7 @@ class ProcessGroupLmngr(dist.ProcessGroup):
         request = self.team.gather(memory(tensor), memories(outputs, staged) or None, opts.rootRank, wait=_blocks(opts))
         return self._work([request], outputs, staged, opts)
 
-    def scatter(self, output_tensors: Tensors, input_tensors: Sequence[Tensors],  # type: ignore[override]
+    def scatter(self, output_tensors: Tensors, input_tensors: Sequence[Tensors],
                 opts: Any = c10d.ScatterOptions()) -> Work:
         staged: Staged = []
         tensor = _only(output_tensors)
@@ -199,7 +199,7 @@ class ProcessGroupLmngr(dist.ProcessGroup):
         request = self.team.scatter(memories(inputs) or None, memory(tensor, staged), opts.rootRank, wait=_blocks(opts))
         return self._work([request], output_tensors, staged, opts)
 
-    def alltoall(self, output_tensors: Tensors, input_tensors: Tensors,  # type: ignore[override]
+    def alltoall(self, output_tensors: Tensors, input_tensors: Tensors,
                  opts: Any = c10d.AllToAllOptions()) -> Work:
         staged: Staged = []
         request = self.team.alltoall(memories(input_tensors), memories(output_tensors, staged), wait=_blocks(opts))
@@ -216,9 +216,9 @@ class ProcessGroupLmngr(dist.ProcessGroup):
 
     # The names under which releases of PyTorch before 2.13 call them.
     _allgather_base = all_gather_single
-    _reduce_scatter_base = reduce_scatter_single
-    allgather_into_tensor_coalesced = all_gather_single_coalesced
-    reduce_scatter_tensor_coalesced = reduce_scatter_single_coalesced
+    _reduce_scatter_base = reduce_scatter_single  # type: ignore[assignment]
+    allgather_into_tensor_coalesced = all_gather_single_coalesced  # type: ignore[assignment]
+    reduce_scatter_tensor_coalesced = reduce_scatter_single_coalesced  # type: ignore[assignment]
     alltoall_base = _with_short_forms(all_to_all_single.__wrapped__, "alltoall_base")
 
     # ---- Messages ----
@@ -273,7 +273,7 @@ class ProcessGroupLmngr(dist.ProcessGroup):
     def setGroupDesc(self, description: str) -> None:
         self._description = description
 
-    def get_group_store(self) -> dist.Store:
+    def get_group_store(self) -> c10d.Store:
         return self._rendezvous.store
 
     def _get_backend_name(self) -> str:

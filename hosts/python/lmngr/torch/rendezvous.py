@@ -6,7 +6,7 @@ import os
 import time
 from collections.abc import Callable
 
-import torch.distributed as dist
+from torch._C._distributed_c10d import Store
 
 from .. import errors
 
@@ -16,7 +16,7 @@ _MOST_NAMED = 16
 
 
 class Rendezvous:
-    def __init__(self, store: dist.Store, rank: int, size: int, seconds: float) -> None:
+    def __init__(self, store: Store, rank: int, size: int, seconds: float) -> None:
         self.store = store
         self.rank = rank
         self.size = size

@@ -18,10 +18,9 @@ _DTYPES = {getattr(torch, name): name
            for name in ("float32 float64 float16 bfloat16 complex64 complex128 bool "
                         "int8 int16 int32 int64 uint8 uint16 uint32 uint64").split()}
 
-_KINDS = dist.ReduceOp.RedOpType
-_OPS = {int(kind): name  # type: ignore[call-overload]
-        for kind, name in [(_KINDS.SUM, "sum"), (_KINDS.AVG, "avg"), (_KINDS.PRODUCT, "prod"), (_KINDS.MIN, "min"),
-                           (_KINDS.MAX, "max"), (_KINDS.BAND, "band"), (_KINDS.BOR, "bor"), (_KINDS.BXOR, "bxor")]}
+_OPS = {int(getattr(dist.ReduceOp, kind)): name
+        for kind, name in {"SUM": "sum", "AVG": "avg", "PRODUCT": "prod", "MIN": "min", "MAX": "max",
+                           "BAND": "band", "BOR": "bor", "BXOR": "bxor"}.items()}
 
 
 def op_name(options: Any) -> str:

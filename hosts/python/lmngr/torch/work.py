@@ -2,19 +2,27 @@
 from __future__ import annotations
 
 import queue
+import sys
 import threading
 from collections.abc import Sequence
 from datetime import timedelta
+from types import FrameType
 from typing import NamedTuple, NoReturn
 
 import torch.distributed as dist
 from torch import Tensor
+from torch.autograd import Variable
 from torch.futures import Future
 
 from .. import errors
 from .._native import Request
 from ..team import Team
 from .tensors import Staged, copy_back
+
+
+def _is_backward_pass(caller: FrameType | None) -> bool:
+    """Whether the call comes straight from C++ under autograd's engine, as DDP's do, and not from a user's hook."""
+    return caller is not None and caller.f_code.co_name == "_engine_run_backward"
 
 
 class Limit(NamedTuple):
@@ -91,6 +99,9 @@ class Work(dist.Work):
             trigger: Future[None] = Future()
             self._future = trigger.then(self._deliver)
             self._complete_later(trigger)
+            if _is_backward_pass(sys._getframe().f_back):
+                # DDP will sleep on the future when the pass ends. Waiting first moves the data and hears Ctrl-C.
+                Variable._execution_engine.queue_callback(self.wait)  # type: ignore[arg-type]
         return self._future
 
     def _deliver(self, _trigger: Future[None]) -> list[Tensor]:
