@@ -105,7 +105,7 @@ def _system_call(name, *args):
 
 
 def _ip(*words):
-    subprocess.run(["ip", *words], check=True, env={**os.environ, "PATH": os.environ["PATH"] + ":/usr/sbin:/sbin"})
+    return subprocess.check_output(["ip", *words], env={"PATH": os.environ["PATH"] + ":/usr/sbin:/sbin"})
 
 
 def _new_host():
@@ -131,6 +131,9 @@ def on_private_network(function):
             enter_host(host)
             _ip("address", "add", f"192.0.2.{number}/24", "dev", "wire")
             _ip("link", "set", "wire", "up")
+        for host in hosts:
+            enter_host(host)
+            wait_until(lambda: b"state UP" in _ip("link", "show", "wire"))
         function(hosts)
 
     assert join(fork(main)) == 0

@@ -126,3 +126,11 @@ class Training(unittest.TestCase):
             model(torch.randn(8, 24)).sum().backward()
 
         run_group(2, program)
+
+    def test_a_compiled_function_may_communicate(self):
+        @torch.compile(backend="aot_eager", fullgraph=True)
+        def add_up(values):
+            dist.all_reduce(doubled := values * 2)
+            return doubled + 1
+
+        run_group(2, lambda rank, folder: torch.testing.assert_close(add_up(torch.ones(2)), torch.full([2], 5.0)))
