@@ -133,7 +133,8 @@ class Failures(unittest.TestCase):
     def test_ctrl_c_ends_a_wait_and_tells_the_other_ranks(self):
         def program(rank, folder):
             group = dist.new_group()
-            loss = DistributedDataParallel(torch.nn.Linear(2, 2))(torch.ones(2)).sum()
+            model = DistributedDataParallel(torch.nn.Linear(2, 2))
+            loss = model(torch.ones(2)).sum()
             if rank == 1:
                 wait_until((folder / "interrupted").exists)
                 with raises(lmngr.PeerError, "rank 0"):

@@ -168,6 +168,7 @@ def messages(case):
     if case.size == 1:
         return None
     group, after, before = case.group, (case.rank + 1) % case.size, (case.rank - 1) % case.size
+    case.rows += 1  # Gloo cannot receive an empty tensor from any source.
     outs = [case.tensor() for _ in range(4)]
     works = [dist.isend(case.tensor(), group=group, group_dst=after, tag=tag) for tag in (1, 2, 3)]
     dist.recv(outs[0], group=group, group_src=before, tag=2)
@@ -191,7 +192,7 @@ def objects(case):
     if case.rank == 1:
         dist.send_object_list([mine], group=group, group_dst=0)
     elif case.rank == 0 and case.size > 1:
-        dist.recv_object_list(passed, group=group)
+        dist.recv_object_list(passed, group=group, group_src=1)
     dist.monitored_barrier(group)
     return repr([everyone, gathered, spread, share, passed]).encode()
 
