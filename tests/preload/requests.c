@@ -293,9 +293,9 @@ static void sum_during_each(const struct call *calls, size_t count, int times)
 
 static void requests_move_inside_calls(int fresh_times_when_blocking)
 {
-    static int exposed;
+    int *exposed;
     MPI_Intercomm_create(MPI_COMM_SELF, 0, other, peer, 1, &across);
-    MPI_Win_create(&exposed, sizeof exposed, 1, MPI_INFO_NULL, other, &window);
+    MPI_Win_allocate(sizeof *exposed, 1, MPI_INFO_NULL, other, &exposed, &window);
     sum_during_each(polling_calls, LMI_COUNT(polling_calls), 1);
     sum_during_each(blocking_calls, LMI_COUNT(blocking_calls), fresh_times_when_blocking);
     MPI_Win_free(&window);
