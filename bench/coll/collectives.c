@@ -174,6 +174,9 @@ struct cell cell_create(enum collective collective, enum form form, size_t bytes
     }
     fill(&cell, &ours, 0);
     fill(&cell, &host, 0);
+    /* Under MPICH, the host keeps a new communicator's non-blocking calls until a blocking one has been made. */
+    if (form == NONBLOCKING && shapes[collective].received == NEIGHBORS)
+        ours.Neighbor_allgather(ours.in, 1, MPI_BYTE, ours.out, 1, MPI_BYTE, ours.grid);
     for (int root = 0; root < count_persistent(&cell); root++) {
         issue(&cell, &ours, root, persistent_request(&cell, &ours, root));
         issue(&cell, &host, root, persistent_request(&cell, &host, root));

@@ -15,6 +15,7 @@ foreach(mpi ${LMNGR_MPIS})
   set(environment MPIRUN=${LMNGR_MPIRUN_${mpi}} BENCH=$<TARGET_FILE:${program}>)
   set(script ${LMNGR_PYTHON} ${here}/test_lmcoll_bench.py)
   lmngr_test(tools-bench-${mpi} LABELS asan ENVIRONMENT ${environment} COMMAND ${script} Tables)
+  lmngr_test(tools-bench-forms-${mpi} ENVIRONMENT ${environment} COMMAND ${script} Forms)
   lmngr_test(tools-bench-refusals-${mpi} COMMAND ${script} Refusals
              ENVIRONMENT ${environment} SPOIL=$<TARGET_FILE:spoil-${mpi}> HOST_LIBRARY=${host_library})
 endforeach()
@@ -24,7 +25,7 @@ if(LMNGR_MPIS)
 endif()
 
 if(TARGET lmcoll-bench-component)
-  lmngr_test(tools-bench-component COMMAND ${script} Component.test_without_the_component
+  lmngr_test(tools-bench-component COMMAND ${script} Component
              ENVIRONMENT MPIRUN=${LMNGR_MPIRUN_openmpi} BENCH=$<TARGET_FILE:lmcoll-bench-component>
                          RUN=$<TARGET_FILE:lmngr-run>)
 endif()

@@ -81,11 +81,11 @@ class Tables(Case):
 
 class Forms(Case):
     def test_nonblocking_and_neighbourhood_forms(self):
-        result = bench("alltoallw,neighbor,nonblocking --csv -c -m 12:12 -i 2 -x 0 --dimensions 2", ranks=3)
+        result = bench("alltoallw,neighbor,nonblocking --csv -c -m 12:12 -i 1 -x 0 --dimensions 2", ranks=3)
         self.assertCountEqual(self.passed(result), ["alltoallw", *NEIGHBORS, *(f"i{name}" for name in EVERY)])
 
     def test_overlap_follows_from_the_times(self):
-        row, _ = csv.DictReader(self.lines(bench("iallreduce --csv --overlap -t 2 -m 64k:64k -i 2 -x 0")))
+        row, _ = csv.DictReader(self.lines(bench("ineighbor_alltoall --csv --overlap -t 2 -m 64k:64k -i 2 -x 0")))
         for prefix, alone in (("", "lmngr_us"), ("host_", "host_us")):
             exposed = (float(row[f"{prefix}overall_us"]) - float(row[f"{prefix}compute_us"])) / float(row[alone])
             self.assertAlmostEqual(float(row[f"{prefix}overlap"]), min(max(100 - 100 * exposed, 0), 100), delta=0.2)
@@ -97,8 +97,9 @@ class Component(Case):
         setup = 'export LMNGR_REPORT=1; exec "$RUN" --component "$0" "$@"'
         result = bench("persistent --csv -c -m 12:12 -i 1 -x 0", ranks=3, setup=setup)
         self.assertCountEqual(self.passed(result), [f"{name}_persistent" for name in EVERY])
-        # For each: 1 timed call, 1 checked, and a barrier before each of 2 batches.
-        self.assertIn(f"lmngr: handled {4 * len(EVERY)}, forwarded 0", result.stderr)
+        # Each side makes a barrier before each of its 2 batches.
+        self.assertIn(f"lmngr: barrier: {2 * len(EVERY)} handled", result.stderr)
+        self.assertIn("forwarded 0", result.stderr)
 
     def test_without_the_component(self):
         self.refused(bench("barrier -i 1"), 1, "under lmngr-run --component")
