@@ -22,6 +22,10 @@ lmngr_status bcol_shm_group_open(lmcoll_port *base, const lmcoll_group_setup *se
         [LMCOLL_REDUCE_SCATTER_BLOCK] = bcol_shm_reduce_scatter,
         [LMCOLL_SCAN] = bcol_shm_scan,
         [LMCOLL_EXSCAN] = bcol_shm_scan};
+    static lmcoll_operation_fn *const two_ranks[] = {[LMCOLL_BARRIER] = bcol_shm_pair_barrier,
+                                                     [LMCOLL_BCAST] = bcol_shm_pair_bcast,
+                                                     [LMCOLL_REDUCE] = bcol_shm_pair_reduce,
+                                                     [LMCOLL_ALLREDUCE] = bcol_shm_pair_allreduce};
     if (setup->level != LMCOLL_LEVEL_NODE)
         return LMNGR_ERR_UNSUPPORTED;
     struct shm_group *group = aligned_alloc(_Alignof(struct shm_group), sizeof *group);
@@ -35,6 +39,8 @@ lmngr_status bcol_shm_group_open(lmcoll_port *base, const lmcoll_group_setup *se
         setup->operations[i] =
             (lmcoll_operation){any_size[i] || !is_flat ? any_size[i] : few_ranks[i], BCOL_SHORT_BYTES, UINT64_MAX,
                                UINT64_MAX, is_flat ? LMCOLL_OPERATION_ORDERED : 0};
+    for (size_t i = 0; setup->size == 2 && i < LMI_COUNT(two_ranks); i++)
+        setup->operations[i].run = two_ranks[i];
     group->aside = group->sum + (is_flat ? 0 : LONGEST_TREE_REDUCTION);
     if (!is_flat)
         setup->operations[LMCOLL_REDUCE].max_len = setup->operations[LMCOLL_ALLREDUCE].max_len = LONGEST_TREE_REDUCTION;

@@ -44,7 +44,7 @@ struct shm_group {
     } wait;
 
     struct bcol_tree tree;
-    struct shm_source root_source;
+    struct shm_source parent; /* in the last broadcast */
     /* Only a tree has sums to keep, and those are short, so an operand that is set aside fits behind them. */
     char *aside;
     _Alignas(LMI_CACHE_LINE) char sum[BCOL_SHORT_BYTES];
@@ -57,6 +57,7 @@ lmngr_status bcol_shm_group_source(struct shm_group *group, int level, int membe
 
 /* tree_operations.c */
 lmcoll_operation_fn bcol_shm_barrier, bcol_shm_bcast, bcol_shm_reduce, bcol_shm_allreduce;
+lmcoll_operation_fn bcol_shm_pair_barrier, bcol_shm_pair_bcast, bcol_shm_pair_reduce, bcol_shm_pair_allreduce;
 /* flat_operations.c */
 lmcoll_operation_fn bcol_shm_gather, bcol_shm_scatter, bcol_shm_allgather, bcol_shm_alltoall, bcol_shm_reduce_scatter,
     bcol_shm_scan;
@@ -106,18 +107,6 @@ BCOL_INLINE lmngr_status shm_blocked(struct shm_group *group, lmngr_status statu
 {
     group->wait = (struct shm_wait){NULL, sources, first, end};
     return status;
-}
-
-/* Waits for all of a level's other children. */
-BCOL_INLINE lmngr_status shm_await_level(struct shm_group *group, const struct shm_level *level,
-                                         const struct shm_source *sources, const lmcoll_task *task)
-{
-    for (int i = 0; i < level->count - 1; i++) {
-        lmngr_status status = shm_await(sources[level->nearest_first[i]], task, task->len);
-        if (LMI_UNLIKELY(status != LMNGR_OK))
-            return shm_blocked(group, status, sources, 0, level->count);
-    }
-    return LMNGR_OK;
 }
 
 /* A message that has arrived. */

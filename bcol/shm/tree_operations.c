@@ -1,79 +1,116 @@
 /* Barrier, bcast, reduce and allreduce, level by level. Data goes up to a leader, and down by one line that all its
- * children read. The top level's leaders all read each other. A root stands in for the leaders above it. */
+ * children read. The top level's leaders all read each other. A root stands in for the leaders above it.
+ *
+ * Each is compiled a second time for two ranks, whose calls are so short that the loops would show. */
 #include "bcol/shm/group.h"
 
-/* `member` speaks for its subtree at this level if it is the root, or leads a subtree that lacks the root. */
-BCOL_INLINE int speaker_for(const struct shm_group *group, int level, int member, int root)
+struct work {
+    struct shm_group *group;
+    lmcoll_task *task;
+    bool is_pair, has_data;
+};
+
+BCOL_INLINE int top_of(struct work work)
 {
-    if (level == group->top)
-        return root;
-    int subtree = bcol_subtree(&group->tree, level, member);
-    return subtree == bcol_subtree(&group->tree, level, root) ? root : subtree;
+    return work.is_pair ? 0 : work.group->top;
 }
 
-/* The first level at which another rank speaks for this one; one above the top for the root. */
-BCOL_INLINE int parents_level(const struct shm_group *group, const lmcoll_task *task)
+BCOL_INLINE int children_of(struct work work, const struct shm_level *level)
+{
+    return work.is_pair ? 2 : level->count;
+}
+
+/* Who speaks for this rank's subtree at a level: the root if it is in there, and else its leader. */
+BCOL_INLINE int speaker_for(struct work work, int level)
+{
+    const struct bcol_tree *tree = &work.group->tree;
+    int root = work.task->root;
+    if (work.is_pair || level == work.group->top)
+        return root;
+    int subtree = bcol_subtree(tree, level, work.task->me);
+    return subtree == bcol_subtree(tree, level, root) ? root : subtree;
+}
+
+/* For a rank that is not the root: the first level at which another speaks for it. */
+BCOL_INLINE int parents_level(struct work work)
 {
     int level = 0;
-    while (level <= group->top && speaker_for(group, level, task->me, task->root) == task->me)
+    while (!work.is_pair && speaker_for(work, level) == work.task->me)
         level++;
     return level;
 }
 
-/* Combines what a level's children have sent with group->operand. */
-BCOL_INLINE lmngr_status combine(struct shm_group *group, lmcoll_task *task, const struct shm_level *level,
-                                 const struct shm_source *sources, char *out, bool has_data)
+/* Combines `operand` with what a level's other children send. */
+BCOL_INLINE lmngr_status combine(struct work work, const struct shm_level *level, const struct shm_source *sources,
+                                 const char *operand, char *out)
 {
-    BCOL_TRY(shm_await_level(group, level, sources, task));
-    shm_prefetch_answer(level->sender, task->len);
-    if (has_data)
-        return shm_fold(group, task, sources, level->count, level->own, group->operand, out, task->len);
-    for (int i = 0; i < level->count; i++) {
+    lmcoll_task *task = work.task;
+    int count = children_of(work, level);
+    for (int i = 0; i < count - 1; i++) {
+        const struct shm_source source = sources[level->nearest_first[i]];
+        lmngr_status status = shm_await(source, task, work.has_data ? task->len : 1);
+        if (LMI_UNLIKELY(status != LMNGR_OK))
+            return shm_blocked(work.group, status, sources, 0, count);
         struct shm_arrival token;
-        if (i != level->own && LMI_UNLIKELY(shm_signature_of(shm_arrival(sources[i].receiver)) != task->signature))
-            BCOL_TRY(shm_read(sources[i], task, task->len, &token));
+        if (!work.has_data && LMI_UNLIKELY(shm_signature_of(shm_arrival(source.receiver)) != task->signature))
+            BCOL_TRY(shm_read(source, task, task->len, &token));
     }
-    return LMNGR_OK;
+    shm_prefetch_answer(level->sender, task->len);
+    if (!work.has_data)
+        return LMNGR_OK;
+    if (work.is_pair)
+        return level->own ? shm_fold(work.group, task, sources, 2, 1, operand, out, task->len)
+                          : shm_fold(work.group, task, sources, 2, 0, operand, out, task->len);
+    return shm_fold(work.group, task, sources, count, level->own, operand, out, task->len);
 }
 
-/* A barrier takes its lines last, when it has let the others go. */
-BCOL_INLINE void take_tokens(struct shm_group *group)
+/* What this rank has reduced so far. */
+BCOL_INLINE const char *operand_of(struct work work)
 {
-    for (int number = 0; number < group->highest + (group->highest == group->top); number++) {
-        const struct shm_level *level = group->levels[number];
-        for (int i = 0; i < level->count; i++)
-            if (i != level->own)
-                shm_done(number == group->top ? level->from_group[i] : level->from_pair[i]);
-    }
+    return work.is_pair || !work.has_data ? work.task->send : work.group->operand;
 }
 
 /* The first steps of an operation, one for each level below `end`. */
-BCOL_INLINE lmngr_status collect(struct shm_group *group, lmcoll_task *task, int end, char *last_out, bool has_data)
+BCOL_INLINE lmngr_status collect(struct work work, int end, char *last_out)
 {
-    if (task->progress == 0)
-        group->operand = task->send;
-    for (int number; (number = (int)task->progress) < end; task->progress++) {
+    struct shm_group *group = work.group;
+    if (!work.is_pair && work.task->progress == 0)
+        group->operand = work.task->send;
+    for (int number = work.is_pair ? 0 : (int)work.task->progress; number < end;
+         work.task->progress = (uint32_t)++number) {
         BCOL_TRY(shm_level_ready(group, number));
         const struct shm_level *level = group->levels[number];
         char *out = number + 1 == end ? last_out : group->sum;
-        if (level->count == 1)
+        if (children_of(work, level) == 1)
             continue;
-        BCOL_TRY(combine(group, task, level, level->from_pair, out, has_data));
-        group->operand = has_data ? out : group->operand;
+        BCOL_TRY(combine(work, level, level->from_pair, operand_of(work), out));
+        group->operand = out;
     }
     return LMNGR_OK;
 }
 
 /* The last steps, from `first_step` on: one for each level below `end`, the highest first. */
-BCOL_INLINE lmngr_status spread(struct shm_group *group, lmcoll_task *task, int end, uint32_t first_step,
-                                const char *data, size_t len)
+BCOL_INLINE lmngr_status spread(struct work work, int end, uint32_t first_step, const char *data, size_t len)
 {
-    for (int number; (number = end - 1 - (int)(task->progress - first_step)) >= 0; task->progress++) {
-        BCOL_TRY(shm_level_ready(group, number));
-        if (group->levels[number]->count > 1)
-            BCOL_TRY(shm_post(group, group->levels[number]->sender, task, data, len));
+    int steps_done = work.is_pair ? 0 : (int)(work.task->progress - first_step);
+    for (int number = end - 1 - steps_done; number >= 0; number--, work.task->progress++) {
+        BCOL_TRY(shm_level_ready(work.group, number));
+        const struct shm_level *level = work.group->levels[number];
+        if (children_of(work, level) > 1)
+            BCOL_TRY(shm_post(work.group, level->sender, work.task, data, len));
     }
     return LMNGR_OK;
+}
+
+/* A barrier takes its lines last, when it has let the others go. */
+BCOL_INLINE void take_tokens(struct work work, int highest)
+{
+    for (int number = 0; number < highest + (highest == top_of(work)); number++) {
+        const struct shm_level *level = work.group->levels[number];
+        const struct shm_source *sources = number == top_of(work) ? level->from_group : level->from_pair;
+        for (int i = 0; i < children_of(work, level) - 1; i++)
+            shm_done(sources[level->nearest_first[i]]);
+    }
 }
 
 /* All ranks have entered this task, so the lines before it are free. Writing to the next one now takes it out of its
@@ -82,92 +119,98 @@ static void claim_next_lines(struct shm_group *group)
 {
     for (int number = 0; number <= group->highest; number++) {
         const struct shm_level *level = group->levels[number];
-        bool writes_to_group = number < group->highest || number == group->top;
-        struct shm_sender *sender = writes_to_group ? level->sender : &level->from_pair[0].link->out;
         if (level->count == 1)
             continue;
+        bool writes_to_group = number < group->highest || number == group->top;
+        struct shm_sender *sender = writes_to_group ? level->sender : &level->from_pair[0].link->out;
         shm_infer_receipts(sender);
         shm_next_line(sender)->payload[0] = 0;
     }
 }
 
-BCOL_INLINE lmngr_status allreduce(struct shm_group *group, lmcoll_task *task, bool has_data)
+BCOL_INLINE lmngr_status allreduce(struct work work)
 {
+    struct shm_group *group = work.group;
+    lmcoll_task *task = work.task;
     BCOL_TRY(shm_level_ready(group, 0));
-    int highest = group->highest;
-    BCOL_TRY(collect(group, task, highest, group->sum, has_data));
+    int highest = work.is_pair ? 0 : group->highest;
+    BCOL_TRY(collect(work, highest, group->sum));
     BCOL_TRY(shm_level_ready(group, highest));
     const struct shm_level *level = group->levels[highest];
-    bool at_top = highest == group->top;
+    bool at_top = highest == top_of(work);
+    size_t len = work.has_data ? task->len : 1;
     if (task->progress == (uint32_t)highest) {
-        BCOL_TRY(
-            shm_post(group, at_top ? level->sender : &level->from_pair[0].link->out, task, group->operand, task->len));
+        BCOL_TRY(shm_post(group, at_top ? level->sender : &level->from_pair[0].link->out, task, operand_of(work), len));
         task->progress++;
     }
-    if (task->progress == (uint32_t)highest + 1) {
+    if (work.is_pair || task->progress == (uint32_t)highest + 1) {
         if (at_top) {
-            BCOL_TRY(combine(group, task, level, level->from_group, task->recv, has_data));
+            BCOL_TRY(combine(work, level, level->from_group, operand_of(work), task->recv));
         } else {
-            BCOL_TRY(shm_blocked(group, shm_await(level->from_group[0], task, task->len), level->from_group, 0, 1));
-            BCOL_TRY(shm_receive(level->from_group[0], task, (struct bcol_span){task->recv, task->len}));
+            BCOL_TRY(shm_blocked(group, shm_await(level->from_group[0], task, len), level->from_group, 0, 1));
+            BCOL_TRY(shm_receive(level->from_group[0], task, (struct bcol_span){task->recv, len}));
         }
         task->progress++;
     }
-    if (highest > 0)
-        BCOL_TRY(spread(group, task, highest, (uint32_t)highest + 2, task->recv, task->len));
-    if (!has_data)
-        take_tokens(group);
-    if (group->top > 0)
+    BCOL_TRY(spread(work, highest, (uint32_t)highest + 2, task->recv, len));
+    if (!work.has_data)
+        take_tokens(work, highest);
+    if (top_of(work) > 0)
         claim_next_lines(group);
-    else
+    else if (!work.is_pair)
         shm_infer_receipts(level->sender);
     return LMNGR_OK;
 }
 
-lmngr_status bcol_shm_barrier(void *group, lmcoll_task *task)
+BCOL_INLINE lmngr_status reduce(struct work work)
 {
-    return allreduce(group, task, false);
-}
-
-lmngr_status bcol_shm_allreduce(void *group, lmcoll_task *task)
-{
-    return allreduce(group, task, true);
-}
-
-lmngr_status bcol_shm_reduce(void *state, lmcoll_task *task)
-{
-    struct shm_group *group = state;
+    struct shm_group *group = work.group;
+    lmcoll_task *task = work.task;
     BCOL_TRY(shm_level_ready(group, 0));
-    int above = parents_level(group, task);
-    /* Only leaders send to a leader, and the root's child is its own. */
-    BCOL_TRY(collect(group, task, above, task->me == task->root ? task->recv : group->sum, true));
     if (task->me == task->root)
-        return LMNGR_OK;
-    int parent = speaker_for(group, above, task->me, task->root);
+        return collect(work, top_of(work) + 1, task->recv);
+    int above = parents_level(work), parent = speaker_for(work, above);
+    BCOL_TRY(collect(work, above, group->sum));
     BCOL_TRY(shm_link_ready(group->port, parent));
-    return shm_post(group, &group->port->members[parent].link->out, task, group->operand, task->len);
+    return shm_post(group, &group->port->members[parent].link->out, task, operand_of(work), task->len);
 }
 
 /* A rank passes on all that the root sent, straight from its parent's copy, however much room it has itself. */
-lmngr_status bcol_shm_bcast(void *state, lmcoll_task *task)
+BCOL_INLINE lmngr_status bcast(struct work work)
 {
-    struct shm_group *group = state;
+    struct shm_group *group = work.group;
+    lmcoll_task *task = work.task;
     BCOL_TRY(shm_level_ready(group, 0));
     if (task->me == task->root)
-        return spread(group, task, group->top + 1, 0, task->recv, task->len);
-    int above = parents_level(group, task), parent = speaker_for(group, above, task->me, task->root);
+        return spread(work, top_of(work) + 1, 0, task->recv, task->len);
+    int above = parents_level(work), parent = speaker_for(work, above);
     BCOL_TRY(shm_level_ready(group, above));
-    struct shm_source *source = &group->root_source;
-    if (!source->link || source->link->reader.member != parent)
-        BCOL_TRY(bcol_shm_group_source(group, above, parent, source));
-    lmngr_status status = shm_await(*source, task, task->len);
+    if (LMI_UNLIKELY(!group->parent.link || group->parent.link->reader.member != parent))
+        BCOL_TRY(bcol_shm_group_source(group, above, parent, &group->parent));
+    const struct shm_source source = group->parent;
+    lmngr_status status = shm_await(source, task, task->len);
     if (LMI_UNLIKELY(status != LMNGR_OK))
-        return shm_blocked(group, status, source, 0, 1);
+        return shm_blocked(group, status, &group->parent, 0, 1);
     shm_prefetch_answer(group->levels[above]->sender, task->len);
     struct shm_arrival arrival;
-    BCOL_TRY(shm_read(*source, task, task->len, &arrival));
-    BCOL_TRY(spread(group, task, above, 0, arrival.bytes, arrival.sent_len));
+    BCOL_TRY(shm_read(source, task, task->len, &arrival));
+    BCOL_TRY(spread(work, above, 0, arrival.bytes, arrival.sent_len));
     bcol_copy_short(task->recv, arrival.bytes, arrival.kept);
-    shm_done(*source);
+    shm_done(source);
     return LMNGR_OK;
 }
+
+#define OPERATIONS(name, body, has_data)                                                                               \
+    lmngr_status bcol_shm_##name(void *group, lmcoll_task *task)                                                       \
+    {                                                                                                                  \
+        return body((struct work){group, task, false, has_data});                                                      \
+    }                                                                                                                  \
+    lmngr_status bcol_shm_pair_##name(void *group, lmcoll_task *task)                                                  \
+    {                                                                                                                  \
+        return body((struct work){group, task, true, has_data});                                                       \
+    }
+
+OPERATIONS(barrier, allreduce, false)
+OPERATIONS(allreduce, allreduce, true)
+OPERATIONS(reduce, reduce, true)
+OPERATIONS(bcast, bcast, true)

@@ -15,16 +15,16 @@ lmngr_status coll_bad_argument(lmcoll_collective collective, const char *format,
     return LMI_FAIL(LMNGR_ERR_ARG, "%s: %s", bcol_collective_names[collective], cause);
 }
 
-lmngr_status coll_read_average(struct coll_call *call, const lmcoll_team *team, const lmcoll_args *args)
+lmngr_status coll_read_average(struct coll_call *call, const lmcoll_team *team, lmcoll_type type, lmcoll_op op)
 {
-    if (args->op != LMCOLL_AVG)
-        return COLL_BAD_ARGUMENT(call, "operation %d is no lmcoll_op", (int)args->op);
-    if (!bcol_can_divide(args->type) || coll_is_one_of(args->collective, COLL_SCANS))
+    if (op != LMCOLL_AVG)
+        return COLL_BAD_ARGUMENT(call, "operation %d is no lmcoll_op", (int)op);
+    if (!bcol_can_divide(type) || coll_is_one_of(call->task.collective, COLL_SCANS))
         return COLL_BAD_ARGUMENT(call, "AVG does not apply to %s; use SUM, and divide",
-                                 bcol_can_divide(args->type) ? "a scan" : bcol_type_names[args->type]);
+                                 bcol_can_divide(type) ? "a scan" : bcol_type_names[type]);
     call->averages = true;
-    call->task.type = (uint8_t)args->type;
-    call->task.combine = team->kernels->combine[args->type][LMCOLL_SUM];
+    call->task.type = (uint8_t)type;
+    call->task.combine = team->kernels->combine[type][LMCOLL_SUM];
     return LMNGR_OK;
 }
 

@@ -47,7 +47,7 @@ lmngr_status coll_bad_argument(lmcoll_collective collective, const char *format,
     __attribute__((cold, format(printf, 2, 3)));
 lmngr_status coll_read_user_op(struct coll_call *call, const lmcoll_user_op *user_op);
 lmngr_status coll_read_counted(struct coll_call *call, const lmcoll_args *args);
-lmngr_status coll_read_average(struct coll_call *call, const lmcoll_team *team, const lmcoll_args *args);
+lmngr_status coll_read_average(struct coll_call *call, const lmcoll_team *team, lmcoll_type type, lmcoll_op op);
 
 #define COLL_BAD_ARGUMENT(call, ...) (coll_bad_argument((call)->task.collective, __VA_ARGS__), LMNGR_ERR_ARG)
 
@@ -62,7 +62,7 @@ BCOL_INLINE lmngr_status coll_read_type(struct coll_call *call, const lmcoll_tea
     if (!reduces)
         return LMNGR_OK;
     if (LMI_UNLIKELY((unsigned)args->op >= BCOL_OP_COUNT))
-        return coll_read_average(call, team, args);
+        return coll_read_average(call, team, args->type, args->op);
     call->task.type = (uint8_t)args->type;
     call->task.op = (uint8_t)args->op;
     call->task.combine = team->kernels->combine[args->type][args->op];
