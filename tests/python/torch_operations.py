@@ -194,7 +194,7 @@ def objects(case):
     elif case.rank == 0 and case.size > 1:
         dist.recv_object_list(passed, group=group, group_src=1)
     dist.monitored_barrier(group)
-    return repr([everyone, gathered, spread, share, passed]).encode()
+    return torch.tensor(list(repr([everyone, gathered, spread, share, passed]).encode()))
 
 
 PROGRAMS = [all_reduce, all_reduce_coalesced, reduce, reduce_scatter, reduce_scatter_tensor, broadcast, all_gather,
