@@ -3,107 +3,86 @@
 #include <stdlib.h>
 #include <string.h>
 
-void dropin_bootstrap_open(struct dropin_bootstrap *bootstrap, MPI_Comm comm)
+void dropin_bootstrap_open(struct dropin_bootstrap *bootstrap, MPI_Comm comm, bool is_posted)
 {
-    *bootstrap = (struct dropin_bootstrap){
-        .comm = comm, .requests = {MPI_REQUEST_NULL, MPI_REQUEST_NULL}};
+    *bootstrap = (struct dropin_bootstrap){.comm = comm, .is_posted = is_posted, .request = MPI_REQUEST_NULL};
     PMPI_Comm_rank(comm, &bootstrap->rank);
     PMPI_Comm_size(comm, &bootstrap->size);
 }
 
-static lmngr_status start_on_comm(struct dropin_bootstrap *bootstrap, const void *send, void *recv, size_t len)
-{
-    bool nested = dropin_calling_host;
-    dropin_calling_host = true;
-    int code = DROPIN_HOST(Iallgather)(send, (int)len, MPI_BYTE, recv, (int)len, MPI_BYTE, bootstrap->comm,
-                                       &bootstrap->requests[0]);
-    dropin_calling_host = nested;
-    return code == MPI_SUCCESS ? LMNGR_OK : dropin_network_failed("MPI_Iallgather", code);
-}
-
-lmngr_status dropin_bootstrap_detach(struct dropin_bootstrap *bootstrap, const int *world_ranks)
-{
-    size_t size = (size_t)bootstrap->size;
-    if (!(bootstrap->world_ranks = malloc((2 * size + 1) * sizeof(int))))
-        return LMI_FAIL(LMNGR_ERR_NOMEM, "there is no memory to make a team of %zu ranks", size);
-    memcpy(bootstrap->world_ranks, world_ranks, size * sizeof(int));
-    bootstrap->tags = bootstrap->world_ranks + size;
-    bootstrap->tags[size] = dropin_network_take_tag();
-    return start_on_comm(bootstrap, &bootstrap->tags[size], bootstrap->tags, sizeof(int));
-}
-
-/* One step of Bruck's allgather. */
-static lmngr_status double_blocks(struct dropin_bootstrap *bootstrap)
-{
-    int have = bootstrap->gathered, size = bootstrap->size, blocks = have < size - have ? have : size - have;
-    int from = (bootstrap->rank + have) % size, to = (bootstrap->rank + size - have) % size;
-    int len = blocks * (int)bootstrap->len;
-    bootstrap->gathered += blocks;
-    int code = DROPIN_HOST(Irecv)(bootstrap->rotated + (size_t)have * bootstrap->len, len, MPI_BYTE,
-                                  bootstrap->world_ranks[from], bootstrap->tags[bootstrap->rank], dropin_network_comm(),
-                                  &bootstrap->requests[0]);
-    if (code == MPI_SUCCESS)
-        code = DROPIN_HOST(Isend)(bootstrap->rotated, len, MPI_BYTE, bootstrap->world_ranks[to], bootstrap->tags[to],
-                                  dropin_network_comm(), &bootstrap->requests[1]);
-    return code == MPI_SUCCESS ? LMNGR_OK : dropin_network_failed("MPI_Isend or MPI_Irecv", code);
-}
-
-static lmngr_status finish(struct dropin_bootstrap *bootstrap)
-{
-    if (!bootstrap->rotated)
-        return LMNGR_OK;
-    size_t before = (size_t)bootstrap->rank * bootstrap->len, after = (size_t)bootstrap->size * bootstrap->len - before;
-    memcpy(bootstrap->recv + before, bootstrap->rotated, after);
-    memcpy(bootstrap->recv, bootstrap->rotated + after, before);
-    free(bootstrap->rotated);
-    bootstrap->rotated = NULL;
-    return LMNGR_OK;
-}
-
 /* Open MPI's MPI_Comm_idup goes wrong if a non-blocking collective starts on its parent meanwhile, and a program that
- * makes a blocking call has started none. Requests keep moving, through that host's hook. */
-static lmngr_status gather_on_comm(struct dropin_bootstrap *bootstrap)
+ * makes a blocking call has started none. Requests keep moving there, through that host's hook. */
+static bool may_block(const struct dropin_bootstrap *bootstrap)
 {
 #ifdef OPEN_MPI
-    if (bootstrap->comm != dropin_network_comm()) {
-        dropin_calling_host = true;
-        int code = DROPIN_HOST(Allgather)(bootstrap->send, (int)bootstrap->len, MPI_BYTE, bootstrap->recv,
-                                          (int)bootstrap->len, MPI_BYTE, bootstrap->comm);
-        dropin_calling_host = false;
-        return code == MPI_SUCCESS ? LMNGR_OK : dropin_network_failed("MPI_Allgather", code);
-    }
+    return !bootstrap->is_posted && bootstrap->comm != dropin_network_comm();
+#else
+    (void)bootstrap;
+    return false;
 #endif
-    return start_on_comm(bootstrap, bootstrap->send, bootstrap->recv, bootstrap->len);
 }
 
-static lmngr_status take_step(struct dropin_bootstrap *bootstrap)
+static lmngr_status start_on_host(struct dropin_bootstrap *bootstrap, const void *send, void *recv, size_t len)
 {
-    if (bootstrap->world_ranks)
-        return double_blocks(bootstrap);
-    bootstrap->gathered = bootstrap->size;
-    return gather_on_comm(bootstrap);
+    bool nested = dropin_calling_host, blocks = may_block(bootstrap);
+    dropin_calling_host = true;
+    int code = blocks ? DROPIN_HOST(Allgather)(send, (int)len, MPI_BYTE, recv, (int)len, MPI_BYTE, bootstrap->comm)
+                      : DROPIN_HOST(Iallgather)(send, (int)len, MPI_BYTE, recv, (int)len, MPI_BYTE, bootstrap->comm,
+                                                &bootstrap->request);
+    dropin_calling_host = nested;
+    return code != MPI_SUCCESS ? dropin_network_failed("MPI_Allgather", code) : blocks ? LMNGR_OK : LMNGR_PENDING;
 }
 
-static lmngr_status allgather_test(void *arg, void *request)
+static lmngr_status test_on_host(struct dropin_bootstrap *bootstrap)
 {
-    (void)request;
-    struct dropin_bootstrap *bootstrap = arg;
-    if (dropin_avoiding_host)
-        return LMNGR_PENDING;
-    lmngr_status status = LMNGR_OK;
-    while (status == LMNGR_OK) {
-        MPI_Status statuses[2];
-        int done, code = DROPIN_HOST(Testall)(2, bootstrap->requests, &done, statuses);
-        if (code != MPI_SUCCESS)
-            return dropin_network_failed("MPI_Testall", code);
-        if (!done)
-            return LMNGR_PENDING;
-        if (bootstrap->gathered == bootstrap->size)
-            return finish(bootstrap);
-        status = take_step(bootstrap);
-    }
+    int done, code = DROPIN_HOST(Test)(&bootstrap->request, &done, MPI_STATUS_IGNORE);
+    return code != MPI_SUCCESS ? dropin_network_failed("MPI_Test", code) : done ? LMNGR_OK : LMNGR_PENDING;
+}
+
+/* ---- Posted teams ----
+ *
+ * While the program's thread is in a call such as MPICH's MPI_Comm_split, the host moves our allgather, but no thread
+ * may test it. Other ranks may be waiting for the team. So records carry a seal, by which they are seen to be whole. */
+
+static uint64_t seal_of(const char *record, size_t len, int rank)
+{
+    uint64_t seal = (uint64_t)rank + 1;
+    for (size_t i = 0; i < len; i++)
+        seal = (seal ^ seal >> 32 ^ (unsigned char)record[i]) * UINT64_C(0x9e3779b97f4a7c15);
+    return seal | 1;
+}
+
+static lmngr_status start_sealed(struct dropin_bootstrap *bootstrap, const void *send, void *recv, size_t len)
+{
+    uint64_t seal = seal_of(send, len, bootstrap->rank);
+    size_t stride = len + sizeof seal;
+    if (!(bootstrap->sealed = calloc((size_t)bootstrap->size + 1, stride)))
+        return LMI_FAIL(LMNGR_ERR_NOMEM, "there is no memory to make a team of %d ranks", bootstrap->size);
+    bootstrap->recv = recv;
+    bootstrap->len = len;
+    char *own = bootstrap->sealed + (size_t)bootstrap->size * stride;
+    memcpy(own, send, len);
+    memcpy(own + len, &seal, sizeof seal);
+    lmngr_status status = start_on_host(bootstrap, own, bootstrap->sealed, stride);
+    bootstrap->comm = MPI_COMM_NULL;
     return status;
 }
+
+/* The host may be writing, so it is the copies that are checked. */
+static bool take_sealed(const struct dropin_bootstrap *bootstrap)
+{
+    size_t len = bootstrap->len;
+    for (int rank = 0; rank < bootstrap->size; rank++) {
+        uint64_t seal;
+        const char *from = bootstrap->sealed + (size_t)rank * (len + sizeof seal);
+        memcpy(&seal, from + len, sizeof seal);
+        if (seal != seal_of(memcpy(bootstrap->recv + (size_t)rank * len, from, len), len, rank))
+            return false;
+    }
+    return true;
+}
+
+/* ---- The callbacks ---- */
 
 static lmngr_status allgather_start(void *arg, const void *send, void *recv, size_t len, void **request)
 {
@@ -112,16 +91,19 @@ static lmngr_status allgather_start(void *arg, const void *send, void *recv, siz
         memcpy(recv, send, len);
         return LMNGR_OK;
     }
-    bootstrap->send = send;
-    bootstrap->recv = recv;
-    bootstrap->len = len;
-    bootstrap->gathered = 1;
-    if (bootstrap->world_ranks) {
-        if (!(bootstrap->rotated = malloc((size_t)bootstrap->size * len + 1)))
-            return LMI_FAIL(LMNGR_ERR_NOMEM, "there is no memory to make a team of %d ranks", bootstrap->size);
-        memcpy(bootstrap->rotated, send, len);
-    }
-    return allgather_test(arg, arg);
+    /* Ranks ask for a second only to share why one of them failed. */
+    if (bootstrap->comm == MPI_COMM_NULL)
+        return LMI_FAIL(LMNGR_ERR_PEER, "a rank had no room for another communicator's team; free some communicators "
+                                        "or persistent requests");
+    return (bootstrap->is_posted ? start_sealed : start_on_host)(bootstrap, send, recv, len);
+}
+
+static lmngr_status allgather_test(void *arg, void *request)
+{
+    (void)request;
+    struct dropin_bootstrap *bootstrap = arg;
+    lmngr_status status = dropin_avoiding_host ? LMNGR_OK : test_on_host(bootstrap);
+    return status == LMNGR_OK && bootstrap->is_posted && !take_sealed(bootstrap) ? LMNGR_PENDING : status;
 }
 
 lmcoll_bootstrap dropin_bootstrap_callbacks(struct dropin_bootstrap *bootstrap)
@@ -134,9 +116,9 @@ lmcoll_bootstrap dropin_bootstrap_callbacks(struct dropin_bootstrap *bootstrap)
 
 void dropin_bootstrap_close(struct dropin_bootstrap *bootstrap)
 {
-    /* After a timeout the host may still write to both. */
-    if (bootstrap->requests[0] != MPI_REQUEST_NULL || bootstrap->requests[1] != MPI_REQUEST_NULL)
-        return;
-    free(bootstrap->world_ranks);
-    free(bootstrap->rotated);
+    /* After a timeout the host may still write to the records. */
+    if (bootstrap->request == MPI_REQUEST_NULL || test_on_host(bootstrap) == LMNGR_OK)
+        free(bootstrap->sealed);
+    bootstrap->request = MPI_REQUEST_NULL;
+    bootstrap->sealed = NULL;
 }

@@ -1,31 +1,27 @@
-/* How the ranks of a new team reach each other through the host. */
+/* How the ranks of a new team reach each other: through the host's collectives on its communicator. */
 #ifndef HOSTS_MPI_BOOTSTRAP_H
 #define HOSTS_MPI_BOOTSTRAP_H
 
 #include "hosts/mpi/network.h"
 
 struct dropin_bootstrap {
-    MPI_Comm comm;
+    MPI_Comm comm; /* MPI_COMM_NULL once the call on it is over */
     int rank, size;
-    MPI_Request requests[2];
-    /* The allgather under way. */
-    const void *send;
+    bool is_posted;
+    MPI_Request request;
+    /* Of a posted team's allgather. */
     char *recv;
     size_t len;
-    int gathered;    /* blocks, once `requests` are done */
-    /* Only for a bootstrap in the background. */
-    int *world_ranks, *tags; /* for each rank; a tag is the one that it receives on */
-    char *rotated;           /* the blocks, from this rank's own on */
+    char *sealed; /* each rank's record with a seal after it, and then this rank's own */
 };
 
-/* For a team that is made within one call on `comm`, whose own collectives it can therefore use. */
-void dropin_bootstrap_open(struct dropin_bootstrap *bootstrap, MPI_Comm comm);
-
-/* Lets the bootstrap outlast the call, when the communicator may be in other use or gone. It starts one collective
- * on it now, in which ranks exchange tags, and then uses messages on the private communicator. */
-lmngr_status dropin_bootstrap_detach(struct dropin_bootstrap *bootstrap, const int *world_ranks);
+/* A posted team outlasts the call, after which the communicator may be in other use or gone. So it gets just the one
+ * allgather that a subteam needs, which starts within the call. */
+void dropin_bootstrap_open(struct dropin_bootstrap *bootstrap, MPI_Comm comm, bool is_posted);
 
 lmcoll_bootstrap dropin_bootstrap_callbacks(struct dropin_bootstrap *bootstrap);
+
+/* It may be called twice. */
 void dropin_bootstrap_close(struct dropin_bootstrap *bootstrap);
 
 #endif

@@ -6,7 +6,8 @@
 #include "hosts/mpi/team.h"
 #include "hosts/mpi/topology.h"
 
-enum { DROPIN_HOST_REDUCTIONS = 8 };
+/* Under LMNGR_FORWARD=auto, at most so many calls go to the host before a communicator's team takes over. */
+enum { DROPIN_YOUNG_CALLS = 5 };
 
 /* Records are reused and never freed, so any pointer in the cache can be followed, and its handle says whether it is
  * still the right one. MPI lets one thread at a time call collectives on a communicator; that thread owns the rest. */
@@ -29,7 +30,7 @@ struct dropin_comm {
     struct dropin_host_reduction {
         int function;
         size_t bytes;
-    } host_reductions[DROPIN_HOST_REDUCTIONS]; /* which the host has rounded once, and so must always */
+    } host_reductions[DROPIN_YOUNG_CALLS]; /* which the host has rounded once, and so must always */
 };
 
 enum { DROPIN_COMM_CACHE_BITS = 12 };

@@ -4,9 +4,7 @@ _Thread_local bool dropin_calling_host, dropin_avoiding_host;
 
 static struct {
     MPI_Comm comm;
-    /* Teams have the tags below the first, bootstraps those from there on, and no message has the largest. */
-    int first_spare_tag, largest_tag;
-    atomic_uint tags_taken;
+    int largest_tag; /* which no message has */
     MPI_Request idle;    /* a receive that never matches */
     atomic_flag testing; /* is set by the one thread that tests it */
 } network;
@@ -24,7 +22,6 @@ int dropin_network_open(void)
     int *largest_tag, found, rank;
     PMPI_Comm_get_attr(MPI_COMM_WORLD, MPI_TAG_UB, &largest_tag, &found);
     network.largest_tag = found ? *largest_tag : 32767;
-    network.first_spare_tag = network.largest_tag / 2;
     int code = DROPIN_HOST(Comm_dup)(MPI_COMM_WORLD, &network.comm);
     if (code != MPI_SUCCESS) {
         dropin_network_failed("MPI_Comm_dup", code);
@@ -48,12 +45,6 @@ void dropin_network_close(void)
 MPI_Comm dropin_network_comm(void)
 {
     return network.comm;
-}
-
-int dropin_network_take_tag(void)
-{
-    unsigned spare = (unsigned)(network.largest_tag - network.first_spare_tag);
-    return network.first_spare_tag + (int)(atomic_fetch_add(&network.tags_taken, 1) % spare);
 }
 
 /* A test turns every host's progress engine, which a probe does not. */
@@ -119,5 +110,5 @@ lmcoll_p2p dropin_network_p2p(void)
                         .recv = p2p_recv,
                         .test = p2p_test,
                         .cancel = p2p_cancel,
-                        .max_tag = (size_t)network.first_spare_tag - 1};
+                        .max_tag = (size_t)network.largest_tag - 1};
 }

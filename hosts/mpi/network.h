@@ -19,9 +19,6 @@ MPI_Comm dropin_network_comm(void);
 lmcoll_p2p dropin_network_p2p(void);
 void dropin_network_progress(void *unused);
 
-/* A tag of the private communicator that no team uses, and that this rank has not given out lately. */
-int dropin_network_take_tag(void);
-
 __attribute__((cold)) lmngr_status dropin_network_failed(const char *function, int code);
 
 #endif

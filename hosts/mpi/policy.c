@@ -6,9 +6,6 @@
 enum {
     /* A team is begun at this call, so that it is made by the time that calls which do not synchronize need it. */
     POSTING_CALL = 3,
-    /* So many calls at most go to the host before that. A team that can stand still is given longer. */
-    YOUNG_CALLS = 5,
-    YOUNG_CALLS_WITH_GAPS = 16,
     /* Hosts send up to so many bytes without waiting for the receiver. */
     EAGER_BYTES = 64 << 10
 };
@@ -112,17 +109,12 @@ static bool comes_of_age(const struct dropin_call *call, struct dropin_comm *com
         return true;
     if (!reaches_all_ranks(call, comm))
         return false;
-    bool with_gaps = may_stand_still(call->form);
-    if (++comm->calls > (with_gaps ? YOUNG_CALLS_WITH_GAPS : YOUNG_CALLS))
+    if (++comm->calls > DROPIN_YOUNG_CALLS || dropin_is_neighborhood(call->collective))
         return true;
-    if (!with_gaps && dropin_is_neighborhood(call->collective))
-        return true;
-    if (!with_gaps && may_wait_for_all(call))
+    if (may_wait_for_all(call))
         return comm->calls > 1 || work->rounds;
     if (!work->rounds)
         return false;
-    if (comm->host_reduction_count == DROPIN_HOST_REDUCTIONS)
-        return true;
     comm->host_reductions[comm->host_reduction_count++] =
         (struct dropin_host_reduction){call->collective + call->form, dropin_call_bytes(call)};
     return false;

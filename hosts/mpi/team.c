@@ -20,6 +20,7 @@ static void destroy_native(struct dropin_team *team)
     if (team->native)
         lmcoll_team_destroy(team->native);
     team->native = NULL;
+    dropin_bootstrap_close(&team->bootstrap);
 }
 
 static void dispose(struct dropin_litter *litter)
@@ -30,18 +31,17 @@ static void dispose(struct dropin_litter *litter)
         team->next->link = team->link;
     pthread_mutex_unlock(&teams.lock);
     destroy_native(team);
-    dropin_bootstrap_close(&team->bootstrap);
     free(team);
 }
 
-static struct dropin_team *allocate(MPI_Comm handle)
+static struct dropin_team *allocate(MPI_Comm handle, bool is_posted)
 {
     struct dropin_team *team = calloc(1, sizeof *team);
     if (!team)
         return LMI_FAIL(NULL, "there is no memory to make a team");
     team->litter.dispose = dispose;
     atomic_init(&team->references, 1);
-    dropin_bootstrap_open(&team->bootstrap, handle);
+    dropin_bootstrap_open(&team->bootstrap, handle, is_posted);
     pthread_mutex_lock(&teams.lock);
     team->link = &teams.all;
     if ((team->next = teams.all))
@@ -62,7 +62,7 @@ static lmngr_status hand_over(struct dropin_team *team, lmngr_status status, str
 
 lmngr_status dropin_team_make_world(struct dropin_team **result)
 {
-    struct dropin_team *team = allocate(dropin_network_comm());
+    struct dropin_team *team = allocate(dropin_network_comm(), false);
     if (!team)
         return LMNGR_ERR_NOMEM;
     lmcoll_bootstrap bootstrap = dropin_bootstrap_callbacks(&team->bootstrap);
@@ -81,7 +81,7 @@ lmngr_status dropin_team_make_world(struct dropin_team **result)
 
 lmngr_status dropin_team_make(MPI_Comm handle, const int *world_ranks, struct dropin_team **result)
 {
-    struct dropin_team *team = allocate(handle);
+    struct dropin_team *team = allocate(handle, false);
     if (!team)
         return LMNGR_ERR_NOMEM;
     lmcoll_bootstrap bootstrap = dropin_bootstrap_callbacks(&team->bootstrap);
@@ -124,13 +124,11 @@ lmngr_status dropin_team_post(MPI_Comm handle, const int *world_ranks, struct dr
     PMPI_Comm_size(handle, &size);
     if (size == 1)
         return dropin_team_make(handle, world_ranks, result);
-    struct dropin_team *team = allocate(handle);
+    struct dropin_team *team = allocate(handle, true);
     if (!team)
         return LMNGR_ERR_NOMEM;
     lmcoll_bootstrap bootstrap = dropin_bootstrap_callbacks(&team->bootstrap);
-    lmngr_status status = dropin_bootstrap_detach(&team->bootstrap, world_ranks);
-    if (status == LMNGR_OK)
-        status = lmcoll_team_post_subset(teams.world, team->bootstrap.world_ranks, size, &bootstrap, &team->native);
+    lmngr_status status = lmcoll_team_post_subset(teams.world, world_ranks, size, &bootstrap, &team->native);
     return hand_over(team, status == LMNGR_OK ? watch_making(team) : status, result);
 }
 

@@ -47,7 +47,7 @@ set(memory allocated_memory_is_shared_but_not_with_children allocation_hints_are
            shmat_reaches_the_registration_cache)
 set(requests starting_never_waits_even_on_a_new_communicator first_calls_on_two_communicators_may_cross
              requests_move_inside_a_receive a_repeated_request_sees_new_values
-             a_persistent_request_lives_beside_other_calls)
+             requests_move_inside_a_split a_persistent_request_lives_beside_other_calls)
 set(neighbors neighbors_on_grids neighbors_on_graphs a_halo_is_exchanged_within_one_array)
 set(liberties short_messages_may_have_room_to_spare long_messages_may_have_room_to_spare
               too_little_room_truncates_and_the_next_call_works the_send_buffer_may_be_the_receive_buffer)
@@ -63,6 +63,8 @@ function(semantics_tests)
                  many_requests_in_flight neighbors_on_grids)
   else()
     set(many 2)
+    # Below MPI_THREAD_MULTIPLE, requests cannot use its messages inside MPI_Comm_dup.
+    set(p2p_threads TEST_THREADS=1)
     set(sparing TEST_RARITY=200)
     set(on_nodes random_mix)
   endif()
@@ -107,7 +109,7 @@ function(semantics_tests)
   mpi_test(rules a,a,b ENVIRONMENT LMNGR_FORWARD=none,allreduce:1k-,bcast:nodes=2- LMNGR_TRANSPORTS=shm,p2p
            COMMAND ${cases} rules_see_sizes_and_nodes)
 
-  mpi_test(p2p 2 EXPECT "transports: p2p$" ENVIRONMENT LMNGR_TRANSPORTS=p2p TEST_SEED=3
+  mpi_test(p2p 2 EXPECT "transports: p2p$" ENVIRONMENT LMNGR_TRANSPORTS=p2p TEST_SEED=3 ${p2p_threads}
            COMMAND ${cases} random_mix many_requests_in_flight ${beside_the_host} ${requests} ${neighbors} ${liberties})
   mpi_test(p2p-threads 2 EXPECT "transports: p2p$" ENVIRONMENT LMNGR_TRANSPORTS=p2p TEST_THREADS=1 TEST_ROUNDS=5
            COMMAND ${cases} threads_on_different_communicators)

@@ -101,6 +101,9 @@ static void mismatch_every_collective(int sent, int room, int variants)
     struct mismatch with = {.comm = forgiving_comm(), .sent = sent, .room = room};
     for (size_t i = 0; i < LMI_COUNT(with_room); i++)
         for (int variant = 0; variant < variants; variant++) {
+            /* Open MPI refuses these above a component. */
+            if (through_component() && with_room[i] >= LMCOLL_ALLTOALL)
+                continue;
             with.collective = with_room[i];
             with.strided = (variant + (int)i) & 1;
             with.form = variant & 2 ? POSTED : BLOCKING;

@@ -61,6 +61,24 @@ CASE(requests_move_inside_a_receive)
     MPI_Comm_free(&trial.comm);
 }
 
+/* The others start late, and finish before they split. So rank 0 makes the team and does its part inside the host. */
+CASE(requests_move_inside_a_split)
+{
+    struct trial trial = {.collective = LMCOLL_ALLREDUCE, .words = 200000, .form = POSTED};
+    MPI_Comm split;
+    MPI_Comm_dup(MPI_COMM_WORLD, &trial.comm);
+    if (world_rank > 0)
+        usleep(200000);
+    struct run *run = begin_trial(&trial);
+    if (world_rank == 0)
+        MPI_Comm_split(MPI_COMM_WORLD, 0, 0, &split);
+    finish_trial(run);
+    if (world_rank > 0)
+        MPI_Comm_split(MPI_COMM_WORLD, 0, 0, &split);
+    MPI_Comm_free(&split);
+    MPI_Comm_free(&trial.comm);
+}
+
 CASE(a_repeated_request_sees_new_values)
 {
     int values[2], sums[2];

@@ -249,7 +249,7 @@ static void prepare_reduction(struct run *run)
         run->recv.expected[index_of(&run->recv, 0, word)] = reduced_word(run, ranks, own, word);
     if (in_place)
         run->send.argument = MPI_IN_PLACE;
-    if (!receives || (ranks == 0 && !in_place))
+    if (!receives || (ranks == 0 && !in_place && !setting("PLAIN", 0)))
         run->recv.argument = below(&run->own_state, 2) ? NULL : (void *)8;
 }
 
