@@ -7,7 +7,7 @@ lmngr_install($ORIGIN/${LMNGR_BIN_TO_LIB} lmngr-run lmngr-info lmngr-bench lmcol
 install(DIRECTORY include/lmngr TYPE INCLUDE)
 install(DIRECTORY man/ TYPE MAN)
 install(FILES LICENSE TYPE DOC)
-install(FILES README.md TYPE DOC OPTIONAL)
+install(FILES README.md CHANGELOG.md TYPE DOC OPTIONAL)
 install(DIRECTORY docs TYPE DOC OPTIONAL)
 
 set(package_dir ${CMAKE_INSTALL_LIBDIR}/cmake/lmngr)
