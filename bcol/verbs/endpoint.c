@@ -122,10 +122,10 @@ static lmngr_status endpoint_open(const lmcoll_setup *setup, void *address, lmco
 
 /* ---- Leaving ---- */
 
-static bool all_have_arrived(const struct verbs_endpoint *ep)
+static bool all_have_arrived(const struct verbs_endpoint *ep, enum verbs_stage least)
 {
     for (const struct verbs_peer *peer = ep->first_connected; peer; peer = peer->next_connected)
-        if (peer->fate == VERBS_ALIVE && peer->pending > peer->probes)
+        if (peer->fate == VERBS_ALIVE && peer->stage >= least && peer->pending > peer->probes)
             return false;
     return true;
 }
@@ -148,11 +148,13 @@ static bool drain(struct verbs_endpoint *ep, uint64_t now)
     ep->closing = true;
     bcol_verbs_poll(ep);
     uint64_t waited = now - ep->closing_since;
+    /* The other end of a connection that is half made may never listen. */
     if (ep->said_farewell)
-        return all_have_arrived(ep) || waited > (ep->any_failed ? NOTICE_TIME : FAREWELL_TIME);
+        return all_have_arrived(ep, waited > VERBS_TICK ? VERBS_READY : VERBS_LISTENING) ||
+               waited > (ep->any_failed ? NOTICE_TIME : FAREWELL_TIME);
     if (ep->any_failed && ep->notices && waited < NOTICE_TIME)
         return false;
-    if (all_have_arrived(ep) || (ep->any_failed && waited > FAILED_DRAIN_TIME)) {
+    if (all_have_arrived(ep, VERBS_READY) || (ep->any_failed && waited > FAILED_DRAIN_TIME)) {
         say_farewell(ep);
         ep->said_farewell = true;
         ep->closing_since = now;

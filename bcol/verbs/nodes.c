@@ -115,6 +115,11 @@ lmngr_status bcol_verbs_nodes_learn(struct verbs_endpoint *ep, const struct verb
     for (struct verbs_node *node = ep->nodes; node < ep->nodes + ep->node_count; node++) {
         node->token = addresses[node->leader].token;
         node->mailbox = addresses[node->leader].datagrams;
+        struct verbs_peer *known = ep->peers ? ep->peers[node->leader] : NULL; /* from one that joined earlier */
+        if (known) {
+            known->token = node->token;
+            known->mailbox = node->mailbox;
+        }
     }
     for (int rank = 0; ep->local_pids && rank < ep->size; rank++)
         if (verbs_node_of(ep, rank)->leader == ep->rank &&

@@ -37,8 +37,9 @@ struct verbs_trial {
 
 static lmngr_status converse(struct conversation *it, lmcoll_endpoint *endpoint, int self, int other)
 {
-    uint32_t id = 0;
-    *it = (struct conversation){.ranks = {self < other ? self : other, self < other ? other : self}};
+    /* No team has this id, so none takes the trial's last credits. To the host it means tag 0. */
+    uint32_t id = UINT32_MAX << LMCOLL_PORT_INDEX_BITS;
+    *it = (struct conversation){.ranks = {self < other ? self : other, self < other ? other : self}, .ids = {id, id}};
     lmngr_status status = endpoint->module->port_open(endpoint, &id, 2, it->ranks, it->ids, &it->port);
     return status == LMNGR_OK ? endpoint->module->link_open(it->port, self < other, &it->link) : status;
 }
