@@ -241,5 +241,5 @@ unsigned bcol_verbs_home_rail(const int16_t *rail_numa_nodes, unsigned rails, in
     for (unsigned rail = 0; rail < rails; rail++)
         if (numa_node >= 0 && rail_numa_nodes[rail] == numa_node)
             near[count++] = rail;
-    return count ? near[(unsigned)local_rank % count] : (unsigned)local_rank % rails;
+    return count ? near[(unsigned)local_rank % count] : (unsigned)local_rank % (rails ? rails : 1);
 }

@@ -154,7 +154,7 @@ static inline bool file_fragment(struct verbs_link *link, unsigned rail, struct 
     struct verbs_fragment **entry = &link->inbox[header->number % VERBS_WINDOW];
     if (LMI_UNLIKELY(header->number - link->consumed >= VERBS_WINDOW || *entry))
         return reject(link->peer, rail, "it has no credit");
-    if (LMI_UNLIKELY(len > header->left || (len == 0 && (header->left > 0 || header->kind != VERBS_DATA))))
+    if (LMI_UNLIKELY(len > header->left || len == 0))
         return reject(link->peer, rail, "its length is wrong");
     if (LMI_UNLIKELY(owner->holdable == 0 || header->kind != VERBS_DATA))
         return !(*entry = copy_to_heap(note, rail, len)) && reject(link->peer, rail, "there is no memory");

@@ -13,9 +13,15 @@ enum {
 #define SETTLE_TIME (1500 * VERBS_MS)
 #define CULPRITS_SETTLE_TIME (200 * VERBS_MS)
 
-static unsigned rail_for(const struct verbs_peer *peer, size_t offset, size_t stripe)
+/* A carrier keeps to the rail near it, since the node's other carriers fill the rest. */
+static unsigned rails_for(const struct verbs_peer *peer, const lmcoll_message *message)
 {
-    return (unsigned)((peer->home_rail + offset / stripe) % peer->rail_count);
+    return message->by_carrier && peer->endpoint->has_carrier_for_each_rail ? 1 : peer->rail_count;
+}
+
+static unsigned next_rail(const struct verbs_peer *peer, const lmcoll_message *message, size_t stripe)
+{
+    return (unsigned)((peer->home_rail + message->done / stripe % rails_for(peer, message)) % peer->rail_count);
 }
 
 /* The caller sends it, so the credit in it counts as reported. */
@@ -43,7 +49,7 @@ static inline void post_inline(struct verbs_link *link, lmcoll_message *message,
     struct ibv_send_wr request; /* zeroing the fields that a send ignores would take longer than all the rest */
     request.next = NULL;
     request.sg_list = pieces;
-    request.num_sge = len ? 2 : 1; /* some devices take a length of 0 for 2 GiB */
+    request.num_sge = 2;
     request.opcode = IBV_WR_SEND;
     request.send_flags = IBV_SEND_INLINE;
     request.imm_data = 0;
@@ -77,7 +83,7 @@ static void post_from_slot(struct verbs_link *link, lmcoll_message *message, uns
 static bool send_bytes(struct verbs_link *link, lmcoll_message *message)
 {
     struct verbs_peer *peer = link->peer;
-    unsigned rail = rail_for(peer, message->done, peer->fragment_len);
+    unsigned rail = next_rail(peer, message, peer->fragment_len);
     uint32_t len = (uint32_t)lmi_min(message->len - message->done, peer->fragment_len);
     if (!verbs_can_post(peer, rail))
         return false;
@@ -95,9 +101,9 @@ static bool send_bytes(struct verbs_link *link, lmcoll_message *message)
 static bool send_offer(struct verbs_link *link, lmcoll_message *message)
 {
     struct verbs_peer *peer = link->peer;
-    size_t share = lmi_align_up((message->len - 1) / peer->rail_count + 1, 4096);
+    size_t share = lmi_align_up((message->len - 1) / rails_for(peer, message) + 1, 4096);
     size_t stripe = lmi_min(lmi_max(share, MIN_OFFER), MAX_OFFER);
-    unsigned rail = rail_for(peer, message->done, stripe);
+    unsigned rail = next_rail(peer, message, stripe);
     const char *bytes = message->data + message->done;
     uint32_t len = (uint32_t)lmi_min(message->len - message->done, stripe);
     struct ibv_mr *mr = bcol_verbs_pin(peer->endpoint, rail, bytes, len, LMNGR_ACCESS_READ | LMNGR_ACCESS_REMOTE_READ,
@@ -144,16 +150,14 @@ static lmngr_status advance_send(lmcoll_message *message)
     if (peer->stage != VERBS_READY)
         return LMNGR_PENDING;
     retire_offers(link);
-    bool is_out = message->len > 0 && message->done == message->len; /* an empty one is a fragment too */
-    while (!is_out && link->sent - link->retired < VERBS_WINDOW && peer->fate == VERBS_ALIVE) {
+    while (message->done < message->len && link->sent - link->retired < VERBS_WINDOW && peer->fate == VERBS_ALIVE) {
         if (!(message->state & VERBS_STAGED) && !send_offer(link, message))
             message->state |= VERBS_STAGED;
         else if ((message->state & VERBS_STAGED) && !send_bytes(link, message))
             break;
-        else
-            is_out = message->done == message->len;
     }
-    return is_out && !link->offers && !link->sends_busy && peer->fate != VERBS_SEVERED ? LMNGR_OK : LMNGR_PENDING;
+    bool finished = message->done == message->len && !link->offers && !link->sends_busy;
+    return finished && peer->fate != VERBS_SEVERED ? LMNGR_OK : LMNGR_PENDING;
 }
 
 /* Polls only if the message cannot move without. */
@@ -178,8 +182,10 @@ __attribute__((noinline)) static lmngr_status drive(lmcoll_message *message, lmn
 lmngr_status bcol_verbs_send(lmcoll_message *message)
 {
     struct verbs_link *link = (struct verbs_link *)message->link;
-    if (LMI_UNLIKELY(link->sends_by_host))
-        return bcol_verbs_host_send(message);
+    lmngr_status status;
+    if (LMI_UNLIKELY(link->sends_by_host) &&
+        ((status = bcol_verbs_host_send(message)) != LMNGR_OK || link->sends_by_host))
+        return status;
     struct verbs_lock *lock = &link->endpoint->lock;
     verbs_lock(lock);
     const struct verbs_peer *peer = link->peer;
@@ -187,7 +193,7 @@ lmngr_status bcol_verbs_send(lmcoll_message *message)
                         verbs_can_post(peer, peer->home_rail);
     if (LMI_LIKELY(goes_at_once))
         post_inline(link, message, peer->home_rail, (uint32_t)message->len);
-    lmngr_status status = goes_at_once && peer->inline_limit ? LMNGR_OK : drive(message, advance_send);
+    status = goes_at_once && peer->inline_limit ? LMNGR_OK : drive(message, advance_send);
     verbs_unlock(lock);
     return status;
 }
@@ -277,14 +283,16 @@ static lmngr_status advance_receive(lmcoll_message *message)
 lmngr_status bcol_verbs_peek(lmcoll_message *message, const char **bytes, size_t *len)
 {
     struct verbs_link *link = (struct verbs_link *)message->link;
-    if (LMI_UNLIKELY(link->receives_by_host))
-        return bcol_verbs_host_peek(message, bytes, len);
+    lmngr_status status;
+    if (LMI_UNLIKELY(link->receives_by_host) &&
+        ((status = bcol_verbs_host_peek(message, bytes, len)) != LMNGR_OK || link->receives_by_host))
+        return status;
     struct verbs_lock *lock = &link->endpoint->lock;
     verbs_lock(lock);
     struct verbs_fragment *const *entry = &link->inbox[link->consumed % VERBS_WINDOW];
     if (!*entry)
         bcol_verbs_poll(link->endpoint);
-    lmngr_status status = *entry ? LMNGR_OK : LMNGR_PENDING;
+    status = *entry ? LMNGR_OK : LMNGR_PENDING;
     if (LMI_UNLIKELY(*entry ? !(*entry)->bytes || (*entry)->len != (*entry)->left || message->done
                             : link->peer->fate != VERBS_ALIVE))
         status = drive(message, advance_receive);
@@ -343,10 +351,8 @@ void bcol_verbs_cancel(lmcoll_message *message)
     struct verbs_link *link = (struct verbs_link *)message->link;
     const struct verbs_port *port = link->port;
     bool sends = message->state & VERBS_SENDING;
-    if (sends ? link->sends_by_host : link->receives_by_host) {
+    if (message->state & VERBS_ON_HOST)
         bcol_verbs_host_cancel(message);
-        return;
-    }
     if (!link->peer)
         return;
     verbs_lock(&link->endpoint->lock);

@@ -1,7 +1,6 @@
 /* The job's nodes: their leaders, and the ranks that carry long vectors. No address is kept for each rank. */
 #include "bcol/verbs/verbs.h"
 #include "lmngr/core/numa.h"
-#include "lmngr/core/topology.h"
 #include <sys/stat.h>
 #include <unistd.h>
 
@@ -17,23 +16,9 @@ lmngr_status bcol_verbs_nodes_open(struct verbs_endpoint *ep)
     ep->neighbours[0] = verbs_leader_at(ep, ep->rank, 1);
     ep->neighbours[1] = verbs_leader_at(ep, ep->rank, -1);
     if (verbs_is_leader(ep, ep->rank) &&
-        !(ep->local_pids = calloc((size_t)verbs_node_of(ep, ep->rank)->ranks, sizeof *ep->local_pids)))
+        !(ep->local_pids = calloc(lmi_max(1, (size_t)verbs_node_of(ep, ep->rank)->ranks), sizeof *ep->local_pids)))
         return LMI_FAIL(LMNGR_ERR_NOMEM, "no memory for a table of the node's ranks");
     return LMNGR_OK;
-}
-
-/* By its binding, since where it happens to run would let timing choose the carriers. */
-static int bound_numa_node(void)
-{
-    hwloc_topology_t topology;
-    hwloc_obj_t node = NULL;
-    hwloc_bitmap_t cpus = hwloc_bitmap_alloc();
-    if (cpus && lmi_topology(&topology) == LMNGR_OK && hwloc_get_cpubind(topology, cpus, HWLOC_CPUBIND_THREAD) == 0)
-        while ((node = hwloc_get_next_obj_by_type(topology, HWLOC_OBJ_NUMANODE, node)) &&
-               !hwloc_bitmap_isincluded(cpus, node->cpuset))
-            continue;
-    hwloc_bitmap_free(cpus);
-    return node ? (int)node->os_index : LMI_NO_NODE;
 }
 
 void bcol_verbs_introduce(const struct verbs_endpoint *ep, struct verbs_address *address)
@@ -44,7 +29,7 @@ void bcol_verbs_introduce(const struct verbs_endpoint *ep, struct verbs_address 
     address->wants_trial = ep->settings.trial != 0;
     address->pid = stat("/proc/self/ns/pid", &pids) == 0 ? getpid() : 0;
     address->pid_namespace = (uint32_t)pids.st_ino;
-    address->numa_node = (int16_t)bound_numa_node();
+    address->numa_node = (int16_t)lmi_numa_bound(); /* where it happens to run would let timing choose the carriers */
     if (!verbs_is_leader(ep, ep->rank))
         return;
     address->ethernet = ep->rails[0].attr.link_layer == IBV_LINK_LAYER_ETHERNET;
@@ -100,11 +85,12 @@ static void choose_home_rail(struct verbs_endpoint *ep, const struct verbs_addre
     int local_rank = ep->places[ep->rank].local_rank;
     ep->home_rail =
         bcol_verbs_home_rail(leader->rail_numa_nodes, leader->rail_count, addresses[ep->rank].numa_node, local_rank);
-    for (unsigned rail = 0; node->carrier_count == leader->rail_count && rail < node->carrier_count; rail++)
+    ep->has_carrier_for_each_rail = node->carrier_count == leader->rail_count;
+    for (unsigned rail = 0; ep->has_carrier_for_each_rail && rail < node->carrier_count; rail++)
         if (node->carriers[rail] == local_rank)
             ep->home_rail = rail;
     for (struct verbs_peer *peer = ep->first_connected; peer; peer = peer->next_connected)
-        peer->home_rail = ep->home_rail % peer->rail_count;
+        peer->home_rail = ep->home_rail < peer->rail_count ? ep->home_rail : 0;
 }
 
 lmngr_status bcol_verbs_nodes_learn(struct verbs_endpoint *ep, const struct verbs_address *addresses)

@@ -160,7 +160,7 @@ static void start_listening(struct verbs_peer *peer, size_t peers_slot_size)
     /* Whole elements of any type. */
     size_t slot_size = lmi_align_down(lmi_min(ep->slot_size, peers_slot_size), sizeof(struct verbs_header));
     peer->fragment_len = (uint32_t)(slot_size - sizeof(struct verbs_header));
-    peer->home_rail = ep->home_rail % peer->rail_count;
+    peer->home_rail = ep->home_rail < peer->rail_count ? ep->home_rail : 0;
     peer->stage = VERBS_LISTENING;
     peer->route_error = 0;
     peer->next_connected = ep->first_connected;

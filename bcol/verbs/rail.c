@@ -182,7 +182,7 @@ static lmngr_status open_queues(struct verbs_rail *rail, const struct ibv_device
         (uint8_t)lmi_min(MAX_READS, lmi_min((size_t)limits->max_qp_rd_atom, (size_t)limits->max_qp_init_rd_atom));
     rail->max_receives = lmi_min(verbs_receives(peers), lmi_min((size_t)limits->max_srq_wr, half_cq));
     rail->max_letters = lmi_min((size_t)limits->max_qp_wr, half_cq);
-    size_t op_count = lmi_min(lmi_max(4 * peers, FEWEST_OPS), lmi_min(MOST_OPS, half_cq));
+    size_t op_count = lmi_max(FEWEST_OPS, lmi_min(4 * peers, lmi_min(MOST_OPS, half_cq)));
     if (!(rail->ops = calloc(op_count, sizeof *rail->ops)))
         return LMI_FAIL(LMNGR_ERR_NOMEM, "no memory for %zu work requests", op_count);
     for (; rail->op_count < op_count; rail->op_count++) {

@@ -1,8 +1,8 @@
 /* The thread that makes connections, carries news and empties the receive queues while the application is busy. */
 #include "bcol/verbs/verbs.h"
+#include "lmngr/core/process.h"
 #include <errno.h>
 #include <poll.h>
-#include <signal.h>
 #include <sys/eventfd.h>
 #include <unistd.h>
 
@@ -113,11 +113,7 @@ lmngr_status bcol_verbs_service_start(struct verbs_endpoint *ep)
 {
     if ((ep->wake_fd = eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK)) < 0)
         return LMI_FAIL(LMNGR_ERR_SYSTEM, "eventfd failed: %m; the limit on descriptors (ulimit -n) may be too low");
-    sigset_t all, before;
-    sigfillset(&all);
-    pthread_sigmask(SIG_SETMASK, &all, &before);
-    int error = pthread_create(&ep->service, NULL, serve, ep);
-    pthread_sigmask(SIG_SETMASK, &before, NULL);
+    int error = lmi_start_thread(&ep->service, serve, ep);
     if (error) {
         close(ep->wake_fd);
         ep->wake_fd = -1;

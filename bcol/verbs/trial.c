@@ -55,11 +55,28 @@ static void hang_up(struct conversation *it)
     *it = (struct conversation){0};
 }
 
+static lmngr_status receive(lmcoll_message *message)
+{
+    const lmcoll_module *module = message->link->module;
+    lmngr_status status = LMNGR_OK;
+    while (status == LMNGR_OK && message->done < message->len) {
+        const char *bytes;
+        size_t len;
+        if ((status = module->peek(message, &bytes, &len)) != LMNGR_OK)
+            break;
+        if (bytes != message->data + message->done)
+            memcpy(message->data + message->done, bytes, lmi_min(len, message->len - message->done));
+        message->done += len;
+        status = module->release(message);
+    }
+    return status;
+}
+
 static lmngr_status transfer(struct conversation *it, void *data, size_t len, bool sends)
 {
     if (!it->message.link)
         it->message = (lmcoll_message){.link = it->link, .data = data, .len = len};
-    lmngr_status status = bcol_verbs_transfer(&it->message, sends);
+    lmngr_status status = sends ? it->link->module->send(&it->message) : receive(&it->message);
     if (status == LMNGR_OK)
         it->message.link = NULL;
     return status;

@@ -198,6 +198,7 @@ struct verbs_endpoint {
     int node_count;
     int32_t *local_pids; /* a leader's, by local rank; 0 for one that it cannot see */
     unsigned home_rail;
+    bool has_carrier_for_each_rail;
     bool watched, joined;
     lmcoll_endpoint *host; /* the other way, or NULL */
     struct verbs_join *join;
@@ -434,17 +435,16 @@ lmngr_status bcol_verbs_release(lmcoll_message *message);
 void bcol_verbs_cancel(lmcoll_message *message);
 
 /* A message's state. */
-enum { VERBS_SENDING = 1, VERBS_STAGED = 2 };
+enum { VERBS_SENDING = 1, VERBS_STAGED = 2, VERBS_ON_HOST = 4 };
 
-/* host.c: a link's messages over the host's network. All without the lock. */
+/* host.c: a link's messages over the host's network. All without the lock. A send or peek that gives LMNGR_OK may
+ * instead have moved its direction of the link to verbs, where the message is then still to be begun. */
 lmngr_status bcol_verbs_host_open(struct verbs_link *link, int member);
 void bcol_verbs_host_close(struct verbs_link *link);
 lmngr_status bcol_verbs_host_send(lmcoll_message *message);
 lmngr_status bcol_verbs_host_peek(lmcoll_message *message, const char **bytes, size_t *len);
 lmngr_status bcol_verbs_host_release(lmcoll_message *message);
 void bcol_verbs_host_cancel(lmcoll_message *message);
-/* Moves a message of a module without envelopes to or from its data, as far as it goes now. */
-lmngr_status bcol_verbs_transfer(lmcoll_message *message, bool sends);
 
 /* news.c: what ranks tell each other by datagram. */
 /* Has the service thread send the news once, or else repeat it until it is confirmed or the timeout has passed. */

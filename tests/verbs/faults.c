@@ -41,8 +41,10 @@ static bool refuses_qp(const struct ibv_qp_init_attr *attr)
     return faults.max_qp && job->qps >= faults.max_qp;
 }
 
-static void *count_qp(void *qp)
+static void *count_qp(struct ibv_qp *qp)
 {
+    if (qp && !qp->qp_context) /* so the endpoint is being opened */
+        faults.devices[qp->context->device->name[3] == '1'] = qp->context;
     job->qps += qp != NULL;
     return qp;
 }
@@ -84,7 +86,7 @@ static int invent_event(struct ibv_context *context, struct ibv_async_event *eve
 FAULTY(void *, malloc, NULL, (size_t a), (a))
 FAULTY(void *, calloc, NULL, (size_t a, size_t b), (a, b))
 FAULTY(int, eventfd, -1, (unsigned a, int b), (a, b))
-FAULTY(int, pthread_create, EAGAIN, (void *a, void *b, void *(*c)(void *), void *d), (a, b, c, d))
+FAULTY(int, lmi_start_thread, EAGAIN, (void *a, void *(*b)(void *), void *c), (a, b, c))
 FAULTY(void *, ibv_open_device, NULL, (void *a), (a))
 FAULTY(void *, ibv_create_comp_channel, NULL, (void *a), (a))
 FAULTY(void *, ibv_create_cq, NULL, (void *a, int b, void *c, void *d, int e), (a, b, c, d, e))

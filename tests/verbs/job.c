@@ -232,7 +232,7 @@ static lmngr_status take(lmcoll_message *message)
     size_t len;
     lmngr_status status;
     while ((status = bcol_verbs.peek(message, &bytes, &len)) == LMNGR_OK) {
-        CHECK((len > 0 || message->sent_len == 0) && len <= message->sent_len - message->done);
+        CHECK(len > 0 && len <= message->sent_len - message->done);
         if (message->done < message->len)
             memmove(message->data + message->done, bytes, lmi_min(len, message->len - message->done));
         message->done += len;
@@ -302,7 +302,7 @@ bool holds(const char *data, size_t len, size_t seed)
 
 void exchange(struct team *team, int to, int from, size_t len)
 {
-    char *out = malloc(len + 1), *in = calloc(1, len + 2);
+    char *out = malloc(len), *in = calloc(1, len + 2);
     CHECK(out && in);
     fill(out, len, len + (size_t)rank);
     lmcoll_message messages[] = {message_for(team, to, out, len), message_for(team, from, in + 1, len)};
@@ -318,7 +318,7 @@ void exchange_with_all(struct team *team, size_t len)
 {
     lmcoll_message messages[2 * MAX_RANKS];
     size_t others = (size_t)size - 1;
-    char *out = malloc(len + 1), *in = malloc((size_t)size * len + 1);
+    char *out = malloc(len), *in = calloc((size_t)size, len);
     CHECK(out && in);
     fill(out, len, (size_t)rank);
     for (size_t i = 0; i < others; i++) {
@@ -350,13 +350,13 @@ static int spying_post(struct ibv_qp *qp, struct ibv_send_wr *request, struct ib
 
 void spy_on_posts(bool (*hook)(const struct ibv_qp *qp, const struct ibv_send_wr *request))
 {
-    verbs_lock(&inside()->lock);
     post_hook = hook;
-    for (unsigned i = 0; i < inside()->rail_count; i++) {
-        real_post = inside()->rails[i].context->ops.post_send;
-        inside()->rails[i].context->ops.post_send = spying_post;
+    for (size_t i = 0; i < LMI_COUNT(faults.devices); i++) {
+        if (!faults.devices[i])
+            continue;
+        real_post = faults.devices[i]->ops.post_send;
+        __atomic_store_n(&faults.devices[i]->ops.post_send, spying_post, __ATOMIC_RELEASE);
     }
-    verbs_unlock(&inside()->lock);
 }
 
 static bool run_case(const struct job_case *it)

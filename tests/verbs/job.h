@@ -57,6 +57,7 @@ extern struct faults {
     uint32_t max_inline;
     bool no_srq;
     struct ibv_qp_attr last_connection;
+    struct ibv_context *devices[2]; /* those of the last endpoint, by the digit that ends their names */
 } faults;
 
 /* teams.c: through the public interface. */

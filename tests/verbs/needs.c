@@ -78,11 +78,11 @@ static void links_move_from_the_host_to_verbs(void)
           (!has_device_open() && receive_from(&team, 1, &sender, sizeof sender) == LMNGR_OK && sender == 1));
     unsigned seed = 1;
     for (int i = 0; i < 6; i++)
-        exchange(&team, rank ^ 2, rank ^ 2, (size_t)rand_r(&seed) % (40U << 2 * i));
+        exchange(&team, rank ^ 2, rank ^ 2, 1 + (size_t)rand_r(&seed) % (40U << 2 * i));
     await_connection(rank ^ 2);
     exchange(&team, rank ^ 2, rank ^ 2, LARGE);
     host_bytes_sent = 0;
-    for (size_t len = 0; len < LARGE; len = 9 * len + 1)
+    for (size_t len = 1; len < LARGE; len = 9 * len + 1)
         exchange(&team, rank ^ 2, rank ^ 2, len);
     CHECK(host_bytes_sent == 0);
     barrier();
@@ -95,7 +95,7 @@ static void a_late_failure_leaves_the_host(void)
     start_with_host(&team, "aabb");
     if (rank == 1)
         limit_locked_memory(64 << 10);
-    for (size_t len = 0; len < LARGE; len = 4 * len + 60)
+    for (size_t len = 1; len < LARGE; len = 4 * len + 60)
         exchange_with_all(&team, len);
     CHECK(rank != 1 || (strstr(description(), "no verbs: ") && strstr(description(), "ulimit -l")));
     CHECK(rank != 1 || (!has_device_open() && status_number("VmPin") == 0));

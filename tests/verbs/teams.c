@@ -113,11 +113,50 @@ static void sums_do_not_depend_on_the_trial(void)
         lmcoll_team_info info = {.struct_size = sizeof info};
         setenv("LMNGR_VERBS_TRIAL", lost ? "1" : "0", 1); /* an emulated device cannot beat shared memory */
         CHECK(create_team("abab", &team) == LMNGR_OK && lmcoll_team_query(team, &info) == LMNGR_OK);
+        CHECK(strcmp(info.transports, lost ? "shm,p2p" : "shm,verbs") == 0);
         CHECK((strstr(info.notes, "round trips in the trial") != NULL) == lost);
         CHECK(lmcoll_allreduce(team, own, sums[lost], COUNT, LMCOLL_FLOAT, LMCOLL_SUM) == LMNGR_OK);
         CHECK(lmcoll_team_destroy(team) == LMNGR_OK);
     }
     CHECK(memcmp(sums[0], sums[1], sizeof *sums) == 0);
+}
+
+static size_t bytes_sent_in_place, posts_by_device[2];
+
+/* A copy follows its header in one piece, and what is not inline or a copy comes from a block. */
+static bool count_posts(const struct ibv_qp *qp, const struct ibv_send_wr *request)
+{
+    if (request->num_sge == 2 && !(request->send_flags & IBV_SEND_INLINE))
+        bytes_sent_in_place += request->sg_list[1].length;
+    if (qp->qp_type == IBV_QPT_RC && request->num_sge > 0)
+        posts_by_device[qp->context == faults.devices[1]]++;
+    return true;
+}
+
+static void leaders_send_from_the_block_that_they_reduced_into(void)
+{
+    static int own[4096], total[4096];
+    lmcoll_team *team;
+    setenv("LMNGR_VERBS_DEVICES", "rxe0", 1);
+    CHECK(create_team("aabb", &team) == LMNGR_OK);
+    spy_on_posts(count_posts);
+    own[4095] = rank; /* the last few bytes may go inline */
+    CHECK(lmcoll_reduce(team, own, total, 4096, LMCOLL_INT32, LMCOLL_SUM, 0) == LMNGR_OK);
+    CHECK(rank != 0 || total[4095] == 6);
+    CHECK(rank != 2 || bytes_sent_in_place >= sizeof own - 224);
+    CHECK(lmcoll_team_destroy(team) == LMNGR_OK);
+}
+
+static void each_rail_has_a_carrier(void)
+{
+    lmcoll_team *team;
+    setenv("LMNGR_VERBS_DEVICES", "rxe0,rxe1", 1);
+    CHECK(create_team("aaabbb", &team) == LMNGR_OK && sum(team, 300000) == LMNGR_OK);
+    CHECK(has_device_open() == (rank % 3 < 2));
+    spy_on_posts(count_posts);
+    CHECK(sum(team, 300000) == LMNGR_OK);
+    CHECK((posts_by_device[0] > 0) == (rank % 3 == 0) && (posts_by_device[1] > 0) == (rank % 3 == 1));
+    CHECK(lmcoll_team_destroy(team) == LMNGR_OK);
 }
 
 static void lose_rank(const char *layout, int victim, size_t count)
@@ -166,6 +205,8 @@ static void a_bad_option_on_one_rank_fails_all(void)
 
 const struct job_case team_cases[] = {
     {"a team fits half of the lock limit", 3, a_team_fits_half_of_the_lock_limit},
+    {"a team's leaders send from the block", 4, leaders_send_from_the_block_that_they_reduced_into},
+    {"a team has a carrier for each rail", 6, each_rail_has_a_carrier},
     {"a team names the death of a node", 5, lose_a_whole_node},
     {"a team names the death of a follower", 4, lose_a_follower},
     {"a team names the death of a leader", 4, lose_a_leader},

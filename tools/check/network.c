@@ -19,6 +19,13 @@ struct result {
     char error[LMI_ERROR_BYTES]; /* empty if it worked */
 };
 
+/* NULL gives an empty text. */
+static char *copy(const char *text)
+{
+    size_t len = text ? strlen(text) : 0;
+    return memcpy(allocate(len), text ? text : "", len);
+}
+
 /* ---- A team on the host's communicator ---- */
 
 static lmngr_status gather(void *comm, const void *send, void *recv, size_t len, void **request)
@@ -76,7 +83,7 @@ static char *show_choice(void)
         failed(remedy, "lmngr cannot connect the ranks: %s", lmngr_last_error());
     else if (rank == 0)
         printf("transports: %s\n%s", info.transports, info.notes);
-    char *notes = memcpy(allocate(strlen(info.notes)), info.notes, strlen(info.notes));
+    char *notes = copy(info.notes);
     if (team)
         lmcoll_team_destroy(team);
     host.Comm_free(&comm);
@@ -235,7 +242,7 @@ static void check_rails(const char *notes)
     int count = 0;
     list_rails(&own);
     for (int i = 0; i < SAVED; i++)
-        saved[i] = strdup(getenv(names[i]) ? getenv(names[i]) : ""); /* to lmngr, empty is unset */
+        saved[i] = copy(getenv(names[i])); /* to lmngr, empty is unset */
     if (leaders != MPI_COMM_NULL) {
         host.Allgather(&own, sizeof own, MPI_BYTE, all, sizeof own, MPI_BYTE, leaders);
         count = compare_rails(all);
@@ -256,7 +263,7 @@ static void check_rails(const char *notes)
     }
     host.Barrier(MPI_COMM_WORLD);
     for (int i = 0; i < SAVED; i++) {
-        setenv(names[i], saved[i] ? saved[i] : "", 1);
+        setenv(names[i], saved[i], 1);
         free(saved[i]);
     }
     free(all);

@@ -160,7 +160,7 @@ static size_t count_sizes(int collective, size_t largest)
 static enum outcome check_collective(struct call *call, size_t largest)
 {
     const char *name = collective_name(call->collective);
-    double seconds[MOST_SIZES][2];
+    double seconds[MOST_SIZES][2] = {{0}};
     char row[256], what[96], text[32];
     enum outcome outcome = RIGHT;
     size_t count = count_sizes(call->collective, largest);
