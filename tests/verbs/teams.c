@@ -141,9 +141,8 @@ static void leaders_send_from_the_block_that_they_reduced_into(void)
     CHECK(create_team("aabb", &team) == LMNGR_OK);
     spy_on_posts(count_posts);
     own[4095] = rank; /* the last few bytes may go inline */
-    CHECK(lmcoll_reduce(team, own, total, 4096, LMCOLL_INT32, LMCOLL_SUM, 0) == LMNGR_OK);
-    CHECK(rank != 0 || total[4095] == 6);
-    CHECK(rank != 2 || bytes_sent_in_place >= sizeof own - 224);
+    CHECK(lmcoll_allreduce(team, own, total, 4096, LMCOLL_INT32, LMCOLL_SUM) == LMNGR_OK && total[4095] == 6);
+    CHECK(rank % 2 || bytes_sent_in_place >= sizeof own - 224);
     CHECK(lmcoll_team_destroy(team) == LMNGR_OK);
 }
 
