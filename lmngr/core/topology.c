@@ -115,14 +115,3 @@ lmngr_status lmi_machine(const struct lmi_machine **machine)
         *machine = &known;
     return status;
 }
-
-lmngr_status lmi_topology(hwloc_topology_t *topology)
-{
-    static hwloc_topology_t kept;
-    pthread_mutex_lock(&mutex);
-    bool loaded = kept || (hwloc_topology_init(&kept) == 0 && hwloc_topology_set_flags(kept, quick_flags()) == 0 &&
-                           hwloc_topology_load(kept) == 0);
-    pthread_mutex_unlock(&mutex);
-    *topology = kept;
-    return loaded ? LMNGR_OK : LMI_FAIL(LMNGR_ERR_SYSTEM, "hwloc could not read the machine's topology: %m");
-}

@@ -29,6 +29,4 @@ struct lmi_machine {
  * own variables, such as HWLOC_SYNTHETIC, apply. */
 LMI_SHARED lmngr_status lmi_machine(const struct lmi_machine **machine);
 
-LMI_SHARED lmngr_status lmi_topology(hwloc_topology_t *topology);
-
 #endif

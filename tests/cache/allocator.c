@@ -475,6 +475,7 @@ Test(allocator, each_block_lies_in_one_registration_while_pieces_come_and_go)
 
 Test(collapse, only_pages_that_are_all_in_use_become_a_huge_page)
 {
+    enum { COLLAPSE = 25 }; /* MADV_COLLAPSE, which older headers lack */
     char *start = (char *)lmi_align_up((uintptr_t)map_pages(6 * MIB / PAGE), LMI_HUGE_PAGE);
     for (size_t at = 0; at < 2 * MIB; at += PAGE)
         CHECK(((volatile char *)start)[at] == 0); /* maps the zero page */
@@ -484,8 +485,15 @@ Test(collapse, only_pages_that_are_all_in_use_become_a_huge_page)
         CHECK(!lmi_collapse(start, 2 * MIB) && !lmi_collapse(start + 2 * MIB, 2 * MIB));
     CHECK(resident_pages(start + 2 * MIB, 2 * MIB) == before);
     memset(start, 1, 2 * MIB);
-    bool kernel_can = lmi_collapse_allowed() && madvise(start + 2 * MIB, 2 * MIB, 25 /* MADV_COLLAPSE */) == 0;
+    bool kernel_can = lmi_collapse_allowed() && madvise(start + 2 * MIB, 2 * MIB, COLLAPSE) == 0;
     CHECK(lmi_collapse(start, 2 * MIB) || !kernel_can);
+    char *shared = map_file(start + 2 * MIB, 2 * MIB / PAGE);
+    shared[0] = 1;
+    before = resident_pages(shared, 2 * MIB);
+    lmi_collapse(shared, 2 * MIB);
+    CHECK(resident_pages(shared, 2 * MIB) == before);
+    memset(shared, 1, 2 * MIB);
+    CHECK(lmi_collapse(shared, 2 * MIB) || !kernel_can || madvise(shared, 2 * MIB, COLLAPSE) != 0);
     setenv("LMNGR_COLLAPSE", "0", 1);
     CHECK(!lmi_collapse(start, 2 * MIB));
 }
