@@ -96,6 +96,7 @@ static void a_short_message_is_cheap(void)
     size_t sending[COUNTED], receiving[COUNTED], slow[COUNTED];
     uint64_t value;
     setenv("LMNGR_VERBS_DEVICES", "rxe0", 1);
+    team_flags = LMCOLL_TEAM_WATCHED; /* so that no probe's completion is counted */
     start_team(&team);
     for (int i = 0; i < WARM_UP; i++)
         exchange(&team, !rank, !rank, sizeof value);
