@@ -47,7 +47,7 @@ class Compare(unittest.TestCase):
 
     def test_the_rule_joins_classes_keeps_old_rules_and_is_accepted(self):
         losses = {("allreduce", 32769): 3, ("allreduce", 262145): 3, ("allreduce", 2097153): 3, ("bcast", 0): 9,
-                  ("barrier", 0): 9, ("gatherv", 0): 9, ("allreduce", 0): 1.05,
+                  ("barrier", 0): 9, ("gatherv", 0): 9, ("gatherv", 65): 9, ("allreduce", 0): 1.05,
                   ("iallreduce", 0): 99}
         rule = "none,scan:>1k,allreduce:32769-,barrier,bcast:0-64,gatherv"
         self.assertEqual(self.with_factors(losses, forward="none,scan:>1k").splitlines()[-1], f"LMNGR_FORWARD='{rule}'")
