@@ -116,7 +116,7 @@ static lmngr_status fold_first(struct shm_group *group, lmcoll_task *task, int c
             BCOL_TRY(shm_blocked(group, shm_await(sources[member], task, task->len), sources, member, count));
     if (task->in_place && mine != task->recv)
         mine = memcpy(group->aside, mine, task->len);
-    return shm_fold(group, task, sources, count, task->me, mine, task->recv, task->len);
+    return shm_fold(group, task, sources, count, task->me, mine, task->recv, shm_elements(task));
 }
 
 lmngr_status bcol_shm_reduce_scatter(void *group, lmcoll_task *task)

@@ -88,7 +88,7 @@ static lmngr_status open_source(struct shm_group *group, int number, const struc
 {
     BCOL_TRY(shm_link_ready(group->port, member));
     struct shm_link *link = group->port->members[member].link;
-    if (!link->from_group.ring)
+    if (!link->from_group.next)
         bcol_shm_receiver_init(&link->from_group, channel_at(group, number, level->count), level->own);
     *source = (struct shm_source){link, group->port->count == 2 ? &link->in : &link->from_group};
     return LMNGR_OK;
@@ -145,42 +145,6 @@ lmngr_status bcol_shm_make_level(struct shm_group *group, int number)
         group->levels[number] = level;
     else
         free(level);
-    return status;
-}
-
-/* Takes the lines of the next message, if it is as long as the last, from their reader's cache while there is time. */
-static void prefetch_for_sending(const struct shm_port *port, size_t len)
-{
-    const char *next =
-        port->pieces[0] + shm_spare_offset(port->spare.current * BCOL_SHORT_BYTES + port->spare.used, len);
-    for (size_t i = 0; i < len; i += LMI_CACHE_LINE)
-        bcol_prefetch_to_write(next + i);
-}
-
-static lmngr_status try_posting(struct shm_port *port, struct shm_sender *sender, const char *data, size_t len,
-                                uint32_t signature)
-{
-    BCOL_TRY(shm_room(port, sender));
-    if (len <= SHM_INLINE_BYTES) {
-        shm_post_inline(sender, data, len, signature);
-        return LMNGR_OK;
-    }
-    struct shm_room room;
-    lmngr_status status = shm_staging_room(port, &port->spare, len, &room);
-    BCOL_TRY(status == LMNGR_PENDING ? bcol_shm_reserve(port, sender, &room) : status);
-    bcol_copy_short(room.at, data, len);
-    shm_post_staged(port, sender, room, len, len, signature);
-    if (len >= SHM_PREFETCH_SENT_FROM)
-        prefetch_for_sending(port, len);
-    return LMNGR_OK;
-}
-
-lmngr_status bcol_shm_post_slowly(struct shm_group *group, struct shm_sender *sender, const lmcoll_task *task,
-                                  const char *data, size_t len)
-{
-    lmngr_status status = try_posting(group->port, sender, data, len, task->signature);
-    if (status == LMNGR_PENDING)
-        group->wait = (struct shm_wait){.sender = sender};
     return status;
 }
 

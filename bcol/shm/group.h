@@ -9,8 +9,6 @@
 #include "bcol/shm/staging.h"
 #include "bcol/tree.h"
 
-enum { SHM_PREFETCH_ARRIVING_UP_TO = 512, SHM_PREFETCH_SENT_FROM = 2048 };
-
 /* Another rank's channel that this one reads. */
 struct shm_source {
     struct shm_link *link;
@@ -80,26 +78,21 @@ BCOL_INLINE lmngr_status shm_post(struct shm_group *group, struct shm_sender *se
     return LMNGR_OK;
 }
 
-/* Polled along with the flag, a payload of a few lines arrives with it instead of after it. */
-BCOL_INLINE void shm_prefetch_arrival(const struct shm_link *link, size_t len)
-{
-    uintptr_t likely = (uintptr_t)link->peer_spare + shm_spare_offset(link->peer_spare_used, len);
-    for (size_t i = 0; i < len; i += LMI_CACHE_LINE)
-        __builtin_prefetch((const char *)(likely + i));
-}
+lmngr_status bcol_shm_await_slowly(struct shm_source source, unsigned polls, size_t len);
 
 /* Polls for a message of about `len` bytes. */
 BCOL_INLINE lmngr_status shm_await(struct shm_source source, const lmcoll_task *task, size_t len)
 {
-    uint64_t flag;
-    lmngr_status status = shm_poll(source.link, source.receiver, &flag);
-    for (unsigned polls = task->polls; status == LMNGR_PENDING && polls > 0; polls--) {
-        if (len > SHM_INLINE_BYTES && len <= SHM_PREFETCH_ARRIVING_UP_TO)
-            shm_prefetch_arrival(source.link, len);
+    const struct shm_line *line = source.receiver->next;
+    uint16_t count = (uint16_t)(source.receiver->taken + 1);
+    /* Pairs with shm_publish(). */
+    for (unsigned polls = task->polls; (uint16_t)atomic_load_explicit(&line->flag, memory_order_acquire) != count;
+         polls--) {
+        if (LMI_UNLIKELY(polls == 0 || len > SHM_INLINE_BYTES))
+            return bcol_shm_await_slowly(source, polls, len);
         lmi_cpu_relax();
-        status = shm_poll(source.link, source.receiver, &flag);
     }
-    return status;
+    return LMNGR_OK;
 }
 
 BCOL_INLINE lmngr_status shm_blocked(struct shm_group *group, lmngr_status status, const struct shm_source *sources,
@@ -115,25 +108,22 @@ struct shm_arrival {
     size_t sent_len, kept;
 };
 
+lmngr_status bcol_shm_read_slowly(struct shm_source source, lmcoll_task *task, size_t room,
+                                  struct shm_arrival *arrival);
+
 /* Lends it until shm_done(). */
 BCOL_INLINE lmngr_status shm_read(struct shm_source source, lmcoll_task *task, size_t room, struct shm_arrival *arrival)
 {
-    uint64_t flag = shm_arrival(source.receiver);
-    unsigned kind = shm_kind_of(flag);
-    size_t len;
-    arrival->sent_len = shm_message_len(source.receiver, kind);
-    arrival->kept = room;
-    if (LMI_UNLIKELY(shm_signature_of(flag) != task->signature || arrival->sent_len != room)) {
-        size_t kept = room;
-        BCOL_TRY(
-            lmcoll_task_accept(task, source.link->reader.member, shm_signature_of(flag), arrival->sent_len, &kept));
-        arrival->kept = kept;
-    }
-    arrival->bytes = shm_payload(source.link, source.receiver, kind, &len);
-    if (LMI_LIKELY(arrival->bytes && len == arrival->sent_len))
+    const struct shm_line *line = source.receiver->next;
+    uint64_t envelope = atomic_load_explicit(&line->flag, memory_order_relaxed) >> 16;
+    if (LMI_LIKELY(room <= SHM_INLINE_BYTES && envelope == ((uint64_t)task->signature << 16 | room))) {
+        *arrival = (struct shm_arrival){line->payload, room, room};
         return LMNGR_OK;
-    bcol_shm_bad_line(source.link);
-    return LMNGR_ERR_PEER;
+    }
+    struct shm_arrival other;
+    lmngr_status status = bcol_shm_read_slowly(source, task, room, &other);
+    *arrival = other;
+    return status;
 }
 
 BCOL_INLINE void shm_done(struct shm_source source)
@@ -154,14 +144,21 @@ BCOL_INLINE lmngr_status shm_receive(struct shm_source source, lmcoll_task *task
 /* The peer will want an answer soon. Asking for that line now hides the time until the next call writes it. */
 BCOL_INLINE void shm_prefetch_answer(const struct shm_sender *sender, size_t len)
 {
-    if (len <= SHM_INLINE_BYTES && sender->ring)
-        bcol_prefetch_to_write(shm_next_line(sender));
+    if (len <= SHM_INLINE_BYTES)
+        bcol_prefetch_to_write(sender->next);
+}
+
+/* Asked before a wait, so that the division is not in the way after it. Both fit in 32 bits, where it is quicker. */
+BCOL_INLINE size_t shm_elements(const lmcoll_task *task)
+{
+    return (uint32_t)task->len / (uint32_t)task->unit;
 }
 
 /* out = x[0] op ... op x[count - 1], all of which have arrived. x[own] is `mine`, which may be `out`. */
 BCOL_INLINE lmngr_status shm_fold(struct shm_group *group, lmcoll_task *task, const struct shm_source *sources,
-                                  int count, int own, const char *mine, char *out, size_t len)
+                                  int count, int own, const char *mine, char *out, size_t elements)
 {
+    size_t len = task->len;
     if (LMI_UNLIKELY(mine == out && own >= 2 && own < count)) {
         bcol_copy_short(group->aside, mine, len);
         mine = group->aside;
@@ -171,8 +168,6 @@ BCOL_INLINE lmngr_status shm_fold(struct shm_group *group, lmcoll_task *task, co
         BCOL_TRY(shm_read(sources[0], task, len, &left));
     if (count == 1 && out != left.bytes)
         bcol_copy_short(out, left.bytes, len);
-    /* Both fit in 32 bits, where division is quicker. */
-    size_t elements = len == task->unit ? 1 : (uint32_t)len / (uint32_t)task->unit;
     for (int i = 1; i < count; i++, left.bytes = out) {
         right.bytes = mine;
         if (i != own)

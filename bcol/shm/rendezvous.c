@@ -38,7 +38,7 @@ bool bcol_shm_offer(struct shm_link *link, lmcoll_message *message)
     struct shm_buffer source = bcol_shm_describe_buffer(message->data, message->len);
     if (!by_single_copy && source.region_len == 0)
         return false;
-    struct shm_line *line = shm_next_line(&link->out);
+    struct shm_line *line = link->out.next;
     line->rendezvous.message_len = message->len;
     line->rendezvous.source = source;
     shm_publish(&link->out, line, shm_next_flag(&link->out, SHM_RENDEZVOUS, message->signature));
@@ -138,7 +138,7 @@ static void ask_for_help(struct shm_link *link, lmcoll_message *message)
 
 static void accept(struct shm_link *link, lmcoll_message *message)
 {
-    link->source = shm_next_arrival(&link->in)->rendezvous.source;
+    link->source = link->in.next->rendezvous.source;
     link->mapped_source =
         bcol_shm_map(link->port->endpoint, link->peer, &link->source, message->sent_len, &link->mapping);
     message->state = SHM_READING;

@@ -10,7 +10,7 @@ void bcol_shm_sender_init(struct shm_sender *sender, struct shm_channel channel,
 
 void bcol_shm_receiver_init(struct shm_receiver *receiver, struct shm_channel channel, int index)
 {
-    *receiver = (struct shm_receiver){.ring = &no_line, .taken = SHM_FIRST_COUNT, .channel = channel, .index = index};
+    *receiver = (struct shm_receiver){.next = &no_line, .taken = SHM_FIRST_COUNT, .channel = channel, .index = index};
 }
 
 static size_t channel_len(struct shm_channel channel)
@@ -30,6 +30,8 @@ static lmngr_status make_channel(struct shm_port *port, struct shm_sender *sende
     sender->ring = (struct shm_line *)(void *)(receipts + sender->channel.receipts);
     sender->ring_mask = sender->channel.depth - 1;
     sender->sent = sender->acknowledged = SHM_FIRST_COUNT;
+    sender->next = &sender->ring[(sender->sent + 1) & sender->ring_mask];
+    sender->first_reader = sender->readers->area;
     /* Pairs with bcol_shm_find_channel(). */
     atomic_store_explicit(&port->area->channels[sender->channel.slot], (uint32_t)(extent->offset / LMI_CACHE_LINE),
                           memory_order_release);
@@ -47,6 +49,7 @@ lmngr_status bcol_shm_find_channel(struct shm_link *link, struct shm_receiver *r
         return LMI_FAIL(LMNGR_ERR_NOMEM, "cannot reach rank %d's channel: %s", link->peer->rank, lmngr_last_error());
     receiver->ring = (const struct shm_line *)(void *)(receipts + receiver->channel.receipts);
     receiver->ring_mask = receiver->channel.depth - 1;
+    receiver->next = &receiver->ring[(receiver->taken + 1) & receiver->ring_mask];
     receiver->receipt = &receipts[receiver->index];
     return LMNGR_OK;
 }

@@ -52,12 +52,6 @@ BCOL_INLINE lmngr_status shm_room(struct shm_port *port, struct shm_sender *send
     return LMI_LIKELY(shm_knows_of_room(sender)) ? LMNGR_OK : bcol_shm_make_room(port, sender);
 }
 
-/* The line that the next post publishes. Write it only after shm_room(). */
-BCOL_INLINE struct shm_line *shm_next_line(const struct shm_sender *sender)
-{
-    return &sender->ring[(sender->sent + 1) & sender->ring_mask];
-}
-
 BCOL_INLINE uint64_t shm_next_flag(const struct shm_sender *sender, size_t kind, uint32_t signature)
 {
     return (uint64_t)signature << 32 | kind << 16 | (uint16_t)(sender->sent + 1);
@@ -67,26 +61,22 @@ BCOL_INLINE void shm_publish(struct shm_sender *sender, struct shm_line *line, u
 {
     /* Publishes the line and what it refers to; pairs with shm_arrival(). */
     atomic_store_explicit(&line->flag, flag, memory_order_release);
-    sender->sent++;
-    for (int i = 0; i < sender->reader_count; i++)
+    sender->next = &sender->ring[(++sender->sent + 1) & sender->ring_mask];
+    shm_notify(sender->first_reader);
+    for (int i = 1; i < sender->reader_count; i++)
         shm_notify(sender->readers[i].area);
 }
 
 /* A line's stores come back to back, so that its polling reader cannot take it away between them. */
 BCOL_INLINE void shm_post_inline(struct shm_sender *sender, const char *data, size_t len, uint32_t signature)
 {
-    struct shm_line *line = shm_next_line(sender);
+    struct shm_line *line = sender->next;
     uint64_t flag = shm_next_flag(sender, len, signature);
     bcol_copy_short(line->payload, data, len);
     shm_publish(sender, line, flag);
 }
 
 /* ---- A reader ---- */
-
-BCOL_INLINE const struct shm_line *shm_next_arrival(const struct shm_receiver *receiver)
-{
-    return &receiver->ring[(receiver->taken + 1) & receiver->ring_mask];
-}
 
 BCOL_INLINE unsigned shm_kind_of(uint64_t flag)
 {
@@ -102,7 +92,7 @@ BCOL_INLINE uint32_t shm_signature_of(uint64_t flag)
 BCOL_INLINE uint64_t shm_arrival(const struct shm_receiver *receiver)
 {
     /* Pairs with shm_publish(). */
-    uint64_t flag = atomic_load_explicit(&shm_next_arrival(receiver)->flag, memory_order_acquire);
+    uint64_t flag = atomic_load_explicit(&receiver->next->flag, memory_order_acquire);
     return (uint16_t)flag == (uint16_t)(receiver->taken + 1) ? flag : 0;
 }
 
@@ -122,14 +112,14 @@ BCOL_INLINE uint64_t shm_read_once(const uint64_t *field)
 
 BCOL_INLINE size_t shm_message_len(const struct shm_receiver *receiver, unsigned kind)
 {
-    return kind <= SHM_INLINE_BYTES ? kind : shm_read_once(&shm_next_arrival(receiver)->staged.message_len);
+    return kind <= SHM_INLINE_BYTES ? kind : shm_read_once(&receiver->next->staged.message_len);
 }
 
 /* The bytes of a line that has arrived, or NULL if it is a rendezvous or points outside what the peer shares. */
 BCOL_INLINE const char *shm_payload(struct shm_link *link, const struct shm_receiver *receiver, unsigned kind,
                                     size_t *len)
 {
-    const struct shm_line *line = shm_next_arrival(receiver);
+    const struct shm_line *line = receiver->next;
     if (kind <= SHM_INLINE_BYTES) {
         *len = kind;
         return kind > 0 ? line->payload : NULL;
@@ -151,8 +141,10 @@ BCOL_INLINE const char *shm_payload(struct shm_link *link, const struct shm_rece
 
 BCOL_INLINE void shm_take(const struct shm_link *link, struct shm_receiver *receiver)
 {
+    uint64_t taken = ++receiver->taken;
+    receiver->next = &receiver->ring[(taken + 1) & receiver->ring_mask];
     /* Pairs with bcol_shm_read_receipts(): our reads come before the owner overwrites. */
-    atomic_store_explicit(&receiver->receipt->taken, (uint32_t)++receiver->taken, memory_order_release);
+    atomic_store_explicit(&receiver->receipt->taken, (uint32_t)taken, memory_order_release);
     shm_notify(link->reader.area);
 }
 

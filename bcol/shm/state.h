@@ -62,6 +62,8 @@ struct shm_channel {
 
 /* The owner's end of a channel. Until that is made, it looks full. */
 struct shm_sender {
+    struct shm_line *next; /* the line that the next post publishes; write it only after shm_room() */
+    struct shm_area *first_reader;
     struct shm_line *ring;
     uint64_t ring_mask;
     uint64_t sent, acknowledged; /* lines; acknowledged <= sent <= acknowledged + ring depth */
@@ -76,7 +78,7 @@ struct shm_sender {
 
 /* A reader's end. Until the owner has made the channel, it looks empty. */
 struct shm_receiver {
-    const struct shm_line *ring;
+    const struct shm_line *next, *ring;
     uint64_t ring_mask, taken;
     struct shm_receipt *receipt; /* NULL until then */
     struct shm_channel channel;

@@ -46,22 +46,23 @@ BCOL_INLINE lmngr_status combine(struct work work, const struct shm_level *level
 {
     lmcoll_task *task = work.task;
     int count = children_of(work, level);
+    size_t elements = work.has_data ? shm_elements(task) : 0;
     for (int i = 0; i < count - 1; i++) {
         const struct shm_source source = sources[level->nearest_first[i]];
         lmngr_status status = shm_await(source, task, work.has_data ? task->len : 1);
         if (LMI_UNLIKELY(status != LMNGR_OK))
             return shm_blocked(work.group, status, sources, 0, count);
         struct shm_arrival token;
-        if (!work.has_data && LMI_UNLIKELY(shm_signature_of(shm_arrival(source.receiver)) != task->signature))
-            BCOL_TRY(shm_read(source, task, task->len, &token));
+        if (!work.has_data)
+            BCOL_TRY(shm_read(source, task, 1, &token));
     }
     shm_prefetch_answer(level->sender, task->len);
     if (!work.has_data)
         return LMNGR_OK;
     if (work.is_pair)
-        return level->own ? shm_fold(work.group, task, sources, 2, 1, operand, out, task->len)
-                          : shm_fold(work.group, task, sources, 2, 0, operand, out, task->len);
-    return shm_fold(work.group, task, sources, count, level->own, operand, out, task->len);
+        return level->own ? shm_fold(work.group, task, sources, 2, 1, operand, out, elements)
+                          : shm_fold(work.group, task, sources, 2, 0, operand, out, elements);
+    return shm_fold(work.group, task, sources, count, level->own, operand, out, elements);
 }
 
 /* What this rank has reduced so far. */
@@ -124,7 +125,7 @@ static void claim_next_lines(struct shm_group *group)
         bool writes_to_group = number < group->highest || number == group->top;
         struct shm_sender *sender = writes_to_group ? level->sender : &level->from_pair[0].link->out;
         shm_infer_receipts(sender);
-        shm_next_line(sender)->payload[0] = 0;
+        sender->next->payload[0] = 0;
     }
 }
 

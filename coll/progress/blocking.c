@@ -5,6 +5,7 @@
 static __attribute__((noinline)) lmngr_status finish(lmcoll_team *team, struct coll_call *call)
 {
     struct coll_patience patience = {0};
+    team->stall = (struct coll_stall){0};
     for (uint32_t before = call->task.progress;; before = call->task.progress) {
         lmngr_status status = coll_advance(team, call, 0);
         if (status != LMNGR_PENDING)
@@ -20,10 +21,16 @@ static __attribute__((noinline)) lmngr_status finish(lmcoll_team *team, struct c
     }
 }
 
-BCOL_INLINE lmngr_status run(lmcoll_team *team, struct coll_call *call)
+/* Asked before the arguments are read, so that the compiler need not read them again after it. */
+BCOL_INLINE bool has_requests(const lmcoll_team *team)
 {
     /* Pairs with the end of the last request, after which the team's collectives are ours alone. */
-    if (LMI_UNLIKELY(atomic_load_explicit(&team->queued, memory_order_acquire) > 0))
+    return atomic_load_explicit(&team->queued, memory_order_acquire) > 0;
+}
+
+BCOL_INLINE lmngr_status run(lmcoll_team *team, struct coll_call *call, bool has_queue)
+{
+    if (LMI_UNLIKELY(has_queue))
         return coll_run_behind_queue(team, call);
     coll_begin(team, call);
     lmngr_status status = coll_advance(team, call, team->spin_polls);
@@ -34,7 +41,7 @@ lmngr_status lmcoll_run(lmcoll_team *team, const lmcoll_args *args)
 {
     struct coll_call call;
     BCOL_TRY(coll_read_args(&call, team, args));
-    return run(team, &call);
+    return run(team, &call, has_requests(team));
 }
 
 BCOL_INLINE lmngr_status run_form(lmcoll_team *team, lmcoll_collective collective, const void *send, void *recv,
@@ -45,8 +52,9 @@ BCOL_INLINE lmngr_status run_form(lmcoll_team *team, lmcoll_collective collectiv
     const lmcoll_args args = {
         .collective = collective, .root = root, .send = send, .recv = recv, .count = count, .type = type, .op = op};
     struct coll_call call;
-    BCOL_TRY(coll_read_call(&call, team, &args));
-    return run(team, &call);
+    bool has_queue = has_requests(team);
+    BCOL_TRY(coll_read_uncounted(&call, team, &args));
+    return run(team, &call, has_queue);
 }
 
 lmngr_status lmcoll_barrier(lmcoll_team *team)

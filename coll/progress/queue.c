@@ -128,8 +128,10 @@ static bool advance_collectives(lmcoll_team *team, unsigned polls, bool watches,
     bool moved = false;
     for (lmcoll_request *request; (request = team->first_queued); moved = true) {
         struct coll_call *call = &request->call;
-        if (!request->begun)
+        if (!request->begun) {
+            team->stall = (struct coll_stall){0};
             coll_begin(team, call);
+        }
         request->begun = true;
         uint32_t before = call->task.progress;
         lmngr_status status = coll_advance(team, call, polls);

@@ -119,10 +119,9 @@ BCOL_INLINE lmngr_status coll_read_uniform(struct coll_call *call, const lmcoll_
     return status == LMNGR_OK && sends ? coll_check_buffer(call, task->send, len, "send") : status;
 }
 
-BCOL_INLINE lmngr_status coll_read_call(struct coll_call *call, lmcoll_team *team, const lmcoll_args *args)
+/* All but the counts of a collective that has one for each rank. */
+BCOL_INLINE lmngr_status coll_read_uncounted(struct coll_call *call, lmcoll_team *team, const lmcoll_args *args)
 {
-    if (LMI_UNLIKELY((unsigned)args->collective >= BCOL_COLLECTIVE_COUNT))
-        return LMI_FAIL(LMNGR_ERR_ARG, "collective %d is no lmcoll_collective", (int)args->collective);
     bool rooted = coll_is_one_of(args->collective, COLL_ROOTED);
     /* Field by field, since a string instruction to clear the struct would take longer than all the rest. */
     lmcoll_task *task = &call->task;
@@ -151,11 +150,16 @@ BCOL_INLINE lmngr_status coll_read_call(struct coll_call *call, lmcoll_team *tea
         task->combine = team->kernels->combine[LMCOLL_BYTE][LMCOLL_BOR];
         return LMNGR_OK;
     }
-    lmngr_status status = coll_read_type(call, team, args);
-    if (LMI_UNLIKELY(status != LMNGR_OK))
-        return status;
-    return coll_is_one_of(args->collective, COLL_COUNTED) ? coll_read_counted(call, args)
-                                                          : coll_read_uniform(call, args);
+    BCOL_TRY(coll_read_type(call, team, args));
+    return coll_is_one_of(args->collective, COLL_COUNTED) ? LMNGR_OK : coll_read_uniform(call, args);
+}
+
+BCOL_INLINE lmngr_status coll_read_call(struct coll_call *call, lmcoll_team *team, const lmcoll_args *args)
+{
+    if (LMI_UNLIKELY((unsigned)args->collective >= BCOL_COLLECTIVE_COUNT))
+        return LMI_FAIL(LMNGR_ERR_ARG, "collective %d is no lmcoll_collective", (int)args->collective);
+    BCOL_TRY(coll_read_uncounted(call, team, args));
+    return coll_is_one_of(args->collective, COLL_COUNTED) ? coll_read_counted(call, args) : LMNGR_OK;
 }
 
 /* For arguments of any release's size. */

@@ -26,6 +26,11 @@ static lmngr_status create_engine(lmcoll_team *team)
     return team->context->settings.check ? coll_check_create(team->size, &engine->check) : LMNGR_OK;
 }
 
+static void sign(lmcoll_team *team, lmcoll_task *task)
+{
+    coll_count_call(team, task, task->collective, coll_next_signature(team, task));
+}
+
 /* Starts engine->inner, which is signed. Like every start here, it gives LMNGR_PENDING or an error. */
 static lmngr_status start_inner(lmcoll_team *team, bool may_be_trial)
 {
@@ -55,7 +60,7 @@ static lmngr_status start_inner(lmcoll_team *team, bool may_be_trial)
 static lmngr_status start_own(lmcoll_team *team, const lmcoll_args *args)
 {
     BCOL_TRY(coll_read_call(&team->engine->inner, team, args));
-    coll_sign(team, &team->engine->inner.task);
+    sign(team, &team->engine->inner.task);
     return start_inner(team, false);
 }
 
@@ -111,7 +116,7 @@ static lmngr_status follow_announcement(lmcoll_team *team, struct coll_call *cal
 static lmngr_status start_call(lmcoll_team *team, struct coll_call *call)
 {
     struct coll_engine *engine = team->engine;
-    coll_sign(team, &call->task);
+    sign(team, &call->task);
     engine->phase = COLL_RUNNING;
     engine->inner = *call;
     if (call->task.collective == LMCOLL_REDUCE_SCATTER)

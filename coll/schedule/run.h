@@ -40,28 +40,33 @@ const struct coll_call *coll_running_call(const lmcoll_team *team);
 void coll_engine_cancel(lmcoll_team *team);
 void coll_engine_free(lmcoll_team *team);
 
-/* Ranks may leave a pairwise call out, so it does not count. */
-BCOL_INLINE void coll_sign(lmcoll_team *team, lmcoll_task *task)
+BCOL_INLINE uint32_t coll_next_signature(const lmcoll_team *team, const lmcoll_task *task)
 {
-    task->signature = bcol_signature(task->collective, team->sequence, task->root);
-    if (!coll_is_one_of(task->collective, COLL_PAIRWISE))
-        team->history[team->sequence++ % COLL_HISTORY] = task->signature;
+    return bcol_signature(task->collective, team->sequence, task->root);
+}
+
+/* Ranks may leave a pairwise call out, so it does not count. */
+BCOL_INLINE void coll_count_call(lmcoll_team *team, lmcoll_task *task, lmcoll_collective collective, uint32_t signature)
+{
+    task->signature = signature;
+    if (!coll_is_one_of(collective, COLL_PAIRWISE))
+        team->history[team->sequence++ % COLL_HISTORY] = signature;
 }
 
 BCOL_INLINE void coll_begin(lmcoll_team *team, struct coll_call *call)
 {
     lmcoll_task *task = &call->task;
-    bool is_plain = call->largest <= BCOL_SHORT_BYTES && !call->averages &&
-                    !coll_is_one_of(task->collective, atomic_load_explicit(&team->detours, memory_order_relaxed));
-    const struct coll_schedule *schedule = is_plain ? coll_kept_schedule(team, call) : NULL;
+    lmcoll_collective collective = task->collective;
+    const struct coll_schedule *schedule =
+        LMI_LIKELY(call->largest <= BCOL_SHORT_BYTES && !call->averages) ? coll_kept_schedule(team, call) : NULL;
     task->progress = 0;
     task->receipts = &team->receipts;
     team->receipts.received = call->received;
-    team->stall.since_ns = 0;
-    team->stall.warned = false;
     team->call = call;
-    if (LMI_LIKELY(schedule)) {
-        coll_sign(team, task);
+    uint32_t signature = coll_next_signature(team, task);
+    if (LMI_LIKELY(schedule &&
+                   !coll_is_one_of(collective, atomic_load_explicit(&team->detours, memory_order_relaxed)))) {
+        coll_count_call(team, task, collective, signature);
         call->run = schedule->run;
         call->state = schedule->state;
     } else {

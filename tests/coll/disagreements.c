@@ -160,7 +160,7 @@ static void forge_lines(struct rank *self)
             struct shm_sender *sender = &link_to(team, 1)->out;
             /* A real call makes the channel, and has the peer map the pool. */
             MUST(lmcoll_bcast(team, data, LONG_LEN, 0));
-            struct shm_line *line = shm_next_line(sender);
+            struct shm_line *line = sender->next;
             memcpy(line->payload, forgery->line.payload, sizeof line->payload);
             if (line->staged.message_len == 0)
                 line->staged.message_len = i % 2 ? LONG_LEN : SHORT_LEN;

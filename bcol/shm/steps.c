@@ -1,0 +1,69 @@
+/* The steps of whole operations, for all that is not one line which is already there. */
+#include "bcol/shm/group.h"
+
+enum { PREFETCH_ARRIVING_UP_TO = 512, PREFETCH_SENT_FROM = 2048 };
+
+/* Takes the lines of the next message, if it is as long as the last, from their reader's cache while there is time. */
+static void prefetch_for_sending(const struct shm_port *port, size_t len)
+{
+    const char *next =
+        port->pieces[0] + shm_spare_offset(port->spare.current * BCOL_SHORT_BYTES + port->spare.used, len);
+    for (size_t i = 0; i < len; i += LMI_CACHE_LINE)
+        bcol_prefetch_to_write(next + i);
+}
+
+static lmngr_status try_posting(struct shm_port *port, struct shm_sender *sender, const char *data, size_t len,
+                                uint32_t signature)
+{
+    BCOL_TRY(shm_room(port, sender));
+    if (len <= SHM_INLINE_BYTES) {
+        shm_post_inline(sender, data, len, signature);
+        return LMNGR_OK;
+    }
+    struct shm_room room;
+    lmngr_status status = shm_staging_room(port, &port->spare, len, &room);
+    BCOL_TRY(status == LMNGR_PENDING ? bcol_shm_reserve(port, sender, &room) : status);
+    bcol_copy_short(room.at, data, len);
+    shm_post_staged(port, sender, room, len, len, signature);
+    if (len >= PREFETCH_SENT_FROM)
+        prefetch_for_sending(port, len);
+    return LMNGR_OK;
+}
+
+lmngr_status bcol_shm_post_slowly(struct shm_group *group, struct shm_sender *sender, const lmcoll_task *task,
+                                  const char *data, size_t len)
+{
+    lmngr_status status = try_posting(group->port, sender, data, len, task->signature);
+    if (status == LMNGR_PENDING)
+        group->wait = (struct shm_wait){.sender = sender};
+    return status;
+}
+
+/* Polled along with the flag, a payload of a few lines arrives with it instead of after it. */
+lmngr_status bcol_shm_await_slowly(struct shm_source source, unsigned polls, size_t len)
+{
+    const struct shm_link *link = source.link;
+    uintptr_t likely = (uintptr_t)link->peer_spare + shm_spare_offset(link->peer_spare_used, len);
+    size_t prefetched = len > SHM_INLINE_BYTES && len <= PREFETCH_ARRIVING_UP_TO ? len : 0;
+    if (LMI_UNLIKELY(!source.receiver->receipt))
+        BCOL_TRY(bcol_shm_find_channel(source.link, source.receiver));
+    for (; !shm_arrival(source.receiver); polls--) {
+        if (polls == 0)
+            return LMNGR_PENDING;
+        for (size_t i = 0; i < prefetched; i += LMI_CACHE_LINE)
+            __builtin_prefetch((const char *)(likely + i));
+        lmi_cpu_relax();
+    }
+    return LMNGR_OK;
+}
+
+lmngr_status bcol_shm_read_slowly(struct shm_source source, lmcoll_task *task, size_t room, struct shm_arrival *arrival)
+{
+    uint64_t flag = shm_arrival(source.receiver);
+    unsigned kind = shm_kind_of(flag);
+    size_t len = 0;
+    *arrival = (struct shm_arrival){NULL, shm_message_len(source.receiver, kind), room};
+    BCOL_TRY(bcol_accept(task, source.link->reader.member, shm_signature_of(flag), arrival->sent_len, &arrival->kept));
+    arrival->bytes = shm_payload(source.link, source.receiver, kind, &len);
+    return LMI_LIKELY(arrival->bytes && len == arrival->sent_len) ? LMNGR_OK : bcol_shm_bad_line(source.link);
+}
