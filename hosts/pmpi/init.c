@@ -2,6 +2,7 @@
 #include "hosts/pmpi/comm.h"
 #include "hosts/pmpi/export.h"
 #include "hosts/pmpi/memory.h"
+#include "hosts/pmpi/request.h"
 #include "hosts/pmpi/selector.h"
 #include "hosts/pmpi/watchdog.h"
 #include "lmngr/core/options.h"
@@ -38,6 +39,23 @@ static bool is_any_rank_obstructed(int rank)
     return first != INT_MAX;
 }
 
+static int stop_requests(MPI_Comm comm, int key, void *value, void *unused)
+{
+    (void)comm, (void)key, (void)value, (void)unused;
+    dropin_requests_stop();
+    return MPI_SUCCESS;
+}
+
+/* MPI_Finalize begins by deleting MPI_COMM_SELF's attributes, the oldest last. */
+static void stop_at_finalize(void)
+{
+    int key;
+    PMPI_Comm_create_keyval(MPI_COMM_NULL_COPY_FN, stop_requests, &key, NULL);
+    PMPI_Comm_set_attr(MPI_COMM_SELF, key, NULL);
+    PMPI_Comm_free_keyval(&key);
+    dropin_stop_at_finalize();
+}
+
 void lmi_mpi_start(void)
 {
     int host_has_started = 0, rank, size;
@@ -57,7 +75,7 @@ void lmi_mpi_start(void)
     dropin_attributes_start();
     if (dropin_start("preload"))
         dropin_memory_start();
-    dropin_stop_at_finalize();
+    stop_at_finalize();
 }
 
 static int start_after(int host_code)

@@ -8,8 +8,8 @@ struct request {
     MPI_Request handle;
     MPI_Comm comm;
     int error;
-    atomic_int awaited; /* of the collective's end and the making of the handle */
-    atomic_int holders; /* of the host, which lets go early in MPI_Request_free, and the list below */
+    atomic_int awaited; /* of the collective's end, and the request's leaving `latest` */
+    atomic_int holders; /* of the host, which lets go early in MPI_Request_free, and us */
     struct request *next;
 };
 
@@ -18,6 +18,11 @@ atomic_bool dropin_any_request_failed;
 
 /* A collective may end on a thread that cannot call the host. */
 static struct request *_Atomic finished;
+
+/* The host's request costs as much as a short collective. So when MPI_Wait follows the start, the host is not told of
+ * the end, and its request is kept for the next call. Whoever takes a request out of one of these owns it. */
+static struct request *_Atomic latest, *_Atomic spare;
+MPI_Request _Atomic dropin_latest_handle;
 
 /* A failed request that this thread's present wait or test has ended. */
 static _Thread_local struct {
@@ -28,13 +33,18 @@ static _Thread_local struct {
 /* A collective's status has no source or tag, so they carry its error from describe() to dropin_raise_failures(). */
 enum { FAILED_SOURCE = INT_MIN };
 
-static int describe(void *arg, MPI_Status *status)
+static void describe_success(MPI_Status *status)
 {
-    const struct request *request = arg;
     PMPI_Status_set_elements(status, MPI_BYTE, 0);
     PMPI_Status_set_cancelled(status, 0);
     status->MPI_SOURCE = MPI_ANY_SOURCE;
     status->MPI_TAG = MPI_ANY_TAG;
+}
+
+static int describe(void *arg, MPI_Status *status)
+{
+    const struct request *request = arg;
+    describe_success(status);
     if (LMI_UNLIKELY(request->error != MPI_SUCCESS)) {
         status->MPI_SOURCE = FAILED_SOURCE;
         status->MPI_TAG = failure.error = request->error;
@@ -82,17 +92,30 @@ static void note_end(void *arg, int error)
     arrive(request);
 }
 
+/* Leaves a request from `latest`, if there was one, to be completed in the host. */
+static void give_up(struct request *request)
+{
+    if (request)
+        arrive(request);
+}
+
+static void complete(struct request *request)
+{
+    PMPI_Grequest_complete(request->handle);
+    let_go(request);
+}
+
 int dropin_requests_complete(void)
 {
+    if (atomic_load_explicit(&latest, memory_order_relaxed))
+        give_up(atomic_exchange_explicit(&latest, NULL, memory_order_acquire));
     if (!atomic_load_explicit(&finished, memory_order_relaxed))
         return 0;
     int count = 0;
     for (struct request *request = atomic_exchange_explicit(&finished, NULL, memory_order_acquire), *next; request;
          request = next, count++) {
         next = request->next;
-        if (request->handle != MPI_REQUEST_NULL)
-            PMPI_Grequest_complete(request->handle);
-        let_go(request);
+        complete(request);
     }
     atomic_fetch_sub_explicit(&dropin_open_requests, (size_t)count, memory_order_relaxed);
     return count;
@@ -104,6 +127,20 @@ static int raise_error(MPI_Comm comm, int error)
     return error;
 }
 
+static int make_request(MPI_Comm comm, struct request **made)
+{
+    struct request *request = malloc(sizeof *request);
+    if (!request)
+        return raise_error(comm, MPI_ERR_NO_MEM);
+    *request = (struct request){.holders = 2};
+    int code = PMPI_Grequest_start(describe, release, ignore_cancel, request, &request->handle);
+    if (code == MPI_SUCCESS)
+        *made = request;
+    else
+        free(request);
+    return code;
+}
+
 int dropin_post(struct dropin_call *call, MPI_Request *handle)
 {
     if (LMI_UNLIKELY(!handle))
@@ -112,23 +149,57 @@ int dropin_post(struct dropin_call *call, MPI_Request *handle)
     int code = dropin_request_create(call, &collective);
     if (code != MPI_SUCCESS)
         return code;
-    struct request *request = malloc(sizeof *request);
-    if (!request) {
+    struct request *request = atomic_exchange_explicit(&spare, NULL, memory_order_acquire);
+    if (!request && (code = make_request(call->comm, &request)) != MPI_SUCCESS) {
         dropin_request_free(collective);
-        return raise_error(call->comm, MPI_ERR_NO_MEM);
+        return code;
     }
-    *request = (struct request){.comm = call->comm, .awaited = 2, .holders = 2};
+    request->comm = call->comm;
+    atomic_store_explicit(&request->awaited, 2, memory_order_relaxed);
     atomic_fetch_add_explicit(&dropin_open_requests, 1, memory_order_relaxed);
-    /* The handle is made while the first message is on its way. */
-    dropin_request_start(collective, note_end, request);
-    if ((code = PMPI_Grequest_start(describe, release, ignore_cancel, request, &request->handle)) != MPI_SUCCESS) {
-        request->handle = MPI_REQUEST_NULL;
-        request->holders = 1;
-    }
     *handle = request->handle;
-    arrive(request);
-    dropin_requests_complete();
-    return code;
+    dropin_request_start(collective, note_end, request);
+    atomic_store_explicit(&dropin_latest_handle, request->handle, memory_order_relaxed);
+    give_up(atomic_exchange_explicit(&latest, request, memory_order_acq_rel));
+    return MPI_SUCCESS;
+}
+
+static bool ends_soon(const struct request *request)
+{
+    /* The host's own traffic stands still meanwhile. */
+    enum { MOST_POLLS = 64 };
+    /* Pairs with note_end(). */
+    for (int polls = 0; atomic_load_explicit(&request->awaited, memory_order_acquire) > 1; polls++) {
+        if (polls == MOST_POLLS)
+            return false;
+        dropin_progress();
+    }
+    return request->error == MPI_SUCCESS;
+}
+
+bool dropin_wait_for_latest(MPI_Request *handle, MPI_Status *status)
+{
+    struct request *request = atomic_exchange_explicit(&latest, NULL, memory_order_acquire), *none = NULL;
+    if (!request || request->handle != *handle || !ends_soon(request) ||
+        !atomic_compare_exchange_strong_explicit(&spare, &none, request, memory_order_release, memory_order_relaxed)) {
+        give_up(request);
+        return false;
+    }
+    atomic_fetch_sub_explicit(&dropin_open_requests, 1, memory_order_relaxed);
+    *handle = MPI_REQUEST_NULL;
+    if (status != MPI_STATUS_IGNORE)
+        describe_success(status);
+    return true;
+}
+
+void dropin_requests_stop(void)
+{
+    struct request *request = atomic_exchange(&spare, NULL);
+    if (!request)
+        return;
+    MPI_Request handle = request->handle;
+    complete(request);
+    PMPI_Request_free(&handle);
 }
 
 void dropin_forget_failure(void)

@@ -62,6 +62,9 @@ DROPIN_EXPORT(Testsome);
 
 LMI_SHARED int PMPI_Wait(MPI_Request *request, MPI_Status *status)
 {
+    if (request && *request == atomic_load_explicit(&dropin_latest_handle, memory_order_relaxed) &&
+        dropin_wait_for_latest(request, status))
+        return MPI_SUCCESS;
     int done;
     begin_wait();
     return ended_one(
