@@ -325,6 +325,38 @@ static void requests_move_inside_an_older_call(void)
     sends_token();
 }
 
+static void *sum_again_and_again(void *comm)
+{
+    for (int i = 0; i < 600; i++) {
+        int own[2] = {i, -i}, sums[2], count = 1 + (i % 3 == 0);
+        MPI_Request requests[2];
+        for (int k = 0; k < count; k++)
+            POST(MPI_Iallreduce(&own[k], &sums[k], 1, MPI_INT, MPI_SUM, *(MPI_Comm *)comm, &requests[k]));
+        while (count-- > 0) {
+            CHECK(MPI_Wait(&requests[count], MPI_STATUS_IGNORE) == MPI_SUCCESS);
+            CHECK(requests[count] == MPI_REQUEST_NULL && sums[count] == 2 * own[count]);
+        }
+    }
+    return NULL;
+}
+
+/* The host's requests are used again, and so pass from thread to thread. */
+static void threads_start_and_wait(void)
+{
+    enum { THREADS = 3 };
+    MPI_Comm comms[THREADS];
+    pthread_t threads[THREADS];
+    context = "threads";
+    for (int i = 0; i < THREADS; i++)
+        MPI_Comm_dup(MPI_COMM_WORLD, &comms[i]);
+    for (int i = 0; i < THREADS; i++)
+        CHECK(pthread_create(&threads[i], NULL, sum_again_and_again, &comms[i]) == 0);
+    for (int i = 0; i < THREADS; i++)
+        pthread_join(threads[i], NULL);
+    for (int i = 0; i < THREADS; i++)
+        MPI_Comm_free(&comms[i]);
+}
+
 /* ---- Errors go to the handler of the request's own communicator, while the world's stays fatal. ---- */
 
 static void truncate_on_rank_1(MPI_Comm comm, MPI_Request *request)
@@ -398,8 +430,10 @@ int main(int argc, char **argv)
     } else {
         /* With one thread, a team that is still being made cannot move while its rank is blocked in MPICH. */
         requests_move_inside_calls(level == MPI_THREAD_MULTIPLE);
-        if (level == MPI_THREAD_MULTIPLE)
+        if (level == MPI_THREAD_MULTIPLE) {
             requests_move_inside_an_older_call();
+            threads_start_and_wait();
+        }
         handles_may_be_freed_in_flight();
         errors_reach_their_communicator();
         if (rank == 0)
