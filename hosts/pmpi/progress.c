@@ -1,6 +1,5 @@
 #include "hosts/pmpi/progress.h"
 
-#include "hosts/mpi/rules.h"
 #include "hosts/pmpi/thread.h"
 #include <sched.h>
 #include <string.h>
@@ -76,21 +75,8 @@ static void wake_helper(void)
         pthread_detach(thread);
 }
 
-/* The helper cannot finish a team, which takes calls to the host. Only under LMNGR_FORWARD=none does a request wait for
- * one. The other ranks may come to it only after the call that we are about to make, so the wait is bounded. */
-static void let_teams_be_made(void)
-{
-    enum { PATIENCE_NS = 100000000 };
-    if (dropin_rules.forwarding != DROPIN_FORWARD_NONE || helper.always)
-        return;
-    uint64_t began = lmi_now_ns();
-    for (unsigned idle_turns = 0; dropin_teams_are_being_made() && lmi_now_ns() - began < PATIENCE_NS;)
-        dropin_poll_or_yield(&idle_turns);
-}
-
 void dropin_helper_take_over(void)
 {
-    let_teams_be_made();
     pthread_mutex_lock(&helper.lock);
     helper.blocked++;
     wake_helper();

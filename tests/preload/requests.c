@@ -251,10 +251,18 @@ static void in_win_fence(void)
 static const struct call {
     const char *name;
     void (*make)(void);
-} polling_calls[] = {NAMED(in_recv),   NAMED(in_ssend),  NAMED(in_sendrecv), NAMED(in_probe),
-                     NAMED(in_iprobe), NAMED(in_mprobe), NAMED(in_wait),     NAMED(in_our_barrier)},
-  blocking_calls[] = {NAMED(in_forwarded_barrier), NAMED(in_sendrecv_replace), NAMED(in_comm_split),
-                      NAMED(in_win_fence)};
+} calls[] = {NAMED(in_recv),
+             NAMED(in_ssend),
+             NAMED(in_sendrecv),
+             NAMED(in_probe),
+             NAMED(in_iprobe),
+             NAMED(in_mprobe),
+             NAMED(in_wait),
+             NAMED(in_our_barrier),
+             NAMED(in_forwarded_barrier),
+             NAMED(in_sendrecv_replace),
+             NAMED(in_comm_split),
+             NAMED(in_win_fence)};
 
 /* Rank 1 starts late, and the sum takes several steps, so rank 0 cannot have done its part at its own start. */
 static void sum_during(void (*make_call)(void), MPI_Comm comm)
@@ -277,27 +285,21 @@ static void sum_during(void (*make_call)(void), MPI_Comm comm)
         CHECK(values[i] == 2 * i + 1);
 }
 
-/* Also as the first `times` calls on a new communicator. */
-static void sum_during_each(const struct call *calls, size_t count, int times)
-{
-    for (const struct call *call = calls; call < calls + count; call++) {
-        MPI_Comm fresh;
-        context = call->name;
-        sum_during(call->make, MPI_COMM_WORLD);
-        MPI_Comm_dup(MPI_COMM_WORLD, &fresh);
-        for (int i = 0; i < times; i++)
-            sum_during(call->make, fresh);
-        MPI_Comm_free(&fresh);
-    }
-}
-
-static void requests_move_inside_calls(int fresh_times_when_blocking)
+/* Also as the first calls on a new communicator. */
+static void requests_move_inside_calls(int first_calls)
 {
     int *exposed;
     MPI_Intercomm_create(MPI_COMM_SELF, 0, other, peer, 1, &across);
     MPI_Win_allocate(sizeof *exposed, 1, MPI_INFO_NULL, other, &exposed, &window);
-    sum_during_each(polling_calls, LMI_COUNT(polling_calls), 1);
-    sum_during_each(blocking_calls, LMI_COUNT(blocking_calls), fresh_times_when_blocking);
+    for (const struct call *call = calls; call < calls + LMI_COUNT(calls); call++) {
+        MPI_Comm fresh;
+        context = call->name;
+        sum_during(call->make, MPI_COMM_WORLD);
+        MPI_Comm_dup(MPI_COMM_WORLD, &fresh);
+        for (int i = 0; i < first_calls; i++)
+            sum_during(call->make, fresh);
+        MPI_Comm_free(&fresh);
+    }
     MPI_Win_free(&window);
     MPI_Comm_free(&across);
 }
@@ -426,10 +428,9 @@ int main(int argc, char **argv)
     requests_mix();
     if (strcmp(mode, "auto") == 0) {
         /* Enough for each communicator to pass from the host to lmngr. */
-        requests_move_inside_calls(20);
+        requests_move_inside_calls(5);
     } else {
-        /* With one thread, a team that is still being made cannot move while its rank is blocked in MPICH. */
-        requests_move_inside_calls(level == MPI_THREAD_MULTIPLE);
+        requests_move_inside_calls(1);
         if (level == MPI_THREAD_MULTIPLE) {
             requests_move_inside_an_older_call();
             threads_start_and_wait();
@@ -437,7 +438,7 @@ int main(int argc, char **argv)
         handles_may_be_freed_in_flight();
         errors_reach_their_communicator();
         if (rank == 0)
-            printf("expect: ^lmngr: handled %d, forwarded %d$\n", posted, level == MPI_THREAD_MULTIPLE ? 2 : 1);
+            printf("expect: ^lmngr: handled %d, forwarded 2$\n", posted);
     }
     MPI_Comm_free(&other);
     return MPI_Finalize();
