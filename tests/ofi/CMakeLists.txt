@@ -21,13 +21,16 @@ foreach(name calls failures networks setup)
   target_link_libraries(ofi-${name} PRIVATE coll-harness)
 endforeach()
 set(environment LMNGR_TRANSPORTS=shm,ofi ${loopback})
-lmngr_test(ofi-failures LABELS asan COMMAND ofi-failures
-           ENVIRONMENT ${environment} LMNGR_OFI_PROVIDER=
-                       LSAN_OPTIONS=suppressions=${CMAKE_CURRENT_SOURCE_DIR}/leaks.supp)
-lmngr_test(ofi-failures-tcp ENVIRONMENT ${environment} COMMAND ofi-failures killed what_was_sent)
+set(any_provider LMNGR_OFI_PROVIDER= LSAN_OPTIONS=suppressions=${CMAKE_CURRENT_SOURCE_DIR}/leaks.supp)
+lmngr_test(ofi-deaths LABELS asan ENVIRONMENT ${environment} ${any_provider} COMMAND ofi-failures killed reaches_all)
+lmngr_test(ofi-failures ENVIRONMENT ${environment} ${any_provider}
+           COMMAND ofi-failures forked too_early stopped what_was_sent late_rank)
 lmngr_test(ofi-calls LABELS tsan ENVIRONMENT ${environment} COMMAND ofi-calls)
 lmngr_test(ofi-setup ENVIRONMENT ${environment} COMMAND ofi-setup)
 lmngr_test(ofi-networks COMMAND ofi-networks quickly_)
+
+add_test(NAME ofi-failures-tcp CONFIGURATIONS ship COMMAND ofi-failures)
+set_tests_properties(ofi-failures-tcp PROPERTIES LABELS ship TIMEOUT 600 ENVIRONMENT "${environment}")
 # These wait out the module's time limits.
 add_test(NAME ofi-networks-slow CONFIGURATIONS ship COMMAND ofi-networks slowly_)
-set_tests_properties(ofi-networks-slow PROPERTIES TIMEOUT 600 SKIP_RETURN_CODE 77)
+set_tests_properties(ofi-networks-slow PROPERTIES LABELS ship TIMEOUT 600 SKIP_RETURN_CODE 77)
