@@ -5,6 +5,12 @@
 #include "bcol/task.h"
 #include <string.h>
 
+#if defined(__x86_64__)
+enum { BCOL_HAS_STREAMING = true };
+#else
+enum { BCOL_HAS_STREAMING = false };
+#endif
+
 /* With stores that bypass the caches, where the processor has them. They are ordered before later stores. */
 void bcol_copy_streaming(char *out, const char *in, size_t len);
 

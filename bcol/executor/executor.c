@@ -58,6 +58,7 @@ static lmngr_status prepare_round(struct bcol_executor *executor)
             continue;
         }
         message->signature = executor->task->signature;
+        message->via_memory = executor->copying.via_memory;
         message->single_copy = message->len >= executor->copying.single_copy_from;
         if (has_twins && last_send && last_send->data == message->data && last_send->len == message->len &&
             last_send->link->module == message->link->module)

@@ -10,6 +10,7 @@ struct bcol_copying {
     size_t single_copy_from; /* the length from which a sender suggests single copy */
     bool pushed;             /* senders copy all that need not be folded */
     bool streaming;          /* results are too large to stay in cache */
+    bool via_memory;         /* staging bypasses the caches */
     bool by_carrier;
 };
 

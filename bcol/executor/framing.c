@@ -45,7 +45,8 @@ static lmcoll_message body_of(const lmcoll_message *message, char *data, size_t 
                             .is_operand = message->is_operand,
                             .streaming = message->streaming,
                             .single_copy = message->single_copy,
-                            .by_carrier = message->by_carrier};
+                            .by_carrier = message->by_carrier,
+                            .via_memory = message->via_memory};
 }
 
 static lmngr_status framed_send(lmcoll_message *message)

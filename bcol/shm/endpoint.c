@@ -91,6 +91,7 @@ static lmngr_status share(struct shm_endpoint *endpoint)
     BCOL_TRY(lmi_option(LMI_OPT_ALLOW_PTRACE, &allows_ptrace));
     if (allows_ptrace)
         prctl(PR_SET_PTRACER, PR_SET_PTRACER_ANY, 0, 0, 0);
+    BCOL_TRY(lmi_option(LMI_OPT_SHM_COPY, &endpoint->copying));
     BCOL_TRY(lmngr_nc_create_shm(&endpoint->nc));
     BCOL_TRY(open_beacon(endpoint));
     open_blocks(endpoint);
@@ -150,9 +151,7 @@ static void note_losses(struct shm_endpoint *endpoint)
         note_loss(endpoint, SHM_NO_BLOCKS);
     struct shm_peer *next = &endpoint->peers[(endpoint->me + 1) % endpoint->count];
     char nothing;
-    size_t copying = 0;
-    lmi_option(LMI_OPT_SHM_COPY, &copying);
-    if (copying == BCOL_COPY_STAGED || bcol_shm_read_peer(next, &nothing, 0, 0))
+    if (endpoint->copying == BCOL_COPY_STAGED || bcol_shm_read_peer(next, &nothing, 0, 0))
         return;
     lmi_set_error("process_vm_readv from rank %d failed (%m); allow it in seccomp, share one PID namespace, or under "
                   "Yama set LMNGR_ALLOW_PTRACE=1",

@@ -55,10 +55,12 @@ static lmngr_status stage_chunk(lmcoll_message *message, struct shm_staging *sta
         len = lmi_min(len, BCOL_SHORT_BYTES);
     }
     BCOL_TRY(status);
-    if (message->len <= BCOL_SHORT_BYTES)
-        bcol_copy_short(room.at, message->data, len);
+    struct shm_sender *sender = &link_of(message)->out;
+    if (message->via_memory)
+        bcol_copy_streaming(room.at, message->data + message->done, len);
     else
-        bcol_copy_to_shared(room.at, message->data + message->done, len);
+        bcol_shm_write_staging(port, len > BCOL_SHORT_BYTES ? &sender->long_bypass : &sender->short_bypass, room.at,
+                               message->data + message->done, len);
     FOR_EACH_READER(reader, message)
     {
         shm_post_staged(port, &link_of(reader)->out, room, len, message->len, message->signature);
@@ -91,7 +93,7 @@ static lmngr_status begin_send(struct shm_link *link, lmcoll_message *message)
         shm_post_inline(&link->out, message->data, message->len, message->signature);
         return LMNGR_OK;
     }
-    if (message->len > BCOL_SHORT_BYTES && bcol_shm_offer(link, message))
+    if (message->len > BCOL_SHORT_BYTES && !message->via_memory && bcol_shm_offer(link, message))
         return LMNGR_PENDING;
     /* Twins that went ahead while this link had no room stay on their own. */
     for (lmcoll_message *reader = message; reader->twin; reader = reader->twin) {

@@ -11,18 +11,40 @@
 #define VALGRIND_MAKE_MEM_DEFINED_IF_ADDRESSABLE(addr, len) ((void)(addr), (len))
 #endif
 
-/* The kernel moves a little under 2 GiB a call. */
-enum { LARGEST_CALL = 1 << 30 };
+enum {
+    /* The kernel moves a little under 2 GiB a call. */
+    LARGEST_CALL = 1 << 30,
+    /* No pid ends and comes round again in this time. Reading the token with every call would cost a page walk more. */
+    TRUSTED_NS = 2000000
+};
 
-/* The peer's random token comes in the same call as the data, so both are from one process. */
-static bool read_with_token(const struct shm_peer *peer, void *out, uint64_t address, size_t len)
+/* Proves that the pid is the peer's by its random token, which comes in the same call as any data. */
+static bool read_with_token(struct shm_peer *peer, void *out, uint64_t address, size_t len)
 {
-    uint64_t token[2];
+    uint64_t token[2], now_ns = lmi_now_ns();
     const struct iovec local[] = {{token, sizeof token}, {out, len}};
     const struct iovec remote[] = {{(void *)peer->address.token_address, sizeof token}, {(void *)address, len}};
     errno = ESRCH;
-    return process_vm_readv((pid_t)peer->address.pid, local, 2, remote, 2, 0) == (ssize_t)(sizeof token + len) &&
-           memcmp(token, peer->address.beacon.owner, sizeof token) == 0;
+    if (process_vm_readv((pid_t)peer->address.pid, local, 2, remote, 2, 0) != (ssize_t)(sizeof token + len) ||
+        memcmp(token, peer->address.beacon.owner, sizeof token) != 0)
+        return false;
+    atomic_store_explicit(&peer->proved_ns, now_ns, memory_order_relaxed);
+    return true;
+}
+
+static bool is_trusted(const struct shm_peer *peer)
+{
+    return lmi_now_ns() - atomic_load_explicit(&peer->proved_ns, memory_order_relaxed) < TRUSTED_NS;
+}
+
+static bool read_piece(struct shm_peer *peer, void *out, uint64_t address, size_t len)
+{
+    if (!is_trusted(peer))
+        return read_with_token(peer, out, address, len);
+    const struct iovec local = {out, len}, remote = {(void *)address, len};
+    /* This thread may have been held up before the call. */
+    return (len == 0 || process_vm_readv((pid_t)peer->address.pid, &local, 1, &remote, 1, 0) == (ssize_t)len) &&
+           (is_trusted(peer) || read_with_token(peer, out, address, 0));
 }
 
 bool bcol_shm_read_peer(struct shm_peer *peer, void *out, uint64_t address, size_t len)
@@ -32,7 +54,7 @@ bool bcol_shm_read_peer(struct shm_peer *peer, void *out, uint64_t address, size
     size_t done = 0;
     do {
         size_t piece = lmi_min(len - done, LARGEST_CALL);
-        if (!read_with_token(peer, (char *)out + done, address + done, piece)) {
+        if (!read_piece(peer, (char *)out + done, address + done, piece)) {
             /* If the token alone can be read, the fault is this buffer's. */
             if (len == 0 || !read_with_token(peer, out, address, 0))
                 atomic_store_explicit(&peer->unreadable, true, memory_order_relaxed);
@@ -46,12 +68,11 @@ bool bcol_shm_read_peer(struct shm_peer *peer, void *out, uint64_t address, size
 bool bcol_shm_write_peer(struct shm_peer *peer, uint64_t address, const void *in, size_t len)
 {
     char nothing;
-    if (!bcol_shm_read_peer(peer, &nothing, address, 0))
-        return false;
     for (size_t done = 0; done < len; done += LARGEST_CALL) {
         size_t piece = lmi_min(len - done, LARGEST_CALL);
         const struct iovec local = {(char *)in + done, piece}, remote = {(void *)(address + done), piece};
-        if (process_vm_writev((pid_t)peer->address.pid, &local, 1, &remote, 1, 0) != (ssize_t)piece)
+        if (!bcol_shm_read_peer(peer, &nothing, address, 0) ||
+            process_vm_writev((pid_t)peer->address.pid, &local, 1, &remote, 1, 0) != (ssize_t)piece)
             return false;
     }
     return true;

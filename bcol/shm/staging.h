@@ -8,6 +8,8 @@
 
 #include "bcol/shm/ring.h"
 
+enum { SHM_SHORTEST_BYPASS = 1024 };
+
 /* Room for a chunk. */
 struct shm_room {
     char *at;
@@ -27,6 +29,12 @@ void bcol_shm_unclaim_staging(struct shm_port *port, const struct shm_staging *s
 /* Both with the endpoint's lock held. The second needs the first to be true, or the team to have failed. */
 bool bcol_shm_blocks_are_idle(const struct shm_port *port, bool spares_the_dead);
 void bcol_shm_return_blocks(struct shm_port *port);
+
+/* bypass.c: copies into staging, in the way that has lately been faster. */
+void bcol_shm_write_staging(const struct shm_port *port, struct shm_bypass *bypass, char *out, const char *in,
+                            size_t len);
+/* Whether the next write will go through the caches, untimed. */
+bool bcol_shm_writes_plainly_next(const struct shm_port *port, const struct shm_bypass *bypass);
 
 /* Takes `len` bytes, at most a piece. */
 BCOL_INLINE lmngr_status shm_staging_room(struct shm_port *port, struct shm_staging *staging, size_t len,

@@ -22,6 +22,7 @@ struct shm_peer {
     _Atomic(char *) blocks; /* its pool, from when it first sends a long message */
     atomic_uint attempts;   /* to map that */
     atomic_bool maps_our_blocks;
+    _Atomic uint64_t proved_ns;  /* when its pid was last seen to be its own */
     atomic_bool unreadable;      /* we may not use process_vm_readv on it */
     atomic_bool refuses_private; /* nor it on us */
     struct shm_mapping *mappings;
@@ -36,6 +37,7 @@ struct shm_endpoint {
     bool appended;   /* the team's pool has `nc` */
     char *pool_base; /* of the region that peers map; NULL if the pool is not shared */
     size_t block_size, block_allowance;
+    size_t copying; /* LMNGR_SHM_COPY */
     struct shm_address address;
 
     pthread_mutex_t lock; /* guards the next five, and the peers' mappings */
@@ -60,6 +62,13 @@ struct shm_channel {
     unsigned depth;
 };
 
+/* Whether a channel's staging bypasses the caches; see bypass.c. */
+struct shm_bypass {
+    bool is_on;
+    uint32_t writes;
+    uint32_t costs[2]; /* of a write through the caches and of one past them, in nanoseconds for 64 KiB */
+};
+
 /* The owner's end of a channel. Until that is made, it looks full. */
 struct shm_sender {
     struct shm_line *next; /* the line that the next post publishes; write it only after shm_room() */
@@ -70,6 +79,7 @@ struct shm_sender {
     struct shm_reader *readers;
     int reader_count;
     struct shm_channel channel;
+    struct shm_bypass short_bypass, long_bypass;
     struct shm_extent *reserve; /* staging of its own, for when others hold all the port's */
     /* By piece of staging: the last line that refers to it, or 0; and the next sender that has such a line. */
     uint64_t last_in_piece[SHM_PIECES];

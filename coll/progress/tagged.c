@@ -171,7 +171,7 @@ static lmngr_status peer_ready(struct coll_tagged *tagged, int rank)
 
 static void start(struct flow *flow, lmcoll_link *link, char *data, size_t len)
 {
-    enum { SINGLE_COPY_FROM = 64 * 1024 };
+    enum { SINGLE_COPY_FROM = 32 * 1024 };
     flow->stage = flow->stage == IDLE ? IN_HEADER : IN_DATA;
     flow->message = (lmcoll_message){.link = link, .data = data, .len = len, .single_copy = len >= SINGLE_COPY_FROM};
 }

@@ -140,7 +140,7 @@ size_t coll_flat_segment(lmcoll_collective collective, enum bcol_method method, 
     if (method == BCOL_CHAIN && shape->within_node && size > BCOL_DIRECT_RANKS)
         return CHAIN_SEGMENT;
     if (method == BCOL_SPLIT && shape->within_node)
-        return 2 * own;
+        return size > BCOL_DIRECT_RANKS ? own : 2 * own;
     bool in_parts = method == BCOL_SPLIT || method == BCOL_HALVING || method == BCOL_RING;
     return in_parts ? lmi_max(2 * own, size * SHORTEST_PART) : own;
 }

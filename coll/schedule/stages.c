@@ -41,6 +41,13 @@ static lmngr_status take_slots(struct coll_pipeline *pipeline)
                              pipeline->slots * lmi_align_up(pipeline->segment_len, LMI_CACHE_LINE), &pipeline->between);
 }
 
+/* What is too long for a network to copy, and fits in a block, is reduced into one. The network sends from there. */
+static bool borrow_block(struct coll_pipeline *pipeline)
+{
+    return pipeline->len > BCOL_SHORT_BYTES && pipeline->segments == 1 &&
+           coll_borrow_block(pipeline->team->context, pipeline->len, &pipeline->block);
+}
+
 bool coll_bind_whole(struct coll_pipeline *pipeline, size_t segment, lmcoll_task *task)
 {
     if (pipeline->segments > 1) {
@@ -75,13 +82,11 @@ static char *node_sum_of(const struct coll_pipeline *pipeline, size_t segment)
     return pipeline->block ? lmngr_block_addr(pipeline->block) : result_of(pipeline, segment);
 }
 
-/* What is too long for a network to copy, and fits in a block, is reduced into one. The network sends from there. */
 lmngr_status coll_prepare_allreduce(struct coll_pipeline *pipeline)
 {
     const struct coll_hierarchy *hierarchy = hierarchy_of(pipeline);
-    if (pipeline->len > BCOL_SHORT_BYTES && pipeline->segments == 1 && hierarchy->layout.nodes > 1 &&
-        hierarchy->node.size > 1 && hierarchy->node.me == carrier_of(pipeline, 0))
-        coll_borrow_block(pipeline->team->context, pipeline->len, &pipeline->block);
+    if (hierarchy->layout.nodes > 1 && hierarchy->node.size > 1 && hierarchy->node.me == carrier_of(pipeline, 0))
+        borrow_block(pipeline);
     return scatters(pipeline) ? take_slots(pipeline) : LMNGR_OK;
 }
 
@@ -191,7 +196,13 @@ bool coll_deliver_bcast(struct coll_pipeline *pipeline, size_t segment, lmcoll_t
 
 lmngr_status coll_prepare_reduce(struct coll_pipeline *pipeline)
 {
-    return leads(pipeline) && hierarchy_of(pipeline)->node.size > 1 ? take_slots(pipeline) : LMNGR_OK;
+    if (!leads(pipeline) || hierarchy_of(pipeline)->node.size == 1)
+        return LMNGR_OK;
+    if (!borrow_block(pipeline))
+        return take_slots(pipeline);
+    pipeline->between = lmngr_block_addr(pipeline->block);
+    pipeline->slots = 1;
+    return LMNGR_OK;
 }
 
 /* A leader that is the root needs no slot. */

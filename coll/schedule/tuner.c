@@ -1,14 +1,15 @@
 #include "coll/schedule/tuner.h"
 
+#include "bcol/copy.h"
 #include <stdlib.h>
 
 enum {
-    USUAL_SINGLE_COPY_FROM = 64 * 1024,
+    USUAL_SINGLE_COPY_FROM = 32 * 1024,
     /* Bypassing the cache slows the caller's next read, which no trial sees, so results must be large to try it. */
     TRY_STREAMING_FROM = 4 << 20,
     USUAL_STREAMING_FROM = 32 << 20,
 
-    MOST_VARIANTS = 6,
+    MOST_VARIANTS = 8,
     FEW_RANKS = 4,
     /* Shorter calls are noisier, and cheaper to try. */
     FEW_TRIALS = 2,
@@ -51,6 +52,10 @@ static void add_variants(struct coll_trials *trials, const lmcoll_team *team, lm
     struct coll_variant variant = {
         {.single_copy_from = SIZE_MAX, .streaming = streaming}, coll_flat_segment(collective, method, shape), method};
     trials->variants[trials->count++] = variant;
+    variant.copying.via_memory = true;
+    if (BCOL_HAS_STREAMING)
+        trials->variants[trials->count++] = variant;
+    variant.copying.via_memory = false;
     if (!module->has_single_copy || !module->has_single_copy(endpoint->endpoint))
         return;
     variant.copying.single_copy_from = 0;

@@ -96,6 +96,7 @@ typedef struct lmcoll_message {
     bool streaming;              /**< The result is too large to stay in cache. */
     bool single_copy;            /**< Of a send: copying straight between the two buffers is likely to be faster. */
     bool by_carrier;             /**< The node's other carriers are sending as much at the same time. */
+    bool via_memory; /**< Of a send: staging it with stores that bypass the caches is likely to be faster. */
 } lmcoll_message;
 
 /* ---- Whole operations ---- */
