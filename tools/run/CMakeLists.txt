@@ -16,6 +16,11 @@ target_link_libraries(lmngr-select PRIVATE Threads::Threads ${CMAKE_DL_LIBS})
 set_target_properties(lmngr-select PROPERTIES C_VISIBILITY_PRESET hidden)
 # rebind.c writes to the symbol table, which must therefore not share a page with code.
 target_link_options(lmngr-select PRIVATE LINKER:-z,separate-code)
+if(LMNGR_SANITIZE)
+  # It is called as each library starts, which may be before these sanitizers have.
+  target_compile_options(lmngr-select PRIVATE -fno-sanitize=address,thread)
+  target_link_options(lmngr-select PRIVATE -fno-sanitize=address,thread)
+endif()
 
 add_executable(lmngr-run main.c needs.c)
 target_compile_definitions(lmngr-run PRIVATE "RUN_BUILDS=${builds}" RUN_SELECTOR="$<TARGET_FILE_NAME:lmngr-select>"

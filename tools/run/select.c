@@ -70,7 +70,7 @@ LMI_SHARED void *shmat(int shmid, const void *shmaddr, int shmflg)
 }
 
 /* AddressSanitizer wants to be loaded first, for fear of libraries that replace malloc. This one does not. */
-LMI_SHARED __attribute__((no_sanitize_address)) const char *__asan_default_options(void)
+LMI_SHARED const char *__asan_default_options(void)
 {
     return "verify_asan_link_order=0";
 }
