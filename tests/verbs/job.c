@@ -107,7 +107,8 @@ void cut_wire(bool cut)
 {
     static char cutting[] = "/bin/ip neigh replace 192.0.2.2 dev net0 lladdr 02:00:00:00:00:01 nud permanent && "
                             "/bin/ip neigh replace 192.0.2.1 dev net1 lladdr 02:00:00:00:00:01 nud permanent";
-    static char mending[] = "/bin/ip neigh flush nud permanent dev net0 && /bin/ip neigh flush nud permanent dev net1";
+    /* The way back to rxe0 comes first, since a device asks only once for a packet that it has missed. */
+    static char mending[] = "/bin/ip neigh flush nud permanent dev net1 && /bin/ip neigh flush nud permanent dev net0";
     char *words[] = {"sh", "-c", cut ? cutting : mending, NULL};
     pid_t pid;
     int status;
