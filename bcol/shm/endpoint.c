@@ -44,7 +44,7 @@ static lmngr_status open_beacon(struct shm_endpoint *endpoint)
     if (endpoint->me == 0) {
         BCOL_TRY(bcol_shm_segment_file(&start.fd));
         BCOL_TRY(bcol_shm_segment_open(&endpoint->segment, start.fd));
-        start.addr = endpoint->segment.header;
+        start.addr = (char *)endpoint->segment.header - SHM_HEADER_OFFSET;
         params.memory = &start;
     }
     lmngr_pool_info info;

@@ -38,7 +38,7 @@ lmngr_status bcol_shm_segment_open(struct shm_segment *segment, int fd)
     pthread_mutex_init(&segment->lock, NULL);
     if (!(segment->windows = calloc(SHM_WINDOWS, sizeof *segment->windows)))
         return LMI_FAIL(LMNGR_ERR_NOMEM, "no memory for a table of shared memory; free some");
-    segment->header = (void *)shm_segment_at(segment, 0, sizeof *segment->header);
+    segment->header = (void *)shm_segment_at(segment, SHM_HEADER_OFFSET, sizeof *segment->header);
     return segment->header ? LMNGR_OK : LMNGR_ERR_NOMEM;
 }
 

@@ -8,6 +8,9 @@
 
 enum { SHM_WINDOW_BYTES = 4 << 20, SHM_WINDOWS = 1 << 14, SHM_CHUNK_BYTES = 128 << 10 };
 
+/* The first page, of any size, is the beacon: a pool's idle block, which sanitizers let nobody touch. */
+enum { SHM_HEADER_OFFSET = 64 << 10 };
+
 /* A part of the segment that this rank owns. */
 struct shm_extent {
     char *at;
