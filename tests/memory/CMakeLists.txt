@@ -3,7 +3,8 @@ if(LMNGR_SANITIZE)
   return()
 endif()
 add_test(NAME ship-old-headers CONFIGURATIONS ship
-         COMMAND ${CMAKE_CURRENT_SOURCE_DIR}/old-headers.sh ${PROJECT_SOURCE_DIR} ${CMAKE_CURRENT_BINARY_DIR}/old-headers)
+         COMMAND ${CMAKE_CURRENT_SOURCE_DIR}/old-headers.sh ${PROJECT_SOURCE_DIR}
+                 ${CMAKE_CURRENT_BINARY_DIR}/old-headers)
 set_tests_properties(ship-old-headers PROPERTIES LABELS ship TIMEOUT 1200 SKIP_RETURN_CODE 77)
 
 if(NOT TARGET lmngr-run)
@@ -13,7 +14,8 @@ set(cases sparse_send alloc_mem_churn address_limit file_size_limit fork_copies_
 
 foreach(mpi ${LMNGR_MPIS})
   add_executable(memory-cases-${mpi} main.c hwloc.c resident.c)
-  target_link_libraries(memory-cases-${mpi} PRIVATE lmngr_host_${mpi} PkgConfig::HWLOC Threads::Threads ${CMAKE_DL_LIBS})
+  target_link_libraries(memory-cases-${mpi} PRIVATE lmngr_host_${mpi} PkgConfig::HWLOC Threads::Threads
+                                                    ${CMAKE_DL_LIBS})
   set_target_properties(memory-cases-${mpi} PROPERTIES ENABLE_EXPORTS ON)
   foreach(case ${cases})
     lmngr_test(${mpi}-memory-${case} ENVIRONMENT LMNGR_FORWARD=none
