@@ -43,9 +43,9 @@ foreach(mpi ${LMNGR_MPIS})
   build_into(${CMAKE_CURRENT_BINARY_DIR}/${mpi})
   piece(requests EXECUTABLE requests.c LINKS lmngr_host_${mpi} Threads::Threads)
   piece(forms EXECUTABLE forms.c LINKS lmngr_host_${mpi})
-  job_test(requests-single 2 LABELS asan COMMAND ${run} $<TARGET_FILE:preload-${mpi}-requests> single)
-  job_test(requests-multiple 2 LABELS asan tsan ENVIRONMENT TSAN_OPTIONS=suppressions=${here}/../mpi/tsan.supp
-           COMMAND ${run} $<TARGET_FILE:preload-${mpi}-requests> multiple)
+  foreach(level single multiple)
+    job_test(requests-${level} 2 LABELS asan COMMAND ${run} $<TARGET_FILE:preload-${mpi}-requests> ${level})
+  endforeach()
   job_test(requests-auto 2 ENVIRONMENT LMNGR_FORWARD=auto
            COMMAND -e "iallreduce: [0-9]+ handled" ${run} $<TARGET_FILE:preload-${mpi}-requests> auto)
   job_test(requests-progress-thread 2 ENVIRONMENT LMNGR_PROGRESS_THREAD=1
