@@ -1,5 +1,5 @@
-/* Lines, staging and receipts, as in bcol/shm/mailbox.h: every message arrives whole and in order, although lines and
- * pieces are reused, and neither rank sleeps for ever. */
+/* Lines, staging and receipts, as in bcol/shm/ring.h: every message arrives whole and in order, although the channel
+ * is made late in memory that another has used, and lines and pieces are reused. Neither rank sleeps for ever. */
 
 #define MESSAGES 3
 #define DEPTH 2
@@ -9,7 +9,8 @@
 #define FLAG(count) (3 + (count) % DEPTH)
 #define PAYLOAD(count) (3 + DEPTH + (count) % DEPTH)
 #define PIECE(index) (3 + 2 * DEPTH + (index))
-#define LOCATIONS (3 + 2 * DEPTH + PIECES)
+#define DIRECTORY (3 + 2 * DEPTH + PIECES)
+#define LOCATIONS (DIRECTORY + 1)
 
 #include "machine.pml"
 
@@ -21,6 +22,10 @@ proctype sender()
 {
     byte sent, piece, last_in_piece[PIECES];
     bool staged;
+    /* What an earlier channel left behind. */
+    memory[FLAG(1)] = flag_of(1, 0);
+    store(SENDER, FLAG(1), 0);
+    store_with(SENDER, DIRECTORY, 1, !RELAXED_DIRECTORY);
     do
     :: sent == MESSAGES -> break
     :: else ->
@@ -62,6 +67,7 @@ proctype receiver()
 {
     byte count, payload;
     bool staged;
+    await(RECEIVER, load(RECEIVER, DIRECTORY));
     for (count : 1 .. MESSAGES) {
         /* Without an acquire, the payload may be read before the flag. */
         payload = (RELAXED_ARRIVAL -> load(RECEIVER, PAYLOAD(count)) : 0);

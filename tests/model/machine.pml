@@ -9,7 +9,7 @@
 #define BIT(location) (1 << (location))
 
 /* Faults that the verifier's environment can plant, so that one build of it serves for all. */
-bool RELAXED_PUBLISH, RELAXED_ARRIVAL, RELAXED_TAKE, RELAXED_ASK, RELAXED_PUSHED;
+bool RELAXED_PUBLISH, RELAXED_ARRIVAL, RELAXED_TAKE, RELAXED_ASK, RELAXED_PUSHED, RELAXED_DIRECTORY;
 bool NO_ROOM_CHECK, NO_PIECE_CHECK, NO_BRIEF_SLEEP, ANSWER_READ_FIRST, WITHDRAWN_ONCE;
 #define PLANT(name) now.name = getenv(#name) != NULL
 
@@ -76,7 +76,7 @@ init
         c_code {
             PLANT(RELAXED_PUBLISH); PLANT(RELAXED_ARRIVAL); PLANT(RELAXED_TAKE); PLANT(RELAXED_ASK);
             PLANT(RELAXED_PUSHED); PLANT(NO_ROOM_CHECK); PLANT(NO_PIECE_CHECK); PLANT(NO_BRIEF_SLEEP);
-            PLANT(ANSWER_READ_FIRST); PLANT(WITHDRAWN_ONCE);
+            PLANT(ANSWER_READ_FIRST); PLANT(WITHDRAWN_ONCE); PLANT(RELAXED_DIRECTORY);
         };
         for (location : 2 .. LOCATIONS - 1) {
             run drain(SENDER, location);

@@ -1,4 +1,4 @@
-/* An offer, as in bcol/shm/offer.c. The receiver reads the sender's buffer, asks the sender to push a share of it,
+/* A rendezvous, as in bcol/shm/rendezvous.c. The receiver reads the sender's buffer, asks the sender to push a share of it,
  * refuses, or gives up. Every byte arrives or is staged, and neither touches a buffer that has gone back to its user. */
 
 #define SLICES 2
@@ -87,7 +87,7 @@ inline pull(limit)
     od
 }
 
-/* bcol_shm_abandon_offer(), and then the news of the failure. */
+/* bcol_shm_abandon_rendezvous(), and then the news of the failure. */
 inline give_up()
 {
     do
