@@ -166,12 +166,16 @@ static int read_buffers(struct dropin_reduction *reduction, const struct dropin_
     return dropin_buffer_check(recv, "receive", reduction->longest, reduction->layout, false);
 }
 
-static bool is_floating(lmcoll_type type)
+/* Hosts differ from us in the order of operands, and in what MIN and MAX make of NaN and -0. But there is only one way
+ * to add or multiply two numbers. */
+static bool depends_on_reducer(lmcoll_type type, lmcoll_op op, int ranks)
 {
+    if (ranks == 2 && (type == LMCOLL_FLOAT || type == LMCOLL_DOUBLE) && (op == LMCOLL_SUM || op == LMCOLL_PROD))
+        return false;
     return type >= LMCOLL_FLOAT16 && (type < LMCOLL_INT16_INT32 || type > LMCOLL_INT64_INT32);
 }
 
-static int read_operation(struct dropin_work *work, const struct dropin_call *call)
+static int read_operation(struct dropin_work *work, const struct dropin_call *call, int ranks)
 {
     struct dropin_reduction *reduction = &work->reduction;
     const struct dropin_op *op = dropin_op_find(call->op);
@@ -180,7 +184,7 @@ static int read_operation(struct dropin_work *work, const struct dropin_call *ca
         struct dropin_type type = reducible_type(call->send.type);
         work->args.type = (lmcoll_type)type.native;
         work->args.op = op->native;
-        work->rounds = is_floating(work->args.type);
+        work->rounds = depends_on_reducer(work->args.type, op->native, ranks);
         reduction->stride = (size_t)reduction->layout->extent;
         /* All ranks pass the same predefined type. */
         may_be_packed = type.flat_size == 0;
@@ -208,7 +212,7 @@ int dropin_reduction_open(struct dropin_work *work, const struct dropin_call *ca
         return error;
     if ((work->is_void = reduction->longest == 0 && !dropin_checks_empty_calls()))
         return MPI_SUCCESS;
-    if ((error = read_operation(work, call)) != MPI_SUCCESS || (error = take_staging(work)) != MPI_SUCCESS)
+    if ((error = read_operation(work, call, comm->size)) != MPI_SUCCESS || (error = take_staging(work)) != MPI_SUCCESS)
         return error;
     place_window(work);
     return MPI_SUCCESS;

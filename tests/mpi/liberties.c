@@ -98,6 +98,8 @@ static MPI_Comm forgiving_comm(void)
 
 static void mismatch_every_collective(int sent, int room, int variants)
 {
+    /* Open MPI raises the error of a collective's request there. */
+    MPI_Comm_set_errhandler(MPI_COMM_WORLD, through_component() ? MPI_ERRORS_RETURN : MPI_ERRORS_ARE_FATAL);
     struct mismatch with = {.comm = forgiving_comm(), .sent = sent, .room = room};
     for (size_t i = 0; i < LMI_COUNT(with_room); i++)
         for (int variant = 0; variant < variants; variant++) {
@@ -112,6 +114,7 @@ static void mismatch_every_collective(int sent, int room, int variants)
             use_comm(with.comm, i);
         }
     MPI_Comm_free(&with.comm);
+    MPI_Comm_set_errhandler(MPI_COMM_WORLD, MPI_ERRORS_ARE_FATAL);
 }
 
 CASE(short_messages_may_have_room_to_spare)

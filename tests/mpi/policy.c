@@ -74,7 +74,7 @@ CASE(short_rooted_and_empty_calls_wait_for_nobody)
             set_context("kind %d, call %d", kind, call);
             if (world_rank == 1)
                 MPI_Recv(NULL, 0, MPI_INT, 0, 0, MPI_COMM_WORLD, MPI_STATUS_IGNORE);
-            count_as(kind > 3 || (kind < 3 && call >= YOUNG_CALLS), call_as_sender(kind, comm));
+            count_as(kind > 3 || call >= YOUNG_CALLS, call_as_sender(kind, comm));
             if (world_rank == 0)
                 MPI_Send(NULL, 0, MPI_INT, 1, 0, MPI_COMM_WORLD);
         }
