@@ -47,6 +47,29 @@ static inline MPI_Aint dropin_displ_at(const void *displs, bool large, int index
     return large ? ((const MPI_Aint *)displs)[index] : ((const int *)displs)[index];
 }
 
+/* The native call's arguments, as far as all collectives have them. Every field is named, since GCC would otherwise clear
+ * the struct with a string instruction that is slow to start. */
+static inline __attribute__((always_inline)) lmcoll_args dropin_native_args(const struct dropin_call *call)
+{
+    return (lmcoll_args){.struct_size = sizeof(lmcoll_args),
+                         .collective = call->collective == DROPIN_ALLTOALLW    ? LMCOLL_ALLTOALLV
+                                       : dropin_is_neighborhood(call->collective) ? LMCOLL_NEIGHBOR_ALLTOALLV
+                                                                                  : (lmcoll_collective)call->collective,
+                         .root = call->root,
+                         .send = call->send.address == MPI_IN_PLACE ? LMCOLL_IN_PLACE : call->send.address,
+                         .recv = (void *)call->recv.address,
+                         .count = 0,
+                         .type = LMCOLL_BYTE,
+                         .op = LMCOLL_SUM,
+                         .user_op = NULL,
+                         .send_counts = NULL,
+                         .send_displs = NULL,
+                         .recv_counts = NULL,
+                         .recv_displs = NULL,
+                         .neighbors = NULL,
+                         .received = NULL};
+}
+
 /* The native layer moves only contiguous bytes, and no rank knows whether the others must pack theirs. So in a blocking
  * call all ranks cut each block's packed stream into windows of the same size, one native call for each. */
 enum { DROPIN_WINDOW = 4 << 20, DROPIN_ALL_WINDOWS = 32 << 20 };

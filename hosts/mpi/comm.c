@@ -35,10 +35,13 @@ static struct dropin_comm *take_record(void)
 static void clear(struct dropin_comm *comm)
 {
     atomic_store_explicit(&comm->handle, 0, memory_order_relaxed);
-    if (comm->team)
+    if (comm->team) {
+        comm->team->topology = comm->topology;
         dropin_team_release(comm->team);
+    } else {
+        free(comm->topology);
+    }
     free(comm->world_ranks);
-    free(comm->topology);
     size_t kept = offsetof(struct dropin_comm, native);
     memset((char *)comm + kept, 0, sizeof *comm - kept);
 }

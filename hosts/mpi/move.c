@@ -6,7 +6,7 @@
  * are involved. */
 #include "hosts/mpi/work.h"
 
-static lmcoll_collective with_displs(int collective)
+static lmcoll_collective with_displs(lmcoll_collective collective)
 {
     switch (collective) {
     case LMCOLL_GATHER:
@@ -16,10 +16,9 @@ static lmcoll_collective with_displs(int collective)
     case LMCOLL_ALLGATHER:
         return LMCOLL_ALLGATHERV;
     case LMCOLL_ALLTOALL:
-    case DROPIN_ALLTOALLW:
         return LMCOLL_ALLTOALLV;
     default:
-        return dropin_is_neighborhood(collective) ? LMCOLL_NEIGHBOR_ALLTOALLV : (lmcoll_collective)collective;
+        return collective;
     }
 }
 
@@ -50,7 +49,7 @@ static void copy_own_block_apart(struct dropin_move *move, bool scatters, size_t
 }
 
 /* What a rank sends to itself is the one pair of sizes that it can compare. */
-static void reconcile_own_block(struct dropin_move *move, int collective)
+static void reconcile_own_block(struct dropin_move *move, lmcoll_collective collective)
 {
     struct dropin_side *send = &move->send, *recv = &move->recv;
     struct dropin_block *from = &send->blocks[own_index(send, move->rank)];
@@ -105,13 +104,13 @@ static bool sends_from_own_block(const struct dropin_move *move, lmcoll_collecti
            first_byte(from) == first_byte(to);
 }
 
-static void tolerate(struct dropin_move *move, const struct dropin_call *call)
+static void tolerate(struct dropin_move *move, const struct dropin_call *call, lmcoll_collective native)
 {
     if (move->send.count > 0 && move->recv.count > 0 && !dropin_is_neighborhood(call->collective))
-        reconcile_own_block(move, call->collective);
+        reconcile_own_block(move, native);
     if (move->send.staged || move->recv.staged || LMI_LIKELY(!sides_overlap(move, call)))
         return;
-    if (sends_from_own_block(move, with_displs(call->collective)))
+    if (sends_from_own_block(move, with_displs(native)))
         copy_own_block_apart(move, false, 0);
     else
         move->recv.staged = true;
@@ -190,7 +189,7 @@ static size_t choose_windows(struct dropin_work *work, const struct dropin_call 
         move->send.staged = is_root;
         return is_root ? window + 1 : SIZE_MAX;
     }
-    work->args.collective = with_displs(call->collective);
+    work->args.collective = with_displs(work->args.collective);
     /* The byte that two windows share must not be replaced before it is sent again. */
     move->recv.staged |= move->in_place && work->args.collective == LMCOLL_ALLTOALLV;
     return window + 1;
@@ -222,9 +221,7 @@ int dropin_move_open(struct dropin_work *work, const struct dropin_call *call, s
     int error = dropin_blocks_read(work, call, comm);
     if (error != MPI_SUCCESS || (work->is_void = is_void(move, call, comm)))
         return error;
-    tolerate(move, call);
-    if (call->collective > LMCOLL_EXSCAN)
-        work->args.collective = with_displs(call->collective);
+    tolerate(move, call, work->args.collective);
     size_t most = choose_windows(work, call, comm->size);
     if (!take_staging(&move->send, most, &work->scratch) || !take_staging(&move->recv, most, &work->scratch))
         return LMNGR_ERR_NOMEM;
@@ -266,7 +263,7 @@ void dropin_move_pack(struct dropin_work *work)
         copy_own_block(move);
     pack_blocks(&move->send, 0, move->send.count, work->done);
     if (move->in_place && recv->staged) {
-        bool sends_all = with_displs((int)work->args.collective) == LMCOLL_ALLTOALLV;
+        bool sends_all = with_displs(work->args.collective) == LMCOLL_ALLTOALLV;
         pack_blocks(recv, sends_all ? 0 : move->rank, sends_all ? recv->count : move->rank + 1, work->done);
     }
     for (int i = 0; move->received && i < recv->count; i++)
@@ -305,7 +302,7 @@ bool dropin_move_advance(struct dropin_work *work)
     bool more_to_send = drop_finished(work, &move->send, move->send.lengths);
     if (!drop_finished(work, &move->recv, move->received) && !more_to_send)
         return false;
-    work->args.collective = with_displs((int)work->args.collective);
+    work->args.collective = with_displs(work->args.collective);
     work->done += work->window;
     place_window(work, work->window + 1);
     return true;

@@ -11,8 +11,14 @@ struct dropin_request {
     dropin_done_fn *done;
     void *arg;
     bool persistent, has_work;
-    lmcoll_args args; /* of a request without work, which the next such call may use again */
-    struct dropin_work work[];
+    union {
+        struct dropin_work work;
+        /* The short path's, which the next such call may use again. */
+        struct {
+            lmcoll_args args;
+            struct dropin_short_arrays arrays;
+        };
+    };
 };
 
 atomic_size_t dropin_in_flight;
@@ -56,7 +62,7 @@ static void dispose(struct dropin_litter *litter)
 {
     struct dropin_request *request = (struct dropin_request *)litter;
     if (request->has_work)
-        dropin_work_close(request->work);
+        dropin_work_close(&request->work);
     free(request);
 }
 
@@ -71,7 +77,7 @@ static void retire(struct dropin_request *request)
 {
     struct dropin_team *team = request->team;
     struct dropin_request *none = NULL;
-    if (request->has_work && request->work->args.user_op) {
+    if (request->has_work && request->work.args.user_op) {
         lmcoll_request_free(request->native);
         dropin_litter_drop(&request->litter);
     } else if (request->has_work || !atomic_compare_exchange_strong(&team->kept, &none, request)) {
@@ -97,7 +103,7 @@ static void finish(void *arg, lmngr_status status)
 {
     struct dropin_request *request = arg;
     if (request->has_work && request->native)
-        status = dropin_work_unpack(request->work, status);
+        status = dropin_work_unpack(&request->work, status);
     int error = LMI_LIKELY(status == LMNGR_OK) ? MPI_SUCCESS : dropin_request_failed(status);
     dropin_done_fn *done = request->done;
     void *done_arg = request->arg;
@@ -119,7 +125,7 @@ void dropin_request_start(struct dropin_request *request, dropin_done_fn *done, 
         return;
     }
     if (request->has_work)
-        dropin_work_pack(request->work);
+        dropin_work_pack(&request->work);
     lmngr_status status = lmcoll_request_start(request->native);
     if (LMI_UNLIKELY(status < 0))
         finish(request, status);
@@ -127,10 +133,14 @@ void dropin_request_start(struct dropin_request *request, dropin_done_fn *done, 
 
 static struct dropin_request *allocate(bool has_work)
 {
-    struct dropin_request *request = malloc(sizeof *request + (has_work ? sizeof *request->work : 0));
+    struct dropin_request *request = malloc(sizeof *request);
     if (!request)
         return LMI_FAIL(NULL, "there is no memory for a request");
-    *request = (struct dropin_request){.litter.dispose = dispose, .has_work = has_work};
+    request->litter.dispose = dispose;
+    request->team = NULL;
+    request->native = NULL;
+    request->persistent = false;
+    request->has_work = has_work;
     return request;
 }
 
@@ -147,24 +157,35 @@ static bool is_same_call(const lmcoll_args *left, const lmcoll_args *right)
            left->op == right->op;
 }
 
-/* A solver posts the same call again and again, which then allocates nothing. */
-static int create_short(struct dropin_team *team, const lmcoll_args *args, struct dropin_request **result)
+static lmngr_status renew_native(struct dropin_request *request, struct dropin_team *team, const lmcoll_args *args)
 {
-    struct dropin_request *request = atomic_exchange(&team->kept, NULL);
+    if (request->native)
+        lmcoll_request_free(request->native);
+    request->native = NULL;
+    request->args = *args;
+    return create_native(request, team, args);
+}
+
+/* A solver posts the same call again and again, which then allocates nothing. Gives DROPIN_NOT_SHORT too. */
+static int create_short(const struct dropin_call *call, const struct dropin_comm *comm, struct dropin_request **result)
+{
+    lmcoll_args args;
+    bool needs_arrays = dropin_short_needs_arrays(call->collective);
+    if (!needs_arrays && !dropin_short_describe(&args, call, comm))
+        return DROPIN_NOT_SHORT;
+    struct dropin_request *request = atomic_exchange(&comm->team->kept, NULL);
     if (!request && !(request = allocate(false)))
         return LMNGR_ERR_NOMEM;
-    if (!request->native || !is_same_call(&request->args, args)) {
-        if (request->native)
-            lmcoll_request_free(request->native);
-        request->native = NULL;
-        request->args = *args;
-        lmngr_status status = create_native(request, team, args);
-        if (status != LMNGR_OK) {
-            dropin_request_discard(request);
-            return status;
-        }
+    int status = MPI_SUCCESS;
+    if (needs_arrays && !dropin_short_describe_arrays(&args, &request->arrays, call, comm))
+        status = DROPIN_NOT_SHORT;
+    else if (needs_arrays || !request->native || !is_same_call(&request->args, &args))
+        status = renew_native(request, comm->team, &args);
+    if (LMI_UNLIKELY(status != MPI_SUCCESS)) {
+        dropin_request_discard(request);
+        return status;
     }
-    request->team = dropin_team_retain(team);
+    request->team = dropin_team_retain(comm->team);
     *result = request;
     return MPI_SUCCESS;
 }
@@ -179,7 +200,7 @@ static int give_team(struct dropin_request *request, const struct dropin_comm *c
         team = dropin_team_retain(comm->team);
     if (status != LMNGR_OK)
         return status;
-    if ((status = create_native(request, team, &request->work->args)) != LMNGR_OK) {
+    if ((status = create_native(request, team, &request->work.args)) != LMNGR_OK) {
         dropin_team_release(team);
         return status;
     }
@@ -195,9 +216,9 @@ static int create_in_general(struct dropin_call *call, struct dropin_comm *comm,
     if (!request)
         return LMNGR_ERR_NOMEM;
     request->persistent = call->form == DROPIN_FORM_PERSISTENT;
-    int result = dropin_work_open(request->work, call, comm);
-    if (result == MPI_SUCCESS && !request->work->is_void &&
-        (result = dropin_policy_admit(call, comm, request->work)) == MPI_SUCCESS)
+    int result = dropin_work_open(&request->work, call, comm);
+    if (result == MPI_SUCCESS && !request->work.is_void &&
+        (result = dropin_policy_admit(call, comm, &request->work)) == MPI_SUCCESS)
         result = give_team(request, comm);
     if (result == MPI_SUCCESS)
         *made = request;
@@ -217,9 +238,9 @@ static int create(struct dropin_call *call, struct dropin_request **request)
             return result;
     }
     dropin_litter_collect();
-    lmcoll_args args;
-    if (posted && comm->posts_direct && dropin_short_describe(&args, call, comm))
-        return create_short(comm->team, &args, request);
+    int result = posted && comm->posts_direct ? create_short(call, comm, request) : DROPIN_NOT_SHORT;
+    if (LMI_LIKELY(result != DROPIN_NOT_SHORT))
+        return result;
     /* A direct call has not been screened for a reduction that only the host knows. */
     if (dropin_is_reduction(call->collective) && dropin_reduction_is_undefined(call))
         return dropin_forward(call, DROPIN_UNDEFINED_REDUCTION);

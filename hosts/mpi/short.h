@@ -5,6 +5,7 @@
 
 #include "hosts/mpi/comm.h"
 #include "hosts/mpi/predefined.h"
+#include "hosts/mpi/shapes.h"
 
 #define DROPIN_INLINE static inline __attribute__((always_inline))
 
@@ -67,20 +68,11 @@ DROPIN_INLINE bool short_describe_reduction(lmcoll_args *args, const struct drop
            (receives ? send && send != recv && short_is_ordinary(recv) : short_is_ordinary(send));
 }
 
-DROPIN_INLINE lmcoll_args short_arguments(const struct dropin_call *call)
-{
-    return (lmcoll_args){.struct_size = sizeof(lmcoll_args),
-                         .collective = (lmcoll_collective)call->collective,
-                         .root = call->root,
-                         .send = call->send.address == MPI_IN_PLACE ? LMCOLL_IN_PLACE : call->send.address,
-                         .recv = (void *)call->recv.address};
-}
-
 /* Describes a call that has no arrays, if the native layer can take it as it is. */
 DROPIN_INLINE bool dropin_short_describe(lmcoll_args *args, const struct dropin_call *call,
                                          const struct dropin_comm *comm)
 {
-    *args = short_arguments(call);
+    *args = dropin_native_args(call);
     if (LMI_UNLIKELY((unsigned)call->root >= (unsigned)comm->size))
         return false;
     switch (call->collective) {
@@ -105,11 +97,21 @@ DROPIN_INLINE bool dropin_short_describe(lmcoll_args *args, const struct dropin_
     }
 }
 
+/* The commonest of the calls in which the general path finds nothing to do. */
+DROPIN_INLINE bool short_is_void(const struct dropin_call *call)
+{
+    if (call->send.count != 0 || call->recv.count != 0 || dropin_settings.checking)
+        return false;
+    if (call->collective == LMCOLL_ALLREDUCE)
+        return dropin_type_find(call->send.type)->ops & dropin_op_find(call->op)->bit;
+    return call->collective == LMCOLL_ALLGATHER || call->collective == LMCOLL_ALLTOALL;
+}
+
 DROPIN_INLINE int short_run_plain(const struct dropin_call *call, const struct dropin_comm *comm)
 {
     lmcoll_args args;
     if (LMI_UNLIKELY(!dropin_short_describe(&args, call, comm)))
-        return DROPIN_NOT_SHORT;
+        return short_is_void(call) ? MPI_SUCCESS : DROPIN_NOT_SHORT;
     switch (call->collective) {
     case LMCOLL_BARRIER:
         return lmcoll_barrier(comm->native);
@@ -128,108 +130,148 @@ DROPIN_INLINE int short_run_plain(const struct dropin_call *call, const struct d
     }
 }
 
-/* The v-forms convert their arrays on the stack if there are few ranks. */
+/* Calls with arrays have them converted here, if there are few ranks or neighbours. */
 enum { SHORT_RANKS = 32, SHORT_WINDOW = DROPIN_ALL_WINDOWS / SHORT_RANKS };
 
 struct short_blocks {
-    bool is_empty;
-    size_t own, lengths[SHORT_RANKS];
+    size_t bits; /* of all the counts and lengths */
+    size_t lengths[SHORT_RANKS];
     ptrdiff_t displs[SHORT_RANKS];
 };
 
-/* Describes the buffer in bytes, if the native layer can take it as it is and in one window. */
-DROPIN_INLINE bool short_flatten(struct short_blocks *flat, const struct dropin_buffer *buffer, bool has_arrays,
-                                 bool large, const struct dropin_comm *comm)
+struct dropin_short_arrays {
+    lmcoll_neighbors neighbors;
+    struct short_blocks from, to;
+};
+
+/* Describes so many blocks in bytes, if the native layer can take them as they are and in one window. Block i is the
+ * program's block i ^ swap. */
+DROPIN_INLINE bool short_flatten(struct short_blocks *flat, const struct dropin_call *call,
+                                 const struct dropin_buffer *buffer, enum dropin_shape shape, int blocks, int swap)
 {
-    size_t size = dropin_type_find(buffer->type)->flat_size;
-    if (size == 0 || !short_is_ordinary(buffer->address))
+    size_t size = shape == DROPIN_TYPED ? 1 : dropin_type_find(buffer->type)->flat_size, unit = size, bits = 0;
+    if (size == 0 || blocks > SHORT_RANKS || !short_is_ordinary(buffer->address) ||
+        (shape >= DROPIN_PLACED && (!buffer->counts || !buffer->displs)) || (shape == DROPIN_TYPED && !buffer->types))
         return false;
-    if (!has_arrays) {
-        flat->own = (size_t)buffer->count * size;
-        return (size_t)buffer->count <= SHORT_WINDOW && flat->own <= SHORT_WINDOW;
+    for (int i = 0; i < blocks; i++) {
+        size_t count = (size_t)buffer->count, displ = shape == DROPIN_EQUAL ? (size_t)(i ^ swap) * count : 0;
+        if (shape >= DROPIN_PLACED) {
+            count = (size_t)dropin_count_at(buffer->counts, call->large, i ^ swap);
+            displ = (size_t)dropin_displ_at(buffer->displs, dropin_has_wide_displs(call), i ^ swap);
+        }
+        if (shape == DROPIN_TYPED && count != 0 && (size = dropin_type_find(buffer->types[i ^ swap])->flat_size) == 0)
+            return false;
+        flat->lengths[i] = count * size;
+        flat->displs[i] = (ptrdiff_t)(displ * unit);
+        bits |= count | count * size;
     }
-    if (!buffer->counts || !buffer->displs)
-        return false;
-    size_t bits = 0;
-    for (int rank = 0; rank < comm->size; rank++) {
-        size_t count = (size_t)dropin_count_at(buffer->counts, large, rank);
-        flat->lengths[rank] = count * size;
-        flat->displs[rank] = (ptrdiff_t)((size_t)dropin_displ_at(buffer->displs, large, rank) * size);
-        bits |= count | flat->lengths[rank];
-    }
-    flat->own = (size_t)dropin_count_at(buffer->counts, large, comm->rank) * size;
-    flat->is_empty = bits == 0;
-    return bits <= SHORT_WINDOW;
+    return (flat->bits = bits) <= SHORT_WINDOW;
 }
 
 /* Whether a rank's one block lies in any of the other side's. */
-DROPIN_INLINE bool short_lies_among(const void *one, const void *base, const struct short_blocks *blocks, int count)
+DROPIN_INLINE bool short_lies_among(const void *one, size_t len, const void *base, const struct short_blocks *blocks,
+                                    int count)
 {
     bool any = false;
     for (int i = 0; i < count; i++)
-        any |= short_overlap(one, blocks->own, (const char *)base + blocks->displs[i], blocks->lengths[i]);
-    return any && blocks->own > 0;
+        any |= short_overlap(one, len, (const char *)base + blocks->displs[i], blocks->lengths[i]);
+    return any && len > 0;
 }
 
-DROPIN_INLINE int short_run_placed(const struct dropin_call *call, const struct dropin_comm *comm)
+/* Gatherv, scatterv and allgatherv, in which one side has a single block. */
+DROPIN_INLINE bool short_describe_lopsided(lmcoll_args *args, struct dropin_short_arrays *arrays,
+                                           const struct dropin_call *call, const struct dropin_comm *comm)
 {
-    bool scatters = call->collective == LMCOLL_SCATTERV, to_all = call->collective == LMCOLL_ALLTOALLV;
-    bool receives = call->collective != LMCOLL_GATHERV || comm->rank == call->root;
-    bool in_place = !scatters && receives && call->send.address == MPI_IN_PLACE;
-    bool sends = !in_place && (!scatters || comm->rank == call->root);
-    const void *send = call->send.address, *recv = call->recv.address;
-    struct short_blocks from, to;
-    from.own = to.own = 0;
-    if (LMI_UNLIKELY(comm->size > SHORT_RANKS || (unsigned)call->root >= (unsigned)comm->size ||
-                     (sends && !short_flatten(&from, &call->send, scatters || to_all, call->large, comm)) ||
-                     (receives && !short_flatten(&to, &call->recv, !scatters, call->large, comm))))
-        return DROPIN_NOT_SHORT;
-    if (sends && receives &&
-        LMI_UNLIKELY(from.own != to.own || (to_all     ? send == recv
-                                            : scatters ? short_lies_among(recv, send, &from, comm->size)
-                                                       : short_lies_among(send, recv, &to, comm->size))))
-        return DROPIN_NOT_SHORT;
-    /* The general path makes no native call for this. */
-    if (call->collective == LMCOLL_ALLGATHERV && LMI_UNLIKELY(to.is_empty))
-        return DROPIN_NOT_SHORT;
-    lmcoll_args args = short_arguments(call);
-    args.count = sends ? from.own : to.own;
-    args.send_counts = from.lengths;
-    args.send_displs = from.displs;
-    args.recv_counts = to.lengths;
-    args.recv_displs = to.displs;
-    return lmcoll_run(comm->native, &args);
+    bool scatters = call->collective == LMCOLL_SCATTERV, to_all = call->collective == LMCOLL_ALLGATHERV;
+    const struct dropin_buffer *one = scatters ? &call->recv : &call->send, *many = scatters ? &call->send : &call->recv;
+    struct short_blocks *single = scatters ? &arrays->to : &arrays->from, *all = scatters ? &arrays->from : &arrays->to;
+    bool has_all = to_all || comm->rank == call->root, in_place = has_all && !scatters && one->address == MPI_IN_PLACE;
+    if (comm->size > SHORT_RANKS || (!in_place && !short_flatten(single, call, one, DROPIN_ONE, 1, 0)) ||
+        (has_all && !short_flatten(all, call, many, DROPIN_PLACED, comm->size, 0)))
+        return false;
+    args->count = in_place ? all->lengths[comm->rank] : single->lengths[0];
+    /* The general path makes no native call for an empty allgatherv. */
+    if (to_all && all->bits == 0)
+        return false;
+    return !has_all || in_place ||
+           (args->count == all->lengths[comm->rank] &&
+            !short_lies_among(one->address, args->count, many->address, all, comm->size));
 }
 
-DROPIN_INLINE int short_run_reduce_scatter(const struct dropin_call *call, const struct dropin_comm *comm)
+/* Alltoallv and alltoallw. */
+DROPIN_INLINE bool short_describe_pairs(struct dropin_short_arrays *arrays, const struct dropin_call *call,
+                                        const struct dropin_comm *comm)
 {
-    lmcoll_args args = short_arguments(call);
-    if (LMI_UNLIKELY(comm->size > SHORT_RANKS || !call->send.counts || !short_describe_reduction(&args, call, comm)))
-        return DROPIN_NOT_SHORT;
-    size_t counts[SHORT_RANKS];
+    enum dropin_shape shape = dropin_forms[call->collective].send;
+    if (!short_flatten(&arrays->to, call, &call->recv, shape, comm->size, 0))
+        return false;
+    return call->send.address == MPI_IN_PLACE ||
+           (call->send.address != call->recv.address &&
+            short_flatten(&arrays->from, call, &call->send, shape, comm->size, 0) &&
+            arrays->from.lengths[comm->rank] == arrays->to.lengths[comm->rank]);
+}
+
+DROPIN_INLINE bool short_describe_neighbors(lmcoll_args *args, struct dropin_short_arrays *arrays,
+                                            const struct dropin_call *call, const struct dropin_topology *topology)
+{
+    const struct dropin_form *form = &dropin_forms[call->collective];
+    if (!topology || call->send.address == call->recv.address)
+        return false;
+    arrays->neighbors = dropin_topology_neighbors(topology, topology->ranks);
+    args->neighbors = &arrays->neighbors;
+    return short_flatten(&arrays->from, call, &call->send, form->send, topology->destinations, topology->swap) &&
+           short_flatten(&arrays->to, call, &call->recv, form->recv, topology->sources, 0);
+}
+
+DROPIN_INLINE bool short_describe_reduce_scatter(lmcoll_args *args, size_t *counts, const struct dropin_call *call,
+                                                 const struct dropin_comm *comm)
+{
+    if (comm->size > SHORT_RANKS || !call->send.counts || !short_describe_reduction(args, call, comm))
+        return false;
     MPI_Count bits = 0;
     for (int rank = 0; rank < comm->size; rank++) {
         MPI_Count count = dropin_count_at(call->send.counts, call->large, rank);
         counts[rank] = (size_t)count;
         bits |= count;
     }
-    args.recv_counts = counts;
-    return LMI_LIKELY(bits > 0) ? lmcoll_run(comm->native, &args) : DROPIN_NOT_SHORT;
+    return bits > 0;
+}
+
+DROPIN_INLINE bool dropin_short_needs_arrays(int collective)
+{
+    return collective == LMCOLL_GATHERV || collective == LMCOLL_SCATTERV || collective == LMCOLL_ALLGATHERV ||
+           collective == LMCOLL_ALLTOALLV || collective == LMCOLL_REDUCE_SCATTER || collective > LMCOLL_EXSCAN;
+}
+
+/* The same as dropin_short_describe(), for those. */
+DROPIN_INLINE bool dropin_short_describe_arrays(lmcoll_args *args, struct dropin_short_arrays *arrays,
+                                                const struct dropin_call *call, const struct dropin_comm *comm)
+{
+    /* Tells the compiler that this rank's entries are among those that get filled. */
+    if (comm->size < 1)
+        return false;
+    *args = dropin_native_args(call);
+    args->send_counts = arrays->from.lengths;
+    args->send_displs = arrays->from.displs;
+    args->recv_counts = arrays->to.lengths;
+    args->recv_displs = arrays->to.displs;
+    if (dropin_is_neighborhood(call->collective))
+        return short_describe_neighbors(args, arrays, call, comm->topology);
+    if (call->collective == LMCOLL_REDUCE_SCATTER)
+        return short_describe_reduce_scatter(args, arrays->to.lengths, call, comm);
+    if (args->collective == LMCOLL_ALLTOALLV)
+        return short_describe_pairs(arrays, call, comm);
+    return (unsigned)call->root < (unsigned)comm->size && short_describe_lopsided(args, arrays, call, comm);
 }
 
 DROPIN_INLINE int short_run_any(const struct dropin_call *call, const struct dropin_comm *comm)
 {
-    switch (call->collective) {
-    case LMCOLL_GATHERV:
-    case LMCOLL_SCATTERV:
-    case LMCOLL_ALLGATHERV:
-    case LMCOLL_ALLTOALLV:
-        return short_run_placed(call, comm);
-    case LMCOLL_REDUCE_SCATTER:
-        return short_run_reduce_scatter(call, comm);
-    default:
+    if (!dropin_short_needs_arrays(call->collective))
         return short_run_plain(call, comm);
-    }
+    lmcoll_args args;
+    struct dropin_short_arrays arrays;
+    return LMI_LIKELY(dropin_short_describe_arrays(&args, &arrays, call, comm)) ? lmcoll_run(comm->native, &args)
+                                                                                : DROPIN_NOT_SHORT;
 }
 
 /* Both give an MPI error code or DROPIN_NOT_SHORT. With a constant collective, only its own case is compiled. */

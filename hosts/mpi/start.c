@@ -8,6 +8,7 @@
 #include "lmngr/core/options.h"
 #include <dlfcn.h>
 #include <stdio.h>
+#include <stdlib.h>
 
 struct dropin_settings dropin_settings;
 
@@ -76,6 +77,17 @@ static enum dropin_reason make_world_team(void)
     return DROPIN_HANDLED;
 }
 
+/* A team is made with the host's allgather, whose first call binds symbols. That takes more stack than a fibre has. */
+static void bind_allgather(int size)
+{
+    char *bytes = calloc((size_t)size, 1);
+    int fits = bytes != NULL;
+    DROPIN_HOST(Allreduce)(MPI_IN_PLACE, &fits, 1, MPI_INT, MPI_MIN, dropin_network_comm());
+    if (fits)
+        DROPIN_HOST(Allgather)("", 1, MPI_CHAR, bytes, 1, MPI_CHAR, dropin_network_comm());
+    free(bytes);
+}
+
 static void explain_forwarding(void)
 {
     char line[2 * LMI_ERROR_BYTES];
@@ -98,6 +110,8 @@ bool dropin_start(const char *front_end)
     }
     if (!world_team && reason != DROPIN_TURNED_OFF && rank == 0)
         explain_forwarding();
+    if (world_team)
+        bind_allgather(world_team->bootstrap.size);
     dropin_types_start();
     dropin_comms_start(world_team, reason);
     dropin_calling_host = false;

@@ -31,6 +31,7 @@ static void dispose(struct dropin_litter *litter)
         team->next->link = team->link;
     pthread_mutex_unlock(&teams.lock);
     destroy_native(team);
+    free(team->topology);
     free(team);
 }
 

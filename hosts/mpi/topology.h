@@ -3,6 +3,7 @@
 #define HOSTS_MPI_TOPOLOGY_H
 
 #include "hosts/mpi/host.h"
+#include <lmngr/coll.h>
 
 struct dropin_topology {
     int sources, destinations;
@@ -11,6 +12,12 @@ struct dropin_topology {
     int swap;
     int ranks[]; /* the sources and then the destinations; -1 stands for MPI_PROC_NULL */
 };
+
+/* `ranks` is the topology's own array, or a copy. */
+static inline lmcoll_neighbors dropin_topology_neighbors(const struct dropin_topology *topology, const int *ranks)
+{
+    return (lmcoll_neighbors){(size_t)topology->sources, (size_t)topology->destinations, ranks, ranks + topology->sources};
+}
 
 /* False if the communicator has no topology. */
 bool dropin_topology_degrees(MPI_Comm handle, int *sources, int *destinations);

@@ -27,8 +27,7 @@ int dropin_buffer_check(const void *address, const char *role, size_t count, con
 
 int dropin_work_open(struct dropin_work *work, const struct dropin_call *call, struct dropin_comm *comm)
 {
-    work->args = (lmcoll_args){
-        .struct_size = sizeof work->args, .collective = (lmcoll_collective)call->collective, .root = call->root};
+    work->args = dropin_native_args(call);
     work->reduces = dropin_is_reduction(call->collective);
     work->rounds = work->is_void = false;
     work->window = SIZE_MAX;
