@@ -32,13 +32,15 @@ static ptrdiff_t offset_of(const struct reader *reader, int index, ptrdiff_t ext
 {
     if (reader->shape < DROPIN_PLACED)
         return reader->shape == DROPIN_EQUAL ? index * reader->buffer->count * extent : 0;
-    return dropin_displ_at(reader->buffer->displs, reader->wide_displs, index) * (reader->shape == DROPIN_TYPED ? 1 : extent);
+    return dropin_displ_at(reader->buffer->displs, reader->wide_displs, index) *
+           (reader->shape == DROPIN_TYPED ? 1 : extent);
 }
 
 static int read_block(struct reader *reader, int index, struct dropin_side *side, struct dropin_block *block)
 {
     const struct dropin_buffer *buffer = reader->buffer;
-    MPI_Count count = reader->shape >= DROPIN_PLACED ? dropin_count_at(buffer->counts, reader->large, index) : buffer->count;
+    MPI_Count count =
+        reader->shape >= DROPIN_PLACED ? dropin_count_at(buffer->counts, reader->large, index) : buffer->count;
     if (count <= 0)
         return count == 0
                    ? MPI_SUCCESS
@@ -46,7 +48,8 @@ static int read_block(struct reader *reader, int index, struct dropin_side *side
     int error = get_layout(reader, reader->shape == DROPIN_TYPED ? buffer->types[index] : buffer->type, &block->layout);
     if (error == MPI_SUCCESS)
         error = dropin_buffer_check(buffer->address, reader->role, (size_t)count, block->layout,
-                                    reader->shape == DROPIN_TYPED || (reader->shape == DROPIN_PLACED && reader->wide_displs));
+                                    reader->shape == DROPIN_TYPED ||
+                                        (reader->shape == DROPIN_PLACED && reader->wide_displs));
     if (error != MPI_SUCCESS)
         return error;
     block->origin = (uintptr_t)buffer->address + (uintptr_t)offset_of(reader, index, block->layout->extent);
@@ -64,7 +67,8 @@ static int read_side(struct reader *reader, int ranks, struct dropin_side *side,
     int count = reader->shape == DROPIN_UNUSED ? 0 : reader->shape == DROPIN_ONE ? 1 : ranks;
     if (count == 0)
         return MPI_SUCCESS;
-    if (reader->shape >= DROPIN_PLACED && (!buffer->counts || !buffer->displs || (reader->shape == DROPIN_TYPED && !buffer->types)))
+    if (reader->shape >= DROPIN_PLACED &&
+        (!buffer->counts || !buffer->displs || (reader->shape == DROPIN_TYPED && !buffer->types)))
         return LMI_FAIL(MPI_ERR_ARG, "the %s buffer's array of counts, displacements or datatypes is NULL",
                         reader->role);
     side->blocks = dropin_scratch_take(scratch, (size_t)count * (sizeof *side->blocks + 2 * sizeof(size_t)));

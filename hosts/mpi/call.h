@@ -13,7 +13,8 @@ extern __attribute__((visibility("hidden"))) struct dropin_settings {
     bool progress_has_gaps;
 } dropin_settings;
 
-/* Open MPI keeps an empty call from a component on ranks that pass a count of 0, but not on those with an empty type. */
+/* Open MPI keeps an empty call from a component on ranks that pass a count of 0, but not on those with an empty type.
+ */
 #ifdef DROPIN_COMPONENT
 #define DROPIN_SEES_EMPTY_CALLS 0
 #else
@@ -47,12 +48,12 @@ static inline MPI_Aint dropin_displ_at(const void *displs, bool large, int index
     return large ? ((const MPI_Aint *)displs)[index] : ((const int *)displs)[index];
 }
 
-/* The native call's arguments, as far as all collectives have them. Every field is named, since GCC would otherwise clear
- * the struct with a string instruction that is slow to start. */
+/* The native call's arguments, as far as all collectives have them. Every field is named, since GCC would otherwise
+ * clear the struct with a string instruction that is slow to start. */
 static inline __attribute__((always_inline)) lmcoll_args dropin_native_args(const struct dropin_call *call)
 {
     return (lmcoll_args){.struct_size = sizeof(lmcoll_args),
-                         .collective = call->collective == DROPIN_ALLTOALLW    ? LMCOLL_ALLTOALLV
+                         .collective = call->collective == DROPIN_ALLTOALLW       ? LMCOLL_ALLTOALLV
                                        : dropin_is_neighborhood(call->collective) ? LMCOLL_NEIGHBOR_ALLTOALLV
                                                                                   : (lmcoll_collective)call->collective,
                          .root = call->root,

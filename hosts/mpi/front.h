@@ -91,8 +91,6 @@ int dropin_progress(void);
  * talk through the host's messages. */
 int dropin_progress_without_host(void);
 
-bool dropin_teams_are_being_made(void);
-
 /* For the preload's MPI_Op_free: true if a call still uses the operation, and will free it when it ends. */
 bool dropin_op_defer_free(MPI_Op op);
 

@@ -4,7 +4,7 @@ _Thread_local bool dropin_calling_host, dropin_avoiding_host;
 
 static struct {
     MPI_Comm comm;
-    int largest_tag; /* which no message has */
+    int largest_tag;     /* which no message has */
     MPI_Request idle;    /* a receive that never matches */
     atomic_flag testing; /* is set by the one thread that tests it */
 } network;

@@ -183,7 +183,8 @@ DROPIN_INLINE bool short_describe_lopsided(lmcoll_args *args, struct dropin_shor
                                            const struct dropin_call *call, const struct dropin_comm *comm)
 {
     bool scatters = call->collective == LMCOLL_SCATTERV, to_all = call->collective == LMCOLL_ALLGATHERV;
-    const struct dropin_buffer *one = scatters ? &call->recv : &call->send, *many = scatters ? &call->send : &call->recv;
+    const struct dropin_buffer *one = scatters ? &call->recv : &call->send,
+                               *many = scatters ? &call->send : &call->recv;
     struct short_blocks *single = scatters ? &arrays->to : &arrays->from, *all = scatters ? &arrays->from : &arrays->to;
     bool has_all = to_all || comm->rank == call->root, in_place = has_all && !scatters && one->address == MPI_IN_PLACE;
     if (comm->size > SHORT_RANKS || (!in_place && !short_flatten(single, call, one, DROPIN_ONE, 1, 0)) ||

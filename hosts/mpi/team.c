@@ -147,14 +147,9 @@ lmngr_status dropin_team_wait(struct dropin_team *team)
     return team->status;
 }
 
-bool dropin_teams_are_being_made(void)
-{
-    return teams.being_made > 0;
-}
-
 void dropin_teams_drain(void)
 {
-    while (dropin_teams_are_being_made())
+    while (teams.being_made > 0)
         wait_a_little();
 }
 

@@ -13,7 +13,7 @@ struct dropin_team {
     struct dropin_request *_Atomic kept; /* an idle request to use again, or the team's one persistent request */
     _Atomic lmngr_status status;         /* of its making */
     lmcoll_request *first_request;       /* whose end says that a posted team is made */
-    void *topology; /* of a communicator that is gone, for the requests that use it */
+    void *topology;                      /* of a communicator that is gone, for the requests that use it */
     struct dropin_bootstrap bootstrap;
     struct dropin_team *next, **link;
 };

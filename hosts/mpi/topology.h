@@ -16,7 +16,8 @@ struct dropin_topology {
 /* `ranks` is the topology's own array, or a copy. */
 static inline lmcoll_neighbors dropin_topology_neighbors(const struct dropin_topology *topology, const int *ranks)
 {
-    return (lmcoll_neighbors){(size_t)topology->sources, (size_t)topology->destinations, ranks, ranks + topology->sources};
+    return (lmcoll_neighbors){(size_t)topology->sources, (size_t)topology->destinations, ranks,
+                              ranks + topology->sources};
 }
 
 /* False if the communicator has no topology. */
