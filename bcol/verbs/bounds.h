@@ -75,13 +75,13 @@ struct verbs_patience {
     uint8_t exponent, retries;
 };
 
-/* The shortest waits that last for `timeout_ns` together. Soft-RoCE would take 7 retries to mean for ever. */
-static inline struct verbs_patience verbs_patience(uint64_t timeout_ns)
+/* The shortest waits after which the last retry still comes no earlier than `timeout_ns`. */
+static inline struct verbs_patience verbs_patience(uint64_t timeout_ns, uint8_t most_retries)
 {
     struct verbs_patience patience = {.exponent = 12, .retries = 3};
-    while ((UINT64_C(4096) << patience.exponent) * 7 < timeout_ns && patience.exponent < 31)
+    while ((UINT64_C(4096) << patience.exponent) * most_retries < timeout_ns && patience.exponent < 31)
         patience.exponent++;
-    while ((UINT64_C(4096) << patience.exponent) * (patience.retries + 1U) < timeout_ns && patience.retries < 6)
+    while ((UINT64_C(4096) << patience.exponent) * patience.retries < timeout_ns && patience.retries < most_retries)
         patience.retries++;
     return patience;
 }

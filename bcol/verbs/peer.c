@@ -138,7 +138,7 @@ static struct ibv_qp_attr connection(const struct verbs_peer *peer, const struct
                                      const struct verbs_route *to)
 {
     const struct verbs_endpoint *ep = peer->endpoint;
-    struct verbs_patience patience = verbs_patience(ep->settings.timeout_ns);
+    struct verbs_patience patience = verbs_patience(ep->settings.timeout_ns, rail->most_retries);
     /* Probes are empty writes. No key that a peer is given allows any other. */
     return (struct ibv_qp_attr){.qp_access_flags = IBV_ACCESS_REMOTE_READ | IBV_ACCESS_REMOTE_WRITE,
                                 .ah_attr = bcol_verbs_path(rail, to),

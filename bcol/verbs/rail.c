@@ -181,6 +181,8 @@ static lmngr_status open_queues(struct verbs_rail *rail, const struct ibv_device
     rail->reads =
         (uint8_t)lmi_min(MAX_READS, lmi_min((size_t)limits->max_qp_rd_atom, (size_t)limits->max_qp_init_rd_atom));
     rail->max_receives = lmi_min(verbs_receives(peers), lmi_min((size_t)limits->max_srq_wr, half_cq));
+    /* Soft-RoCE, which has no vendor, takes 7 to mean for ever. */
+    rail->most_retries = limits->vendor_id == 0 || limits->vendor_id == 0xffffff ? 6 : 7;
     rail->max_letters = lmi_min((size_t)limits->max_qp_wr, half_cq);
     size_t op_count = lmi_max(FEWEST_OPS, lmi_min(4 * peers, lmi_min(MOST_OPS, half_cq)));
     if (!(rail->ops = calloc(op_count, sizeof *rail->ops)))

@@ -66,7 +66,7 @@ struct verbs_rail {
     uint32_t inline_len;
 
     char device[IBV_SYSFS_NAME_MAX], name[IBV_SYSFS_NAME_MAX + 4]; /* the name is device:port */
-    uint8_t port, reads, traffic_class, service_level;
+    uint8_t port, reads, most_retries, traffic_class, service_level;
     uint16_t pkey, pkey_index;
     bool is_down;
     struct ibv_port_attr attr;

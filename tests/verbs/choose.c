@@ -225,8 +225,11 @@ Test(bounds, queues_and_back_off_follow_the_senders)
 Test(bounds, a_connection_waits_for_the_timeout_and_little_longer)
 {
     for (uint64_t timeout = 100000000; timeout < UINT64_C(43200000000000); timeout += timeout / 50) {
-        struct verbs_patience patience = verbs_patience(timeout);
-        uint64_t waits = (UINT64_C(4096) << patience.exponent) * (patience.retries + 1U);
-        cr_assert(waits >= timeout && waits <= timeout + timeout / 4 && patience.retries < 7);
+        for (uint8_t most = 6; most <= 7; most++) {
+            struct verbs_patience patience = verbs_patience(timeout, most);
+            uint64_t wait = UINT64_C(4096) << patience.exponent, last_retry = wait * patience.retries;
+            cr_assert(last_retry >= timeout && last_retry + wait <= timeout / 3 * 5 && patience.retries <= most);
+        }
     }
+    cr_assert_eq(verbs_patience(UINT64_C(30000000000), 7).exponent, 20);
 }

@@ -402,7 +402,7 @@ static void a_lost_arp_reply_is_asked_for_again(void)
     finish_team(&team);
 }
 
-/* The device itself would repeat it only after 9 minutes. */
+/* The device itself would repeat it only after many minutes. */
 static void a_lost_packet_is_repeated_early(void)
 {
     struct team team;

@@ -147,7 +147,7 @@ static void options_reach_the_connection(void)
     exchange(&team, !rank, !rank, 8);
     const struct ibv_qp_attr *attr = &faults.last_connection;
     CHECK(attr->ah_attr.grh.traffic_class == (rank ? 106 : 104) && attr->ah_attr.sl == (rank ? 0 : 3));
-    CHECK(attr->timeout == 20 && attr->retry_cnt == 6); /* 7 times 4.3 s */
+    CHECK(attr->timeout == 21 && attr->retry_cnt == 4); /* the last comes after 4 times 8.6 s */
     finish_team(&team);
 }
 
