@@ -21,6 +21,10 @@ target_compile_definitions(mca_coll_lmngr PRIVATE DROPIN_COMPONENT=1)
 set_source_files_properties(component.c PROPERTIES COMPILE_DEFINITIONS
   "RELEASE_MAJOR=${PROJECT_VERSION_MAJOR};RELEASE_MINOR=${PROJECT_VERSION_MINOR};RELEASE_PATCH=${PROJECT_VERSION_PATCH}")
 target_compile_options(mca_coll_lmngr PRIVATE -fno-plt)
+if(LMNGR_SANITIZE MATCHES thread)
+  # Open MPI's inline functions have fences, which gcc warns that the sanitizer cannot follow.
+  target_compile_options(mca_coll_lmngr PRIVATE $<$<C_COMPILER_ID:GNU>:-Wno-tsan>)
+endif()
 target_include_directories(mca_coll_lmngr SYSTEM PRIVATE ${LMNGR_OPENMPI_HEADERS} uninstalled)
 target_link_libraries(mca_coll_lmngr PRIVATE lmcoll lmngr_host_openmpi Threads::Threads ${CMAKE_DL_LIBS})
 # Open MPI unloads components before it has finished calling their hooks.

@@ -27,7 +27,7 @@ function(component_test name class label)
 endfunction()
 
 component_test(loading Loading "" OMPI_INFO=${LMNGR_OMPI_INFO} CMAKE=${CMAKE_COMMAND} CMAKE_FLAGS=${flags}
-               SOURCE=${PROJECT_SOURCE_DIR} HOST_LIBS=${host_libs})
+               SOURCE=${PROJECT_SOURCE_DIR} HOST_LIBS=${host_libs} HOST_VERSION=${HOST_openmpi_VERSION})
 component_test(calls Calls asan REQUESTS=$<TARGET_FILE:component-requests>)
 if(HOST_openmpi_VERSION VERSION_GREATER_EQUAL 5)
   add_executable(component-sessions ../mpi/programs/sessions.c)

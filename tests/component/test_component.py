@@ -16,11 +16,17 @@ class Loading(JobTest):
         self.assertIn('"coll_lmngr_priority" (current value: "95"', info)
 
     def test_a_parameter_file_turns_it_on_with_nothing_preloaded(self):
-        (self.folder / ".openmpi").mkdir()
-        (self.folder / ".openmpi/mca-params.conf").write_text(f"mca_base_component_path = {PATH}\n")
+        line = f"mca_base_component_path = {PATH}\n"
+        if os.environ["HOST_VERSION"].startswith("4."):
+            (self.folder / "openmpi-mca-params.conf").write_text(line)
+        else:
+            (self.folder / "openmpi-mca-params-override.conf").write_text(
+                "mca_base_suppress_override_warning = 1\n" + line)
         command = [os.environ["PROGRAM"], "allreduce:8:5"]
-        settings = {"HOME": str(self.folder), "LMNGR_REPORT": "1"}
-        self.assert_totals(self.launch(command, **settings), 5, 0)
+        settings = {"OPAL_SYSCONFDIR": str(self.folder), "LMNGR_REPORT": "1"}
+        output = self.launch(command, **settings)
+        self.assert_totals(output, 5, 0)
+        self.assertNotIn("component_path", output)
         self.assertNotIn("lmngr:", self.launch(command, OMPI_MCA_coll="^lmngr", **settings))
         self.assertNotIn("lmngr:", self.launch(command, OMPI_MCA_coll_lmngr_priority="-1", **settings))
 
