@@ -62,6 +62,15 @@ static inline int bcol_shift(const lmcoll_task *task, int member, int distance)
     return shifted < 0 ? shifted + task->size : shifted >= task->size ? shifted - task->size : shifted;
 }
 
+/* Whether a neighbour is another rank. */
+static inline bool bcol_is_peer(const lmcoll_task *task, int neighbor)
+{
+    return neighbor >= 0 && neighbor != task->me;
+}
+
+/* Delivers the blocks of a neighbourhood exchange that this rank has for itself. */
+lmngr_status bcol_copy_to_self(lmcoll_task *task);
+
 /* A signature holds the low bits of a call's collective, of its place among the team's calls, and of its root. A
  * broadcast with BCOL_ANNOUNCES carries only the length of a long one, which follows. */
 enum {

@@ -69,24 +69,17 @@ bool bcol_direct_neighbors(lmcoll_task *task, int number, struct bcol_round *rou
 {
     if (number > 0)
         return false;
-    const lmcoll_neighbors *neighbors = round->neighbors;
+    const lmcoll_neighbors *neighbors = task->neighbors;
+    round->status = bcol_copy_to_self(task);
     for (int i = 0; i < (int)neighbors->destination_count; i++) {
         struct bcol_span block = bcol_block(task, &task->in, i);
-        if (neighbors->destinations[i] >= 0 && neighbors->destinations[i] != task->me)
+        if (bcol_is_peer(task, neighbors->destinations[i]))
             bcol_send(round, neighbors->destinations[i], block.at, block.len);
     }
-    for (int i = 0, own = 0; i < (int)neighbors->source_count; i++) {
+    for (int i = 0; i < (int)neighbors->source_count; i++) {
         struct bcol_span room = bcol_block(task, &task->out, i);
-        if (neighbors->sources[i] >= 0 && neighbors->sources[i] != task->me)
+        if (bcol_is_peer(task, neighbors->sources[i]))
             bcol_receive(round, neighbors->sources[i], room.at, room.len)->block = i;
-        if (neighbors->sources[i] != task->me)
-            continue;
-        while (neighbors->destinations[own] != task->me)
-            own++;
-        struct bcol_span block = bcol_block(task, &task->in, own++);
-        if (round->status == LMNGR_OK)
-            round->status = bcol_accept(task, i, task->signature, block.len, &room.len);
-        bcol_copy(round, room.at, block.at, room.len);
     }
     return true;
 }

@@ -47,7 +47,6 @@ struct bcol_round {
     int radix;
     const struct bcol_layout *layout; /* NULL unless the group is the whole team */
     const struct bcol_tiling *tiling; /* for the split algorithms */
-    const lmcoll_neighbors *neighbors;
 
     lmngr_status status; /* of listing the steps */
     struct bcol_step *steps;

@@ -76,6 +76,75 @@ lmngr_status bcol_shm_alltoall(void *group, lmcoll_task *task)
     return receive_blocks(group, task, bcol_block(task, &task->in, task->me).at);
 }
 
+static lmngr_status send_to_neighbors(struct shm_group *group, lmcoll_task *task)
+{
+    for (int i; (i = group->sent) < (int)task->neighbors->destination_count; group->sent++, task->progress++) {
+        struct bcol_span block = bcol_block(task, &task->in, i);
+        if (task->neighbors->destinations[i] >= 0)
+            BCOL_TRY(send_to(group, task, task->neighbors->destinations[i], block.at, block.len));
+    }
+    return LMNGR_OK;
+}
+
+/* Several lines may have gone to a neighbour, so no receipt can be inferred from its answer. */
+static lmngr_status receive_block(struct shm_group *group, lmcoll_task *task, int block, struct shm_link *link)
+{
+    struct bcol_span room = bcol_block(task, &task->out, block);
+    const struct shm_source source = {link, &link->in};
+    struct shm_arrival arrival;
+    BCOL_TRY(shm_await(source, task, room.len));
+    BCOL_TRY(bcol_shm_read_slowly(source, task, block, room.len, &arrival));
+    bcol_copy_short(room.at, arrival.bytes, arrival.kept);
+    shm_take(link, &link->in);
+    task->progress++;
+    return LMNGR_OK;
+}
+
+/* Takes what has come from any neighbour. A link's next_block is its first that may still be missing. */
+static lmngr_status receive_from_neighbors(struct shm_group *group, lmcoll_task *task)
+{
+    lmngr_status outcome = LMNGR_OK;
+    uint64_t pass = ++group->passes;
+    for (int i = 0; i < (int)task->neighbors->source_count; i++) {
+        int member = task->neighbors->sources[i];
+        if (!bcol_is_peer(task, member) || task->out.counts[i] == 0)
+            continue;
+        BCOL_TRY(shm_link_ready(group->port, member));
+        struct shm_link *link = group->port->members[member].link;
+        if (link->missed_in == pass || link->next_block > group->first_block + (uint64_t)i)
+            continue;
+        lmngr_status status = receive_block(group, task, i, link);
+        if (status < 0)
+            return status;
+        if (status == LMNGR_OK) {
+            link->next_block = group->first_block + (uint64_t)i + 1;
+            continue;
+        }
+        link->missed_in = pass;
+        task->polls = 0;
+        outcome = shm_blocked(group, status, NULL, member, member + 1);
+    }
+    return outcome;
+}
+
+/* Neighbours may have more for each other than their channels hold, so a rank receives while its sends wait. */
+lmngr_status bcol_shm_neighbors(void *state, lmcoll_task *task)
+{
+    struct shm_group *group = state;
+    if (task->progress == 0) {
+        BCOL_TRY(bcol_copy_to_self(task));
+        group->sent = 0;
+        task->progress++;
+    }
+    lmngr_status sent = send_to_neighbors(group, task);
+    if (sent < 0)
+        return sent;
+    BCOL_TRY(receive_from_neighbors(group, task));
+    if (sent == LMNGR_OK)
+        group->first_block += task->neighbors->source_count;
+    return sent;
+}
+
 /* The rest are for groups of one level. */
 
 lmngr_status bcol_shm_allgather(void *state, lmcoll_task *task)

@@ -8,11 +8,16 @@ enum { LONGEST_TREE_REDUCTION = 512 };
 
 lmngr_status bcol_shm_group_open(lmcoll_port *base, const lmcoll_group_setup *setup, void **opened)
 {
-    static lmcoll_operation_fn *const any_size[BCOL_COLLECTIVE_COUNT] = {
-        [LMCOLL_BARRIER] = bcol_shm_barrier, [LMCOLL_BCAST] = bcol_shm_bcast,
-        [LMCOLL_REDUCE] = bcol_shm_reduce,   [LMCOLL_ALLREDUCE] = bcol_shm_allreduce,
-        [LMCOLL_GATHER] = bcol_shm_gather,   [LMCOLL_GATHERV] = bcol_shm_gather,
-        [LMCOLL_SCATTER] = bcol_shm_scatter, [LMCOLL_SCATTERV] = bcol_shm_scatter};
+    static lmcoll_operation_fn *const any_size[BCOL_COLLECTIVE_COUNT] = {[LMCOLL_BARRIER] = bcol_shm_barrier,
+                                                                         [LMCOLL_BCAST] = bcol_shm_bcast,
+                                                                         [LMCOLL_REDUCE] = bcol_shm_reduce,
+                                                                         [LMCOLL_ALLREDUCE] = bcol_shm_allreduce,
+                                                                         [LMCOLL_GATHER] = bcol_shm_gather,
+                                                                         [LMCOLL_GATHERV] = bcol_shm_gather,
+                                                                         [LMCOLL_SCATTER] = bcol_shm_scatter,
+                                                                         [LMCOLL_SCATTERV] = bcol_shm_scatter,
+                                                                         [LMCOLL_NEIGHBOR_ALLTOALLV] =
+                                                                             bcol_shm_neighbors};
     static lmcoll_operation_fn *const few_ranks[BCOL_COLLECTIVE_COUNT] = {
         [LMCOLL_ALLGATHER] = bcol_shm_allgather,
         [LMCOLL_ALLGATHERV] = bcol_shm_allgather,

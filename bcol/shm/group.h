@@ -32,6 +32,9 @@ struct shm_group {
     int top;     /* -1 until the tree is built */
     int highest; /* the highest level at which this rank leads its own child */
     struct shm_level *levels[BCOL_TREE_LEVELS];
+    /* Of a neighbourhood exchange. Blocks that come in are numbered through all exchanges. */
+    int sent;
+    uint64_t first_block, passes;
     const char *operand; /* what this rank has reduced so far */
 
     /* What the task last had to wait for: a channel's readers, some sources, or members from `first` up to `end`. */
@@ -58,7 +61,7 @@ lmcoll_operation_fn bcol_shm_barrier, bcol_shm_bcast, bcol_shm_reduce, bcol_shm_
 lmcoll_operation_fn bcol_shm_pair_barrier, bcol_shm_pair_bcast, bcol_shm_pair_reduce, bcol_shm_pair_allreduce;
 /* flat_operations.c */
 lmcoll_operation_fn bcol_shm_gather, bcol_shm_scatter, bcol_shm_allgather, bcol_shm_alltoall, bcol_shm_reduce_scatter,
-    bcol_shm_scan;
+    bcol_shm_scan, bcol_shm_neighbors;
 
 /* Level 0 comes with the tree. */
 BCOL_INLINE lmngr_status shm_level_ready(struct shm_group *group, int level)
@@ -108,7 +111,7 @@ struct shm_arrival {
     size_t sent_len, kept;
 };
 
-lmngr_status bcol_shm_read_slowly(struct shm_source source, lmcoll_task *task, size_t room,
+lmngr_status bcol_shm_read_slowly(struct shm_source source, lmcoll_task *task, int block, size_t room,
                                   struct shm_arrival *arrival);
 
 /* Lends it until shm_done(). */
@@ -121,7 +124,7 @@ BCOL_INLINE lmngr_status shm_read(struct shm_source source, lmcoll_task *task, s
         return LMNGR_OK;
     }
     struct shm_arrival other;
-    lmngr_status status = bcol_shm_read_slowly(source, task, room, &other);
+    lmngr_status status = bcol_shm_read_slowly(source, task, source.link->reader.member, room, &other);
     *arrival = other;
     return status;
 }

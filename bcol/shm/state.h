@@ -106,6 +106,8 @@ struct shm_link {
     struct shm_peer *peer;
     struct shm_sender out;
 
+    uint64_t next_block, missed_in; /* see bcol_shm_neighbors() */
+
     /* The rendezvous being received. */
     struct shm_buffer source;
     const char *mapped_source;

@@ -60,13 +60,14 @@ lmngr_status bcol_shm_await_slowly(struct shm_source source, unsigned polls, siz
     return LMNGR_OK;
 }
 
-lmngr_status bcol_shm_read_slowly(struct shm_source source, lmcoll_task *task, size_t room, struct shm_arrival *arrival)
+lmngr_status bcol_shm_read_slowly(struct shm_source source, lmcoll_task *task, int block, size_t room,
+                                  struct shm_arrival *arrival)
 {
     uint64_t flag = shm_arrival(source.receiver);
     unsigned kind = shm_kind_of(flag);
     size_t len = 0;
     *arrival = (struct shm_arrival){NULL, shm_message_len(source.receiver, kind), room};
-    BCOL_TRY(bcol_accept(task, source.link->reader.member, shm_signature_of(flag), arrival->sent_len, &arrival->kept));
+    BCOL_TRY(bcol_accept(task, block, shm_signature_of(flag), arrival->sent_len, &arrival->kept));
     arrival->bytes = shm_payload(source.link, source.receiver, kind, &len);
     return LMI_LIKELY(arrival->bytes && len == arrival->sent_len) ? LMNGR_OK : bcol_shm_bad_line(source.link);
 }

@@ -165,6 +165,7 @@ static lmngr_status read_neighbors(struct coll_call *call, const lmcoll_args *ar
         return COLL_BAD_ARGUMENT(call, "rank %d needs its neighbors", call->task.me);
     const lmcoll_neighbors *lists = &call->neighbors;
     call->neighbors = *args->neighbors;
+    call->task.neighbors = lists;
     long balance = 0;
     BCOL_TRY(check_neighbors(call, lists->sources, lists->source_count, "sources", 1, &balance));
     BCOL_TRY(check_neighbors(call, lists->destinations, lists->destination_count, "destinations", -1, &balance));

@@ -101,7 +101,6 @@ static lmngr_status start_algorithm(struct coll_pipeline *pipeline, struct coll_
     round->radix = stage->radix;
     round->layout = stage->layout;
     round->tiling = stage->tiling;
-    round->neighbors = &pipeline->call->neighbors;
     bcol_executor_start(executor, &lane->task, algorithm->list_round, stage->group);
     return coll_take_scratch(pipeline->team->context, &lane->scratch, algorithm->scratch_len(&lane->task, round),
                              &round->scratch);

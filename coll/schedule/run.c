@@ -229,6 +229,8 @@ static int culprit_of(const lmcoll_team *team)
         return team->engine->pipeline.failed_peer;
     if (!team->receipts.unusual)
         return -1;
+    if (team->call->task.collective == LMCOLL_NEIGHBOR_ALLTOALLV)
+        return team->call->neighbors.sources[team->receipts.block];
     return team->call->task.collective == LMCOLL_BCAST && !(team->receipts.signature ^ team->call->task.signature)
                ? team->call->task.root
                : team->receipts.block;

@@ -131,6 +131,7 @@ typedef struct lmcoll_task {
     /* With LMCOLL_MODULE_ENVELOPES, what members send carries `signature`, and lmcoll_task_accept() judges it. */
     uint32_t signature;
     struct lmcoll_receipts *receipts;
+    const lmcoll_neighbors *neighbors; /**< Set only in LMCOLL_NEIGHBOR_ALLTOALLV. */
 } lmcoll_task;
 
 #define LMCOLL_USER_OP 63
@@ -270,9 +271,10 @@ LMNGR_API __attribute__((format(printf, 2, 3))) lmngr_status lmcoll_module_error
  */
 LMNGR_API const char *lmcoll_module_option(const char *name);
 
-/** For a module with LMCOLL_MODULE_ENVELOPES whose task gets `sent_len` bytes under `signature` from a member, where
+/** For a module with LMCOLL_MODULE_ENVELOPES whose task gets `sent_len` bytes under `signature` for a block (a
+ *  member's, or a neighbour's index), where
  *  it expected *len under its own. After LMNGR_OK it keeps the first *len bytes, and goes on. */
-LMNGR_API lmngr_status lmcoll_task_accept(lmcoll_task *task, int member, uint32_t signature, size_t sent_len,
+LMNGR_API lmngr_status lmcoll_task_accept(lmcoll_task *task, int block, uint32_t signature, size_t sent_len,
                                           size_t *len);
 
 #ifdef __cplusplus

@@ -103,6 +103,7 @@ def export_faults(facts):
     """Each declared function is exported with a version, and nothing else is but the unversioned shmat."""
     names = [fact.split(":")[0].split(" ", 1) for fact in facts]
     declared = {name for kind, name in names if kind in ("function", "var")}
+    declared.discard("lmcoll_module_init")  # a module's library defines it
     symbols = {name for kind, name in names if kind == "symbol"}
     versioned = {symbol.split("@")[0] for symbol in symbols if "@" in symbol}
     yield from (f"{name} is declared but not exported with a version; see cmake/*.map" for name in declared - versioned)
