@@ -87,7 +87,7 @@ static lmngr_status send_to_neighbors(struct shm_group *group, lmcoll_task *task
 }
 
 /* Several lines may have gone to a neighbour, so no receipt can be inferred from its answer. */
-static lmngr_status receive_block(struct shm_group *group, lmcoll_task *task, int block, struct shm_link *link)
+static lmngr_status receive_block(lmcoll_task *task, int block, struct shm_link *link)
 {
     struct bcol_span room = bcol_block(task, &task->out, block);
     const struct shm_source source = {link, &link->in};
@@ -113,7 +113,7 @@ static lmngr_status receive_from_neighbors(struct shm_group *group, lmcoll_task 
         struct shm_link *link = group->port->members[member].link;
         if (link->missed_in == pass || link->next_block > group->first_block + (uint64_t)i)
             continue;
-        lmngr_status status = receive_block(group, task, i, link);
+        lmngr_status status = receive_block(task, i, link);
         if (status < 0)
             return status;
         if (status == LMNGR_OK) {

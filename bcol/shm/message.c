@@ -93,7 +93,9 @@ static lmngr_status begin_send(struct shm_link *link, lmcoll_message *message)
         shm_post_inline(&link->out, message->data, message->len, message->signature);
         return LMNGR_OK;
     }
-    if (message->len > BCOL_SHORT_BYTES && !message->via_memory && bcol_shm_offer(link, message))
+    /* Where the caches are slow to hand lines over, so is any copy from this rank's buffer. */
+    bool is_staged = message->via_memory || link->out.long_bypass.is_on;
+    if (message->len > BCOL_SHORT_BYTES && !is_staged && bcol_shm_offer(link, message))
         return LMNGR_PENDING;
     /* Twins that went ahead while this link had no room stay on their own. */
     for (lmcoll_message *reader = message; reader->twin; reader = reader->twin) {

@@ -5,6 +5,8 @@
 
 enum {
     USUAL_SINGLE_COPY_FROM = 32 * 1024,
+    /* A gather's senders would write by system call, which costs more than reading. */
+    GATHER_SINGLE_COPY_FROM = 128 * 1024,
     /* Bypassing the cache slows the caller's next read, which no trial sees, so results must be large to try it. */
     TRY_STREAMING_FROM = 4 << 20,
     USUAL_STREAMING_FROM = 32 << 20,
@@ -99,8 +101,10 @@ lmngr_status coll_plan_trials(struct coll_schedule *schedule, lmcoll_collective 
 static struct coll_variant usual_variant(const lmcoll_team *team, const struct coll_call *call)
 {
     size_t asked = team->context->settings.shm_copy;
+    size_t usual_from =
+        coll_is_one_of(call->task.collective, COLL_GATHERS) ? GATHER_SINGLE_COPY_FROM : USUAL_SINGLE_COPY_FROM;
     return (struct coll_variant){
-        .copying = {.single_copy_from = asked == BCOL_COPY_AUTO     ? USUAL_SINGLE_COPY_FROM
+        .copying = {.single_copy_from = asked == BCOL_COPY_AUTO     ? usual_from
                                         : asked == BCOL_COPY_SINGLE ? 0
                                                                     : SIZE_MAX,
                     .streaming = result_len(call->task.collective, call->largest, team->size) >= USUAL_STREAMING_FROM}};

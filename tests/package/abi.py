@@ -12,6 +12,7 @@ import sys
 from pathlib import Path
 
 PUBLIC = re.compile("lmngr_|lmcoll_", re.IGNORECASE)
+ALLOCATED_BY_LIBRARY = {"lmcoll_setup", "lmcoll_group_setup", "lmcoll_message", "lmcoll_task"}
 HEADING = "# What programs built against lmngr rely on. `./dev abi` writes this file, and `./dev ship abi` checks it."
 
 
@@ -45,7 +46,8 @@ def layout(node):
 
 
 def can_grow(node):
-    return [field.get("name") for field in children(node, "FieldDecl")][:1] == ["struct_size"]
+    first = [field.get("name") for field in children(node, "FieldDecl")][:1]
+    return first == ["struct_size"] or node.get("name") in ALLOCATED_BY_LIBRARY
 
 
 def struct_facts(node, name):
