@@ -23,29 +23,33 @@ static int is_runtime(struct dl_phdr_info *library, size_t size, void *runtime)
     return strncmp(basename(library->dlpi_name), runtime, strlen(runtime)) == 0;
 }
 
-/* A program may load the runtime long after MPI_Init, so the device is enough. */
-static bool is_present(const struct gpu *gpu)
+static bool has_device(const struct gpu *gpu)
 {
     glob_t files = {0};
     bool found = glob(gpu->devices, GLOB_BRACE | GLOB_NOSORT, NULL, &files) == 0;
     globfree(&files);
-    return found || dl_iterate_phdr(is_runtime, (void *)gpu->runtime);
+    return found;
 }
 
-static bool host_refuses(const struct gpu *gpu)
+/* A program may load the runtime long after MPI_Init, so the device is enough. A runtime alone may be just a library's
+ * dependency, and counts only if the host says that it takes the buffers. */
+static bool may_be_used(const struct gpu *gpu)
 {
+    bool is_there = has_device(gpu);
+    if (!is_there && !dl_iterate_phdr(is_runtime, (void *)gpu->runtime))
+        return false;
     for (size_t i = 0; i < LMI_COUNT(gpu->queries) && gpu->queries[i]; i++) {
         int (*supported)(void) = (int (*)(void))dlsym(RTLD_DEFAULT, gpu->queries[i]);
         if (supported)
-            return !supported();
+            return supported();
     }
-    return false;
+    return is_there;
 }
 
 bool dropin_host_may_see_gpu_memory(void)
 {
     for (size_t i = 0; i < LMI_COUNT(gpus); i++)
-        if (is_present(&gpus[i]) && !host_refuses(&gpus[i]))
+        if (may_be_used(&gpus[i]))
             return true;
     return false;
 }

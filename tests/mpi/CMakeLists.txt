@@ -83,10 +83,15 @@ function(semantics_tests)
   endif()
   mpi_test(io 2 ENVIRONMENT TEST_UNCOUNTED=1 COMMAND ${cases} collective_io)
 
-  set(threaded TEST_THREADS=1 TSAN_OPTIONS=suppressions=${here}/tsan.supp)
-  mpi_test(threads 2 LABELS tsan ENVIRONMENT ${threaded} TEST_ROUNDS=5
+  # UCX replaces mmap in a way that ThreadSanitizer does not survive.
+  set(threaded TEST_THREADS=1 UCX_MEM_EVENTS=no TSAN_OPTIONS=suppressions=${here}/tsan.supp)
+  # The component shares Open MPI's own objects, whose atomics the sanitizer sees from one side only.
+  if(NOT front STREQUAL component)
+    set(race_label tsan)
+  endif()
+  mpi_test(threads 2 LABELS ${race_label} ENVIRONMENT ${threaded} TEST_ROUNDS=5
            COMMAND ${cases} threads_on_different_communicators another_thread_may_free_the_operation_and_the_type)
-  mpi_test(progress-thread 2 LABELS tsan ENVIRONMENT ${threaded} LMNGR_PROGRESS_THREAD=1 TEST_STEPS=200
+  mpi_test(progress-thread 2 LABELS ${race_label} ENVIRONMENT ${threaded} LMNGR_PROGRESS_THREAD=1 TEST_STEPS=200
            COMMAND ${cases} the_progress_thread_works_while_the_program_sleeps many_requests_in_flight)
 
   mpi_test(liberties ${many} LABELS asan COMMAND ${cases} ${liberties})
