@@ -20,8 +20,8 @@ class Loading(JobTest):
         if os.environ["HOST_VERSION"].startswith("4."):
             (self.folder / "openmpi-mca-params.conf").write_text(line)
         else:
-            (self.folder / "openmpi-mca-params-override.conf").write_text(
-                "mca_base_suppress_override_warning = 1\n" + line)
+            (self.folder / "openmpi-mca-params-override.conf").write_text(line)
+            (self.folder / "openmpi-mca-params.conf").write_text("mca_base_suppress_override_warning = 1\n")
         command = [os.environ["PROGRAM"], "allreduce:8:5"]
         settings = {"OPAL_SYSCONFDIR": str(self.folder), "LMNGR_REPORT": "1"}
         output = self.launch(command, **settings)
