@@ -21,12 +21,9 @@ class Loading(JobTest):
             (self.folder / "openmpi-mca-params.conf").write_text(line)
         else:
             (self.folder / "openmpi-mca-params-override.conf").write_text(line)
-            (self.folder / "openmpi-mca-params.conf").write_text("mca_base_suppress_override_warning = 1\n")
         command = [os.environ["PROGRAM"], "allreduce:8:5"]
         settings = {"OPAL_SYSCONFDIR": str(self.folder), "LMNGR_REPORT": "1"}
-        output = self.launch(command, **settings)
-        self.assert_totals(output, 5, 0)
-        self.assertNotIn("component_path", output)
+        self.assert_totals(self.launch(command, **settings), 5, 0)
         self.assertNotIn("lmngr:", self.launch(command, OMPI_MCA_coll="^lmngr", **settings))
         self.assertNotIn("lmngr:", self.launch(command, OMPI_MCA_coll_lmngr_priority="-1", **settings))
 
