@@ -1,6 +1,6 @@
-add_library(coll-harness STATIC harness/algorithms.c harness/cases.c harness/job.c harness/layout.c harness/mix.c harness/require.c
-                                harness/sandbox.c harness/soak.c harness/trial.c harness/usage.c harness/values.c harness/wire.c
-                                ../reduce/reference.c)
+add_library(coll-harness STATIC harness/algorithms.c harness/cases.c harness/job.c harness/ladder.c harness/layout.c
+                                harness/mix.c harness/require.c harness/sandbox.c harness/soak.c harness/trial.c
+                                harness/usage.c harness/values.c harness/wire.c ../reduce/reference.c)
 target_compile_options(coll-harness PRIVATE -ffp-contract=off)
 target_link_libraries(coll-harness PUBLIC lmcoll Threads::Threads m)
 
@@ -35,6 +35,31 @@ suite_test(threads-nodes tsan "--threads --ranks 5 --nodes 3,2 --bind packed --r
 suite_test(soak "" "--ranks 4 --soak 0 --rounds 1600 --seed 500 --bytes 300000")
 suite_test(soak-nodes "" "--ranks 5 --nodes 3,2 --soak 0 --rounds 1000 --seed 510 --bytes 300000")
 
+# Both sides of every threshold, at each size and layout that selects other methods. Most have scarce staging.
+set(scarce LMNGR_LIST_SIZE=1 LMNGR_BLOCK_SIZE=1000)
+suite_test(ladder-few asan "--ladder --ranks 2-5 --rounds 0 --seed 600 --bytes 1100000" LMNGR_LIST_SIZE=1)
+suite_test(ladder-16 "" "--ladder --ranks 16 --bind packed --rounds 0 --seed 610 --bytes 600000" ${scarce})
+suite_test(ladder-17 "" "--ladder --ranks 17 --bind scattered --rounds 0 --seed 620 --bytes 1200000" ${scarce})
+suite_test(ladder-few-nodes "" "--ladder --ranks 2-4 --nodes 1 --rounds 0 --seed 630 --bytes 2100000" ${scarce})
+suite_test(ladder-levels "" "--ladder --ranks 5 --nodes 2,1 --rounds 0 --seed 640 --bytes 5300000" LMNGR_LIST_SIZE=1)
+suite_test(ladder-17-nodes "" "--ladder --ranks 17 --nodes 1 --rounds 0 --seed 650 --bytes 600000" ${scarce})
+suite_test(ladder-relays "" "--ladder --ranks 34 --nodes 2,2,2,1 --order shuffled --rounds 0 --seed 660 --bytes 140000"
+           ${scarce})
+
+# Full nodes. Every job also runs on subteams of any size, in any order.
+set(chiplets "--machine chiplets --rounds 48 --bytes 300000")
+set(mesh "--machine mesh --rounds 48 --bytes 300000")
+suite_test(17-part-filled asan "--ranks 17 --bind packed ${chiplets} --seed 700")
+suite_test(17-unbound "" "--ranks 17 --order shuffled ${mesh} --seed 710 --delays" ${scarce})
+suite_test(17-algorithms "" "--ranks 17 --nodes 9,8 --bind mixed --rounds 16 --bytes 100000 --seed 720 --algorithms")
+suite_test(33-scattered "" "--ranks 33 --bind scattered ${chiplets} --seed 730" ${scarce})
+suite_test(33-one-cache "" "--ranks 33 --bind packed ${mesh} --seed 740")
+suite_test(33-nodes "" "--ranks 33 --nodes 18,1,14 --order shuffled --bind mixed ${chiplets} --seed 750")
+suite_test(64-packed "" "--ranks 64 --bind packed --order shuffled ${chiplets} --seed 760")
+suite_test(64-mixed "" "--ranks 64 --bind mixed ${mesh} --seed 770" LMNGR_LIST_SIZE=1)
+suite_test(64-unbound "" "--ranks 64 ${mesh} --seed 780")
+suite_test(64-nodes "" "--ranks 64 --nodes 24,17,20,3 --order cyclic --bind scattered ${chiplets} --seed 790")
+
 # case_test(<name> <labels>) builds <name>.c.
 function(case_test name labels)
   add_executable(coll-${name} ${name}.c)
@@ -53,6 +78,9 @@ case_test(failures asan)
 case_test(faults "")
 case_test(restricted "")
 case_test(semantics asan)
+case_test(many_ranks "")
+case_test(room asan)
+case_test(neighbors asan)
 
 add_executable(coll-scale scale.c)
 target_link_libraries(coll-scale PRIVATE coll-harness simulator)

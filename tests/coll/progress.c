@@ -5,27 +5,6 @@
 
 enum { LONG_LEN = 1500000 };
 
-struct posted {
-    struct trial *trial;
-    lmcoll_request *request;
-};
-
-static struct posted post(lmcoll_team *team, struct rank *self, lmcoll_collective collective, size_t len)
-{
-    const struct shape shape = shape_of_bytes(collective, self->size, len);
-    struct posted posted = {trial_create(&shape, self->rank, self->seed, NULL), NULL};
-    trial_fill(posted.trial);
-    MUST(lmcoll_post(team, &posted.trial->args, &posted.request));
-    return posted;
-}
-
-static void finish(struct posted posted)
-{
-    trial_check(posted.trial, lmcoll_request_wait(posted.request));
-    MUST(lmcoll_request_free(posted.request));
-    trial_destroy(posted.trial);
-}
-
 enum { SECOND_TEAMS_TAGS = 1 << 16 };
 
 static lmcoll_p2p first_teams_p2p;
@@ -61,17 +40,17 @@ static struct posted owe_the_others(struct rank *self, lmcoll_team *team)
 {
     struct posted posted = {0};
     if (self->rank == 0)
-        posted = post(team, self, LMCOLL_ALLREDUCE, LONG_LEN);
+        posted = post_trial(team, self, LMCOLL_ALLREDUCE, LONG_LEN);
     rank_meet(self);
     if (self->rank != 0)
-        finish(post(team, self, LMCOLL_ALLREDUCE, LONG_LEN));
+        finish_trial(post_trial(team, self, LMCOLL_ALLREDUCE, LONG_LEN));
     return posted;
 }
 
 static void settle(struct posted owed)
 {
     if (owed.request)
-        finish(owed);
+        finish_trial(owed);
 }
 
 static void wait_on_other_teams(struct rank *self)
@@ -84,14 +63,14 @@ static void wait_on_other_teams(struct rank *self)
         settle(owed);
 
         owed = owe_the_others(self, world);
-        finish(post(others[i], self, LMCOLL_ALLTOALL, 10000));
+        finish_trial(post_trial(others[i], self, LMCOLL_ALLTOALL, 10000));
         settle(owed);
 
         owed = owe_the_others(self, world);
-        struct posted polled = post(others[i], self, LMCOLL_BARRIER, 0);
+        struct posted polled = post_trial(others[i], self, LMCOLL_BARRIER, 0);
         while (lmcoll_request_test(polled.request) == LMNGR_PENDING)
             usleep(20);
-        finish(polled);
+        finish_trial(polled);
         settle(owed);
         MUST(lmcoll_team_destroy(others[i]));
     }
@@ -140,11 +119,11 @@ static void post_many(struct rank *self)
     lmcoll_team *team = rank_join(self);
     struct posted posted[REQUESTS];
     for (size_t i = 0; i < REQUESTS; i++)
-        posted[i] = post(team, self, (lmcoll_collective)(i % COLLECTIVES), i * i);
+        posted[i] = post_trial(team, self, (lmcoll_collective)(i % COLLECTIVES), i * i);
     MUST(lmcoll_request_wait(posted[REQUESTS - 1].request));
     for (size_t i = 0; i < REQUESTS; i++) {
         MUST(lmcoll_request_test(posted[i].request));
-        finish(posted[i]);
+        finish_trial(posted[i]);
     }
     MUST(lmcoll_team_destroy(team));
 }

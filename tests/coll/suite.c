@@ -1,5 +1,6 @@
 /* All collectives against scalar code, on any layout and over whatever LMNGR_TRANSPORTS allows. */
 #include "harness/algorithms.h"
+#include "harness/ladder.h"
 #include "harness/soak.h"
 
 #include <getopt.h>
@@ -14,6 +15,8 @@ static const char usage[] =
     "  --nodes LIST       ranks on each node, such as 3,1,2, repeated as needed (default one node)\n"
     "  --order WORD       block, cyclic or shuffled\n"
     "  --bind WORD        none, packed, scattered or mixed, on a synthetic machine\n"
+    "  --machine WORD     that machine: small (16 cores), chiplets (2 x 8 caches of 8) or mesh (2 caches of 56)\n"
+    "  --ladder           first run each collective on both sides of every length at which its method may change\n"
     "  --seed N, --rounds N (default 100), --bytes N (the largest buffer; default 2500000)\n"
     "  --threads          ranks are threads\n"
     "  --synchronous      every p2p send waits for its receive\n"
@@ -27,11 +30,12 @@ static const char usage[] =
 static struct {
     size_t rounds, bytes, sweep, seconds;
     int fewest, most;
-    bool heap, algorithms, soak, verbose;
+    bool heap, algorithms, ladder, soak, verbose;
 } plan = {.rounds = 100, .bytes = 2500000, .fewest = 4, .most = 4};
 
 static const char *const orders[] = {"block", "cyclic", "shuffled", NULL};
 static const char *const bindings[] = {"none", "packed", "scattered", "mixed", NULL};
+static const char *const machines[] = {"small", "chiplets", "mesh", NULL};
 
 static void run_rank(struct rank *self)
 {
@@ -40,6 +44,8 @@ static void run_rank(struct rank *self)
     MUST(lmcoll_team_query(team, &info));
     if (plan.verbose && self->rank == 0)
         printf("%d nodes, %d levels, transports %s\n%s", info.nodes, info.levels, info.transports, info.notes);
+    if (plan.ladder)
+        ladder_run(self, team, plan.bytes);
     struct mix mix;
     mix_open(&mix, self, team, plan.bytes, !plan.heap);
     if (plan.soak)
@@ -55,11 +61,11 @@ static void run(const struct job *job)
     for (char **variable = environ; *variable; variable++)
         if (strncmp(*variable, "LMNGR_", strlen("LMNGR_")) == 0)
             printf("%s ", *variable);
-    printf("coll-suite --ranks %d%s%s --order %s --bind %s --seed %llu --rounds %zu --bytes %zu%s%s%s%s\n", job->ranks,
+    printf("coll-suite --ranks %d%s%s --order %s --bind %s --machine %s --seed %llu --rounds %zu --bytes %zu%s%s%s%s%s\n", job->ranks,
            job->layout.nodes ? " --nodes " : "", job->layout.nodes ? job->layout.nodes : "", orders[job->layout.order],
-           bindings[job->layout.binding], (unsigned long long)job->seed, plan.rounds, plan.bytes,
+           bindings[job->layout.binding], machines[job->machine], (unsigned long long)job->seed, plan.rounds, plan.bytes,
            job->threads ? " --threads" : "", job->synchronous ? " --synchronous" : "", job->delays ? " --delays" : "",
-           plan.heap ? " --heap" : "");
+           plan.heap ? " --heap" : "", plan.ladder ? " --ladder" : "");
     job_run(job, run_rank);
 }
 
@@ -90,7 +96,7 @@ static void draw_options(uint64_t *seed)
 
 static void sweep(struct job job)
 {
-    static const char *const nodes[] = {NULL, NULL, NULL, "1", "2", "3", "3,1,2", "1,4", "17,2"};
+    static const char *const nodes[] = {NULL, NULL, NULL, "1", "2", "3", "3,1,2", "1,4", "17,2", "20,18"};
     learn_algorithms();
     for (size_t left = plan.sweep; left > 0; left--, job.seed++) {
         uint64_t seed = ~job.seed;
@@ -98,6 +104,8 @@ static void sweep(struct job job)
         job.layout.nodes = PICK(&seed, nodes);
         job.layout.order = (enum order)draw(&seed, ORDER_SHUFFLED + 1);
         job.layout.binding = one_in(&seed, 2) ? BIND_NONE : (enum binding)draw(&seed, BIND_MIXED + 1);
+        if (job.ranks > 16)
+            job.machine = (enum machine)draw(&seed, MACHINE_MESH + 1);
         job.synchronous = one_in(&seed, 2);
         job.delays = one_in(&seed, 3);
         draw_options(&seed);
@@ -131,6 +139,9 @@ static void read_value(int letter, char *text, struct job *job)
     case 'b':
         job->layout.binding = (enum binding)find_word(bindings, text);
         break;
+    case 'm':
+        job->machine = (enum machine)find_word(machines, text);
+        break;
     case 's':
         job->seed = number;
         break;
@@ -155,6 +166,7 @@ static void read_option(int letter, struct job *job)
     job->delays |= letter == 'd';
     plan.heap |= letter == 'h';
     plan.algorithms |= letter == 'a';
+    plan.ladder |= letter == 'l';
     plan.verbose |= letter == 'v';
 }
 
@@ -164,7 +176,7 @@ int main(int argc, char **argv)
         {"ranks", 1, 0, 'n'},       {"nodes", 1, 0, 'N'},   {"order", 1, 0, 'o'}, {"bind", 1, 0, 'b'},
         {"seed", 1, 0, 's'},        {"rounds", 1, 0, 'r'},  {"bytes", 1, 0, 'B'}, {"sweep", 1, 0, 'w'},
         {"threads", 0, 0, 't'},     {"delays", 0, 0, 'd'},  {"heap", 0, 0, 'h'},  {"algorithms", 0, 0, 'a'},
-        {"synchronous", 0, 0, 'y'}, {"verbose", 0, 0, 'v'}, {"soak", 1, 0, 'k'},  {0, 0, 0, 0}};
+        {"synchronous", 0, 0, 'y'}, {"verbose", 0, 0, 'v'}, {"soak", 1, 0, 'k'},  {"machine", 1, 0, 'm'}, {"ladder", 0, 0, 'l'}, {0, 0, 0, 0}};
     struct job job = {.seed = 1};
     for (int letter; (letter = getopt_long(argc, argv, "", options, NULL)) != -1;)
         read_option(letter, &job);

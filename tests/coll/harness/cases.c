@@ -73,6 +73,38 @@ void run_each(lmcoll_team *team, int rank, int size, size_t len, int passes)
     }
 }
 
+void run_on_layouts(struct job job, rank_body *body)
+{
+    static const char *const nodes[] = {NULL, "2,1", "1"};
+    for (size_t i = 0; i < COUNT(nodes); i++, job.seed++) {
+        job.layout.nodes = nodes[i];
+        job.limit_s = job.limit_s ? job.limit_s : 60;
+        job_run(&job, body);
+    }
+}
+
+struct posted post_trial(lmcoll_team *team, struct rank *self, lmcoll_collective collective, size_t len)
+{
+    const struct shape shape = shape_of_bytes(collective, self->size, len);
+    struct posted posted = {trial_create(&shape, self->rank, self->seed, NULL), NULL};
+    trial_fill(posted.trial);
+    MUST(lmcoll_post(team, &posted.trial->args, &posted.request));
+    return posted;
+}
+
+void finish_trial(struct posted posted)
+{
+    trial_check(posted.trial, lmcoll_request_wait(posted.request));
+    MUST(lmcoll_request_free(posted.request));
+    trial_destroy(posted.trial);
+}
+
+void await_count(atomic_int *counter, int count)
+{
+    while (*counter < count)
+        usleep(200);
+}
+
 void run_mix(struct rank *self, lmcoll_team *team, size_t rounds, size_t most_bytes)
 {
     struct mix mix;

@@ -58,7 +58,7 @@ static void *run_rank(void *arg)
     self.world.wire = wire_open(start->fabric, self.rank, job->synchronous, job->delays ? ~self.seed : 0);
     for (int rank = 0; rank < self.size; rank++)
         self.world.ranks[rank] = rank;
-    layout_place(&job->layout, self.size, job->seed, self.places);
+    layout_place(&job->layout, job->machine, self.size, job->seed, self.places);
     fill_params(&self);
     start->body(&self);
     wire_close(self.world.wire);
@@ -88,7 +88,7 @@ static pid_t spawn(struct start start)
     prctl(PR_SET_PDEATHSIG, SIGKILL);
     REQUIRE(getppid() == launcher, "the launcher has gone");
     if (start.job->layout.binding != BIND_NONE)
-        setenv("HWLOC_SYNTHETIC", SYNTHETIC_MACHINE, 1);
+        setenv("HWLOC_SYNTHETIC", machine_description(start.job->machine), 1);
     if (start.job->threads)
         run_threads(&start);
     else
@@ -102,7 +102,7 @@ static int reap(const struct job *job, pid_t *pids, int count)
     for (int rank = 0, status; rank < count; rank++) {
         if (pids[rank] && waitpid(pids[rank], &status, WNOHANG) == pids[rank]) {
             pids[rank] = 0;
-            bool planned = job->may_die >> rank & 1 && WIFSIGNALED(status) && WTERMSIG(status) == SIGKILL;
+            bool planned = rank < 64 && job->may_die >> rank & 1 && WIFSIGNALED(status) && WTERMSIG(status) == SIGKILL;
             REQUIRE(status == 0 || planned, "process %d of %d ended with wait status %#x (seed %llu)", rank, count,
                     status, (unsigned long long)job->seed);
         }

@@ -13,12 +13,13 @@ struct rank;
 struct job {
     int ranks;
     struct layout layout;
+    enum machine machine;
     uint64_t seed;
     bool threads;
     bool synchronous; /* every p2p send waits for its receive */
     bool delays;      /* p2p requests finish late at seeded points */
     unsigned limit_s; /* 0 means JOB_LIMIT_S */
-    uint64_t may_die; /* a bit for each rank that the test kills with SIGKILL */
+    uint64_t may_die; /* a bit for each of the first 64 ranks that the test kills with SIGKILL */
     const void *arg;  /* the test's own */
     /* Optional: called in the launcher about every millisecond. A rank that has ended has the pid 0. */
     void (*watch)(const struct job *job, const pid_t *pids);

@@ -4,8 +4,11 @@
 
 #include "require.h"
 
-/* A node of 16 cores: 2 to a cache, 4 to a NUMA node, 8 to a package. */
-#define SYNTHETIC_MACHINE "package:2 numa:2 l3:2 core:2 pu:1"
+enum machine {
+    MACHINE_SMALL,    /* 16 cores: 2 to a cache, 4 to a NUMA node, 8 to a package */
+    MACHINE_CHIPLETS, /* 2 packages of 8 caches of 8 cores */
+    MACHINE_MESH      /* 2 packages of one cache of 56 cores */
+};
 
 enum order { ORDER_BLOCK, ORDER_CYCLIC, ORDER_SHUFFLED };
 
@@ -21,9 +24,13 @@ struct layout {
 struct place {
     int node;
     int first_cpu, cpus;
+    enum machine machine;
 };
 
-void layout_place(const struct layout *layout, int size, uint64_t seed, struct place *places);
+/* The value of HWLOC_SYNTHETIC. */
+const char *machine_description(enum machine machine);
+
+void layout_place(const struct layout *layout, enum machine machine, int size, uint64_t seed, struct place *places);
 
 /* Compares lmcoll_team_query() with what the places of the team's ranks and LMNGR_TRANSPORTS call for. */
 void layout_check(lmcoll_team *team, const struct place *places, const int *ranks, int size);

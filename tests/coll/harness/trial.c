@@ -16,7 +16,8 @@ enum {
     ALLGATHERS = BIT(ALLGATHER) | BIT(ALLGATHERV),
     ALLTOALLS = BIT(ALLTOALL) | BIT(ALLTOALLV),
     REDUCE_SCATTERS = BIT(REDUCE_SCATTER) | BIT(REDUCE_SCATTER_BLOCK),
-    REDUCTIONS = REDUCE_SCATTERS | BIT(REDUCE) | BIT(ALLREDUCE) | BIT(SCAN) | BIT(EXSCAN),
+    SCANS = BIT(SCAN) | BIT(EXSCAN),
+    REDUCTIONS = REDUCE_SCATTERS | SCANS | BIT(REDUCE) | BIT(ALLREDUCE),
     IN_BLOCKS = GATHERS | SCATTERS | ALLGATHERS | ALLTOALLS | REDUCE_SCATTERS,
     ROOTED = GATHERS | SCATTERS | BIT(BCAST) | BIT(REDUCE),
     PAIRWISE = BIT(GATHERV) | BIT(SCATTERV) | BIT(ALLTOALLV),
@@ -47,15 +48,26 @@ static size_t draw_count(uint64_t *seed, size_t ranks, size_t element_size, size
     return count;
 }
 
+bool collective_reduces(lmcoll_collective collective)
+{
+    return IS(collective, REDUCTIONS);
+}
+
+size_t longest_block(lmcoll_collective collective, int ranks, size_t most_bytes)
+{
+    return IS(collective, IN_BLOCKS) ? most_bytes / (size_t)ranks : most_bytes;
+}
+
 struct shape shape_draw(lmcoll_collective collective, int ranks, size_t most_bytes, uint64_t *seed)
 {
-    if (IS(collective, IN_BLOCKS))
-        most_bytes /= (size_t)ranks;
+    most_bytes = longest_block(collective, ranks, most_bytes);
     struct shape shape = {.collective = collective, .ranks = ranks};
     shape.root = (int)draw(seed, (size_t)ranks);
     do
         shape.element = element_draw(seed, ranks, most_bytes / 2);
     while (shape.element.kind != BUILT_IN && !IS(collective, REDUCTIONS));
+    if (IS(collective, REDUCTIONS & ~SCANS) && one_in(seed, 2))
+        element_average(&shape.element);
     shape.count = draw_count(seed, (size_t)ranks, shape.element.size, most_bytes);
     shape.in_place = one_in(seed, 3);
     shape.seed = *seed;

@@ -9,6 +9,11 @@ struct lmngr_allocator;
 enum { COLLECTIVES = LMCOLL_EXSCAN + 1 };
 extern const char *const collective_names[COLLECTIVES];
 
+bool collective_reduces(lmcoll_collective collective);
+
+/* The longest vector or block with which no buffer passes `most_bytes`. */
+size_t longest_block(lmcoll_collective collective, int ranks, size_t most_bytes);
+
 /* What all ranks agree on. */
 struct shape {
     lmcoll_collective collective;

@@ -1,15 +1,29 @@
 #include "values.h"
 
 #include "tests/reduce/reference.h"
+#include <math.h>
 #include <stdlib.h>
 #include <string.h>
+
+#if __LDBL_MANT_DIG__ == 113
+typedef long double quad;
+#else
+typedef __float128 quad;
+#endif
 
 /* Vectors repeat after a prime number of elements, so that long ones are cheap and a wrong offset still shows. */
 enum { PERIOD = 61, LONG_ELEMENT = 256, LONG_ELEMENT_PERIOD = 3, BYTE_PERIOD = 2039, FACTORS = 5, EXACT_RANKS = 64 };
 
 static bool rounds(const struct element *element)
 {
-    return element->kind == BUILT_IN && element->op <= LMCOLL_PROD && element->type >= LMCOLL_FLOAT16;
+    return element->kind == BUILT_IN && (element->op <= LMCOLL_PROD || element->op == LMCOLL_AVG) &&
+           element->type >= LMCOLL_FLOAT16;
+}
+
+void element_average(struct element *element)
+{
+    if (rounds(element) && element->op == LMCOLL_SUM)
+        element->op = LMCOLL_AVG;
 }
 
 struct element element_draw(uint64_t *seed, int ranks, size_t largest)
@@ -28,7 +42,7 @@ struct element element_draw(uint64_t *seed, int ranks, size_t largest)
         do
             element.op = (lmcoll_op)draw(seed, LMCOLL_MAXLOC + 1);
         while (!reference_applies(element.type, element.op));
-    } while (ranks > EXACT_RANKS && element.type >= LMCOLL_FLOAT16);
+    } while (ranks > EXACT_RANKS && (element.type == LMCOLL_FLOAT16 || element.type == LMCOLL_BFLOAT16));
     element.size = reference_size(element.type);
     return element;
 }
@@ -72,58 +86,92 @@ void bytes_fill(uint64_t seed, uint8_t *out, size_t len)
     repeat(out, BYTE_PERIOD, len);
 }
 
-/* For -3 to 3, in a format with `fraction_bits` in its top 64 bits and the rest zero. */
-static void store_ieee(uint8_t *to, size_t size, int fraction_bits, int value)
+/* For a value in the format's normal range, or 0. */
+static uint16_t round_to_half(double value, int fraction_bits)
 {
-    size_t top = least(size, sizeof(uint64_t));
-    int sign_bit = 8 * (int)top - 1, magnitude = abs(value);
-    uint64_t bias = (UINT64_C(1) << (sign_bit - fraction_bits - 1)) - 1;
-    uint64_t bits = (uint64_t)(value < 0) << sign_bit | (bias + (magnitude > 1)) << fraction_bits |
-                    (uint64_t)(magnitude == 3) << (fraction_bits - 1);
-    memset(to, 0, size);
-    if (value != 0)
-        memcpy(to + size - top, &bits, top);
+    if (value == 0)
+        return 0;
+    int exponent = ilogb(value), bias = (1 << (14 - fraction_bits)) - 1;
+    int significand = (int)rint(ldexp(fabs(value), fraction_bits - exponent));
+    return (uint16_t)((value < 0) << 15 | (((exponent + bias - 1) << fraction_bits) + significand));
 }
 
-static void store_small(lmcoll_type type, uint8_t *to, int value)
+static void store_quotient(lmcoll_type type, uint8_t *to, int dividend, int divisor)
 {
-    static const int fraction_bits[] = {[LMCOLL_FLOAT16] = 10,
-                                        [LMCOLL_BFLOAT16] = 7,
-                                        [LMCOLL_FLOAT] = 23,
-                                        [LMCOLL_DOUBLE] = 52,
-                                        [LMCOLL_FLOAT128] = 48};
-    long double wide = value;
-    if (type == LMCOLL_LONG_DOUBLE)
-        memcpy(to, &wide, sizeof wide);
+    union {
+        uint16_t half;
+        float single;
+        double wide;
+        long double extended;
+        quad widest;
+    } value;
+    if (type == LMCOLL_FLOAT16 || type == LMCOLL_BFLOAT16)
+        value.half = round_to_half((double)dividend / divisor, type == LMCOLL_FLOAT16 ? 10 : 7);
+    else if (type == LMCOLL_FLOAT)
+        value.single = (float)dividend / (float)divisor;
+    else if (type == LMCOLL_DOUBLE)
+        value.wide = (double)dividend / divisor;
+    else if (type == LMCOLL_LONG_DOUBLE)
+        value.extended = (long double)dividend / divisor;
     else
-        store_ieee(to, reference_size(type), fraction_bits[type], value);
+        value.widest = (quad)dividend / divisor;
+    memcpy(to, &value, reference_size(type));
     if (type == LMCOLL_LONG_DOUBLE && __LDBL_MANT_DIG__ == 64)
-        memset(to + 10, 0, sizeof wide - 10);
+        memset(to + 10, 0, sizeof value.extended - 10);
+}
+
+struct integers {
+    int real, imaginary;
+};
+
+static bool is_complex(const struct element *element)
+{
+    return element->type >= LMCOLL_COMPLEX_FLOAT;
+}
+
+static void store_exact(const struct element *element, struct integers value, int divisor, uint8_t *out)
+{
+    lmcoll_type part = is_complex(element) ? element->type - LMCOLL_COMPLEX_FLOAT + LMCOLL_FLOAT : element->type;
+    store_quotient(part, out, value.real, divisor);
+    if (is_complex(element))
+        store_quotient(part, out + element->size / 2, value.imaginary, divisor);
 }
 
 /* Small integers add and multiply exactly. Only a few ranks have a factor other than 1 or -1. A complex one is a
  * multiple of 2 + i, whose powers have no zero part, so no sign of zero depends on the order. */
-static void draw_exact(const struct element *element, uint64_t seed, bool has_factor, uint8_t *out)
+static struct integers draw_exact(const struct element *element, uint64_t seed, bool has_factor)
 {
-    bool is_complex = element->type >= LMCOLL_COMPLEX_FLOAT;
     int sign = one_in(&seed, 2) ? 1 : -1, real = (int)draw(&seed, 7) - 3, imaginary = (int)draw(&seed, 7) - 3;
     if (element->op == LMCOLL_PROD) {
-        real = sign * (!has_factor ? 1 : is_complex ? 2 : 2 + (int)draw(&seed, 2));
+        real = sign * (!has_factor ? 1 : is_complex(element) ? 2 : 2 + (int)draw(&seed, 2));
         imaginary = has_factor ? sign : 0;
     }
-    lmcoll_type part = is_complex ? element->type - LMCOLL_COMPLEX_FLOAT + LMCOLL_FLOAT : element->type;
-    store_small(part, out, real);
-    if (is_complex)
-        store_small(part, out + element->size / 2, imaginary);
+    return (struct integers){real, imaginary};
+}
+
+static uint64_t input_seed(uint64_t seed, int rank, size_t index)
+{
+    return scramble(scramble(seed, (uint64_t)rank), index);
+}
+
+static void average(const struct element *element, uint64_t seed, struct span span, size_t index, uint8_t *out)
+{
+    struct integers sum = {0};
+    for (int rank = span.from; rank < span.to; rank++) {
+        struct integers term = draw_exact(element, input_seed(seed, rank, index), false);
+        sum = (struct integers){sum.real + term.real, sum.imaginary + term.imaginary};
+    }
+    store_exact(element, sum, span.to - span.from, out);
 }
 
 static void draw_input(const struct element *element, uint64_t seed, int rank, int ranks, size_t index, uint8_t *out)
 {
-    seed = scramble(scramble(seed, (uint64_t)rank), index);
+    seed = input_seed(seed, rank, index);
+    bool has_factor = rank == 0 || ((size_t)rank + index) % (size_t)ranks < FACTORS - 1;
     if (element->kind != BUILT_IN)
         bytes_fill(seed, out, element->size);
     else if (rounds(element))
-        draw_exact(element, seed, rank == 0 || ((size_t)rank + index) % (size_t)ranks < FACTORS - 1, out);
+        store_exact(element, draw_exact(element, seed, has_factor), 1, out);
     else
         reference_draw(element->type, out, &seed);
 }
@@ -135,6 +183,10 @@ void element_fill(const struct element *element, uint64_t seed, struct span span
     for (size_t i = 0; i < least(span.count, period); i++) {
         uint8_t *result = out + i * size;
         size_t index = (span.first + i) % period;
+        if (element->kind == BUILT_IN && element->op == LMCOLL_AVG) {
+            average(element, seed, span, index, result);
+            continue;
+        }
         draw_input(element, seed, span.from, span.ranks, index, result);
         for (int rank = span.from + 1; rank < span.to; rank++) {
             draw_input(element, seed, rank, span.ranks, index, right);

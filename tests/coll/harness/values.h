@@ -13,6 +13,9 @@ struct element {
 
 struct element element_draw(uint64_t *seed, int ranks, size_t largest);
 
+/* Makes a floating sum an average, and leaves any other alone. */
+void element_average(struct element *element);
+
 /* The element must outlive the operation. */
 lmcoll_user_op element_user_op(const struct element *element);
 

@@ -22,6 +22,10 @@ struct fabric {
     size_t len;
     /* Where a receiver answers an announcement, with the request that the pieces are for. */
     _Atomic(struct request *) replies[MOST_RANKS][REPLY_SLOTS];
+    /* By receiver, a bit for each sender that has written since it last looked, so that a poll reads few queues. */
+    struct {
+        _Alignas(64) _Atomic uint64_t words[MOST_RANKS / 64];
+    } doorbells[MOST_RANKS];
     struct queue queues[];
 };
 
@@ -130,6 +134,7 @@ static bool push(struct wire *wire, struct request *send, struct frame frame)
     put(queue, at, (const char *)&frame, sizeof frame);
     put(queue, at + sizeof frame, send->data + send->done, len);
     atomic_store(&queue->written, at + sizeof frame + len);
+    atomic_fetch_or(&wire->fabric->doorbells[send->peer].words[wire->rank / 64], UINT64_C(1) << wire->rank % 64);
     send->done += len;
     return true;
 }
@@ -203,24 +208,31 @@ static void take_frame(struct wire *wire, int peer, const struct frame *frame, c
         TAILQ_INSERT_TAIL(&wire->early[peer], message, link);
 }
 
+static void read_queue(struct wire *wire, int peer)
+{
+    struct queue *queue = &wire->fabric->queues[wire->rank * wire->fabric->size + peer];
+    for (size_t at = atomic_load(&queue->read), end = atomic_load(&queue->written); at < end;) {
+        struct frame frame;
+        get(queue, at, (char *)&frame, sizeof frame);
+        take_frame(wire, peer, &frame, queue, at + sizeof frame);
+        at += sizeof frame + payload_len(&frame);
+        atomic_store(&queue->read, at);
+    }
+}
+
 static void advance(struct wire *wire)
 {
-    uint64_t blocked = 0;
+    bool blocked[MOST_RANKS] = {0};
     for (struct request *send = TAILQ_FIRST(&wire->sends), *next; send; send = next) {
         next = TAILQ_NEXT(send, link);
-        if (send->announced || !(blocked >> send->peer & 1))
+        if (send->announced || !blocked[send->peer])
             advance_send(wire, send);
-        blocked |= (uint64_t)!send->announced << send->peer;
+        blocked[send->peer] |= !send->announced;
     }
-    for (int peer = 0; peer < wire->fabric->size; peer++) {
-        struct queue *queue = &wire->fabric->queues[wire->rank * wire->fabric->size + peer];
-        for (size_t at = atomic_load(&queue->read), end = atomic_load(&queue->written); at < end;) {
-            struct frame frame;
-            get(queue, at, (char *)&frame, sizeof frame);
-            take_frame(wire, peer, &frame, queue, at + sizeof frame);
-            at += sizeof frame + payload_len(&frame);
-            atomic_store(&queue->read, at);
-        }
+    for (int first = 0; first < wire->fabric->size; first += 64) {
+        _Atomic uint64_t *word = &wire->fabric->doorbells[wire->rank].words[first / 64];
+        for (uint64_t rung = atomic_load(word) ? atomic_exchange(word, 0) : 0; rung; rung &= rung - 1)
+            read_queue(wire, first + __builtin_ctzll(rung));
     }
 }
 

@@ -5,7 +5,7 @@
 
 #include "require.h"
 
-enum { MOST_RANKS = 64 };
+enum { MOST_RANKS = 256 };
 
 struct fabric;
 struct wire;
