@@ -25,7 +25,8 @@ static struct edge draw_edge(int size, bool rooms_differ, uint64_t *seed)
     edge.to = (int)draw(seed, (size_t)size + 1) - 1;
     edge.room = edge.sent = PICK(seed, lens);
     if (rooms_differ && edge.sent > 0 && one_in(seed, 2))
-        edge.room = edge.sent <= SHORT_LEN && one_in(seed, 4) ? 1 + draw(seed, edge.sent) : edge.sent + PICK(seed, lens);
+        edge.room =
+            edge.sent <= SHORT_LEN && one_in(seed, 4) ? 1 + draw(seed, edge.sent) : edge.sent + PICK(seed, lens);
     edge.seed = *seed;
     return edge;
 }

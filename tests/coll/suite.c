@@ -61,11 +61,12 @@ static void run(const struct job *job)
     for (char **variable = environ; *variable; variable++)
         if (strncmp(*variable, "LMNGR_", strlen("LMNGR_")) == 0)
             printf("%s ", *variable);
-    printf("coll-suite --ranks %d%s%s --order %s --bind %s --machine %s --seed %llu --rounds %zu --bytes %zu%s%s%s%s%s\n", job->ranks,
-           job->layout.nodes ? " --nodes " : "", job->layout.nodes ? job->layout.nodes : "", orders[job->layout.order],
-           bindings[job->layout.binding], machines[job->machine], (unsigned long long)job->seed, plan.rounds, plan.bytes,
-           job->threads ? " --threads" : "", job->synchronous ? " --synchronous" : "", job->delays ? " --delays" : "",
-           plan.heap ? " --heap" : "", plan.ladder ? " --ladder" : "");
+    printf(
+        "coll-suite --ranks %d%s%s --order %s --bind %s --machine %s --seed %llu --rounds %zu --bytes %zu%s%s%s%s%s\n",
+        job->ranks, job->layout.nodes ? " --nodes " : "", job->layout.nodes ? job->layout.nodes : "",
+        orders[job->layout.order], bindings[job->layout.binding], machines[job->machine], (unsigned long long)job->seed,
+        plan.rounds, plan.bytes, job->threads ? " --threads" : "", job->synchronous ? " --synchronous" : "",
+        job->delays ? " --delays" : "", plan.heap ? " --heap" : "", plan.ladder ? " --ladder" : "");
     job_run(job, run_rank);
 }
 
@@ -173,10 +174,12 @@ static void read_option(int letter, struct job *job)
 int main(int argc, char **argv)
 {
     static const struct option options[] = {
-        {"ranks", 1, 0, 'n'},       {"nodes", 1, 0, 'N'},   {"order", 1, 0, 'o'}, {"bind", 1, 0, 'b'},
-        {"seed", 1, 0, 's'},        {"rounds", 1, 0, 'r'},  {"bytes", 1, 0, 'B'}, {"sweep", 1, 0, 'w'},
-        {"threads", 0, 0, 't'},     {"delays", 0, 0, 'd'},  {"heap", 0, 0, 'h'},  {"algorithms", 0, 0, 'a'},
-        {"synchronous", 0, 0, 'y'}, {"verbose", 0, 0, 'v'}, {"soak", 1, 0, 'k'},  {"machine", 1, 0, 'm'}, {"ladder", 0, 0, 'l'}, {0, 0, 0, 0}};
+        {"ranks", 1, 0, 'n'},       {"nodes", 1, 0, 'N'},   {"order", 1, 0, 'o'},
+        {"bind", 1, 0, 'b'},        {"seed", 1, 0, 's'},    {"rounds", 1, 0, 'r'},
+        {"bytes", 1, 0, 'B'},       {"sweep", 1, 0, 'w'},   {"threads", 0, 0, 't'},
+        {"delays", 0, 0, 'd'},      {"heap", 0, 0, 'h'},    {"algorithms", 0, 0, 'a'},
+        {"synchronous", 0, 0, 'y'}, {"verbose", 0, 0, 'v'}, {"soak", 1, 0, 'k'},
+        {"machine", 1, 0, 'm'},     {"ladder", 0, 0, 'l'},  {0, 0, 0, 0}};
     struct job job = {.seed = 1};
     for (int letter; (letter = getopt_long(argc, argv, "", options, NULL)) != -1;)
         read_option(letter, &job);

@@ -1,5 +1,6 @@
 #include "algorithms.h"
 
+#include "job.h"
 #include "trial.h"
 #include <stdio.h>
 #include <stdlib.h>
@@ -10,12 +11,12 @@ enum { MOST_METHODS = 16 };
 static struct {
     size_t count;
     char names[MOST_METHODS][32];
-} methods[COLLECTIVES];
+} * methods; /* by collective */
 
 /* The library names a collective's algorithms when asked for one that it lacks. */
-size_t learn_algorithms(void)
+static void ask_for_names(struct rank *self)
 {
-    size_t most = 0;
+    (void)self;
     for (size_t i = 0; i < COLLECTIVES; i++) {
         char text[512];
         snprintf(text, sizeof text, "%s:none", collective_names[i]);
@@ -26,8 +27,17 @@ size_t learn_algorithms(void)
         snprintf(text, sizeof text, "%s", strstr(lmngr_last_error(), "one of ") + strlen("one of "));
         for (char *name = strtok(text, ", "); name && methods[i].count < MOST_METHODS; name = strtok(NULL, ", "))
             snprintf(methods[i].names[methods[i].count++], sizeof *methods[i].names, "%s", name);
-        most = methods[i].count > most ? methods[i].count : most;
     }
+}
+
+/* In a process of its own, or the launcher would load the real machine's topology, and ranks would inherit it. */
+size_t learn_algorithms(void)
+{
+    methods = job_share(COLLECTIVES * sizeof *methods);
+    job_run(&(struct job){.ranks = 1}, ask_for_names);
+    size_t most = 0;
+    for (size_t i = 0; i < COLLECTIVES; i++)
+        most = methods[i].count > most ? methods[i].count : most;
     return most;
 }
 

@@ -69,8 +69,7 @@ static bool share(const struct place *a, const struct place *b, enum tier tier)
     if (tier == NETWORK)
         return true;
     int span = machines[a->machine].cores[tier];
-    return a->node == b->node && a->cpus <= span && b->cpus <= span &&
-                                 a->first_cpu / span == b->first_cpu / span;
+    return a->node == b->node && a->cpus <= span && b->cpus <= span && a->first_cpu / span == b->first_cpu / span;
 }
 
 static int count_groups(const struct place *places, const int *ranks, int size, enum tier tier)
