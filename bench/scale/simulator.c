@@ -1,7 +1,7 @@
 #include "simulator.h"
 
+#include <lmngr/bcol.h>
 #include <lmngr/lmngr.h>
-#include <malloc.h>
 #include <sched.h>
 #include <stdbool.h>
 #include <stdio.h>
@@ -16,17 +16,21 @@ enum { STACK_BYTES = 256 * 1024, BUCKETS = 1 << 18 };
 struct player {
     struct sim_rank self;
     ucontext_t context;
+    lmcoll_endpoint endpoint;
+    lmcoll_port port;
+    struct sim_traffic traffic;
     bool ready, in_meeting, ended;
     STAILQ_ENTRY(player) next_ready;
 };
 
-/* A send or a receive. Nothing is buffered: the later of the two copies the bytes and finishes both. */
-struct transfer {
-    int from, to, tag;
-    bool is_send, finished;
-    void *data;
-    size_t len, step;
-    struct transfer *next;
+/* Nothing is buffered: a send waits in `offered` until its receiver has read it. */
+struct link {
+    lmcoll_link base;
+    int rank, peer;
+    size_t last_count; /* the number of the last count in which it was used */
+    lmcoll_message *send;
+    size_t step;
+    struct link *next;
 };
 
 static struct {
@@ -36,12 +40,12 @@ static struct {
     struct player *players, *current;
     STAILQ_HEAD(, player) ready;
     ucontext_t scheduler;
-    struct transfer *unmatched[BUCKETS];
+    struct link *offered[BUCKETS];
     const void **records;
     char *gathered;
     struct sim_counts *of_node, most;
     bool *connected; /* for each pair of nodes */
-    size_t first_heap;
+    size_t counts_taken;
 } sim;
 
 static _Noreturn void stop(const char *reason)
@@ -146,73 +150,133 @@ static void connect_nodes(int from, int to)
     *connected = true;
 }
 
-static lmngr_status test(void *arg, void *request)
+static void note_use(struct link *link)
 {
-    (void)arg;
-    struct transfer *transfer = request;
-    if (!transfer->finished)
+    sim.current->traffic.peers += link->last_count != sim.counts_taken + 1;
+    link->last_count = sim.counts_taken + 1;
+}
+
+/* Where the link with a send from one rank to another is listed, or would be. */
+static struct link **find_offer(int from, int to)
+{
+    struct link **place = &sim.offered[((size_t)from * 40503 + (size_t)to) % BUCKETS];
+    while (*place && ((*place)->rank != from || (*place)->peer != to))
+        place = &(*place)->next;
+    return place;
+}
+
+static lmngr_status offer(lmcoll_message *message)
+{
+    struct link *link = (struct link *)message->link;
+    if (message->state++ > 0)
+        return link->send ? LMNGR_PENDING : LMNGR_OK;
+    struct sim_counts *counts = counts_of(link->rank);
+    counts->messages++;
+    counts->bytes += message->len;
+    sim.current->traffic.messages++;
+    sim.current->traffic.bytes += message->len;
+    note_use(link);
+    connect_nodes(link->rank, link->peer);
+    connect_nodes(link->peer, link->rank);
+    link->send = message;
+    link->step = counts->steps + 1;
+    link->next = NULL;
+    *find_offer(link->rank, link->peer) = link;
+    wake(&sim.players[link->peer]);
+    return LMNGR_PENDING;
+}
+
+static lmngr_status peek(lmcoll_message *message, const char **bytes, size_t *len)
+{
+    const struct link *link = (struct link *)message->link, *sender = *find_offer(link->peer, link->rank);
+    if (!sender)
         return LMNGR_PENDING;
-    if (!transfer->is_send)
-        counts_of(transfer->to)->steps = larger(counts_of(transfer->to)->steps, transfer->step);
-    free(transfer);
+    message->signature = sender->send->signature;
+    *len = message->sent_len = sender->send->len;
+    *bytes = sender->send->data;
     return LMNGR_OK;
 }
 
-static void deliver(struct transfer *send, struct transfer *receive)
+static lmngr_status release(lmcoll_message *message)
 {
-    if (send->len != receive->len)
-        stop("a send and its receive differ in length");
-    memcpy(receive->data, send->data, send->len);
-    receive->step = send->step;
-    send->finished = receive->finished = true;
-    wake(&sim.players[send->from]);
-    wake(&sim.players[send->to]);
+    struct link *link = (struct link *)message->link, **place = find_offer(link->peer, link->rank), *sender = *place;
+    if (!sender)
+        stop("it releases a message that it was not lent");
+    note_use(link);
+    counts_of(link->rank)->steps = larger(counts_of(link->rank)->steps, sender->step);
+    *place = sender->next;
+    sender->send = NULL;
+    wake(&sim.players[link->peer]);
+    return LMNGR_OK;
 }
 
-static lmngr_status start(struct transfer given, void **request)
+static const lmcoll_module *network(void);
+
+static lmngr_status open_endpoint(const lmcoll_setup *setup, void *address, lmcoll_endpoint **endpoint)
 {
-    struct transfer *own = *request = allocate(1, sizeof *own);
-    *own = given;
-    struct transfer **place = &sim.unmatched[((size_t)own->from * 40503 + (size_t)own->to) % BUCKETS];
-    while (*place && ((*place)->from != own->from || (*place)->to != own->to || (*place)->tag != own->tag ||
-                      (*place)->is_send == own->is_send))
-        place = &(*place)->next;
-    struct transfer *other = *place;
-    *place = other ? other->next : own;
-    if (!other)
-        return LMNGR_PENDING;
-    deliver(own->is_send ? own : other, own->is_send ? other : own);
-    return test(NULL, own);
+    (void)setup, (void)address;
+    sim.current->endpoint.module = network();
+    *endpoint = &sim.current->endpoint;
+    return LMNGR_OK;
 }
 
-static lmngr_status send_to(void *arg, int peer, int tag, const void *data, size_t len, unsigned flags, void **request)
+static void close_endpoint(lmcoll_endpoint *endpoint)
 {
-    (void)flags;
-    int rank = ((const struct sim_rank *)arg)->rank;
-    struct sim_counts *counts = counts_of(rank);
-    counts->messages++;
-    counts->bytes += len;
-    connect_nodes(rank, peer);
-    connect_nodes(peer, rank);
-    return start((struct transfer){rank, peer, tag, true, false, (void *)data, len, counts->steps + 1, NULL}, request);
+    (void)endpoint;
 }
 
-static lmngr_status receive_from(void *arg, int peer, int tag, void *data, size_t len, void **request)
+static lmngr_status open_port(lmcoll_endpoint *endpoint, uint32_t *id, int size, const int *ranks, const uint32_t *ids,
+                              lmcoll_port **port)
 {
-    int rank = ((const struct sim_rank *)arg)->rank;
-    return start((struct transfer){peer, rank, tag, false, false, data, len, 0, NULL}, request);
+    (void)id, (void)size, (void)ranks, (void)ids;
+    sim.current->port.endpoint = endpoint;
+    *port = &sim.current->port;
+    return LMNGR_OK;
 }
 
-static size_t heap_in_use(void)
+static void close_port(lmcoll_port *port)
 {
-    struct mallinfo2 heap = mallinfo2();
-    return heap.uordblks + heap.hblkhd;
+    (void)port;
+}
+
+static lmngr_status open_link(lmcoll_port *port, int member, lmcoll_link **opened)
+{
+    struct link *link = allocate(1, sizeof *link);
+    *link = (struct link){.base = {port->endpoint->module}, .rank = sim.current->self.rank, .peer = member};
+    *opened = &link->base;
+    return LMNGR_OK;
+}
+
+static void close_link(lmcoll_link *link)
+{
+    free(link);
+}
+
+/* Like verbs, it carries envelopes, so it sees just the messages that algorithms list. */
+static const lmcoll_module *network(void)
+{
+    static const lmcoll_module module = {.struct_size = sizeof module,
+                                         .version = LMCOLL_MODULE_VERSION,
+                                         .priority = 80,
+                                         .name = "simulated",
+                                         .flags = LMCOLL_MODULE_ENVELOPES,
+                                         .open = open_endpoint,
+                                         .close = close_endpoint,
+                                         .port_open = open_port,
+                                         .port_close = close_port,
+                                         .link_open = open_link,
+                                         .link_close = close_link,
+                                         .send = offer,
+                                         .peek = peek,
+                                         .release = release};
+    return &module;
 }
 
 static void take_counts(size_t nodes)
 {
     struct sim_counts *most = &sim.most;
-    *most = (struct sim_counts){.heap = (larger(heap_in_use(), sim.first_heap) - sim.first_heap) / (size_t)sim.size};
+    *most = (struct sim_counts){0};
+    sim.counts_taken++;
     for (const struct sim_counts *node = sim.of_node; node < sim.of_node + nodes; node++) {
         most->steps = larger(most->steps, node->steps);
         most->messages = larger(most->messages, node->messages);
@@ -226,7 +290,10 @@ static void take_counts(size_t nodes)
 struct sim_counts sim_count(void)
 {
     meet(take_counts, (size_t)sim.nodes);
-    return sim.most;
+    struct sim_counts counts = sim.most;
+    counts.own = sim.current->traffic;
+    sim.current->traffic = (struct sim_traffic){0};
+    return counts;
 }
 
 /* ---- A run ---- */
@@ -237,13 +304,10 @@ static void play(void)
     char node_id[16];
     snprintf(node_id, sizeof node_id, "%d", self->rank / sim.per_node);
     const lmcoll_bootstrap bootstrap = {.struct_size = sizeof bootstrap, .allgather_start = allgather};
-    const lmcoll_p2p p2p = {
-        .struct_size = sizeof p2p, .arg = self, .send = send_to, .recv = receive_from, .test = test};
     const lmcoll_team_params params = {.struct_size = sizeof params,
                                        .rank = self->rank,
                                        .size = self->size,
                                        .bootstrap = &bootstrap,
-                                       .p2p = &p2p,
                                        .pool = sim.pool,
                                        .progress = await_news,
                                        .node_id = node_id};
@@ -258,7 +322,7 @@ static void play(void)
 static void add_player(int rank, char *stack, const void *arg)
 {
     struct player *player = &sim.players[rank];
-    player->self = (struct sim_rank){rank, sim.size, NULL, arg};
+    player->self = (struct sim_rank){rank, sim.size, sim.per_node, NULL, arg};
     getcontext(&player->context);
     player->context.uc_stack = (stack_t){.ss_sp = stack, .ss_size = STACK_BYTES};
     player->context.uc_link = &sim.scheduler;
@@ -282,7 +346,10 @@ static void take_turns(void)
 
 void sim_run(int nodes, int per_node, void (*body)(const struct sim_rank *self), const void *arg)
 {
-    setenv("LMNGR_TRANSPORTS", per_node > 1 ? "shm,p2p" : "p2p", 1);
+    if (sim.size == 0)
+        sim_require(lmcoll_module_register(network()));
+    /* The teams have no p2p, so naming it alone spares lone ranks a segment each. */
+    setenv("LMNGR_TRANSPORTS", per_node > 1 ? "shm" : "p2p", 1);
     setenv("LMNGR_WAIT", "spin", 1);
     setenv("LMNGR_STALL_WARNING", "0", 1);
     sim.nodes = nodes;
@@ -303,7 +370,6 @@ void sim_run(int nodes, int per_node, void (*body)(const struct sim_rank *self),
     STAILQ_INIT(&sim.ready);
     for (int rank = 0; rank < sim.size; rank++)
         add_player(rank, stacks + (size_t)rank * STACK_BYTES, arg);
-    sim.first_heap = heap_in_use();
     take_turns();
     sim_require(lmngr_destroy(sim.pool));
     munmap(stacks, size * STACK_BYTES);

@@ -5,7 +5,7 @@
 #include <lmngr/coll.h>
 
 struct sim_rank {
-    int rank, size;
+    int rank, size, per_node;
     lmcoll_team *team;
     const void *arg;
 };
@@ -14,13 +14,19 @@ struct sim_rank {
  * A body makes only blocking calls. Any failure, or a deadlock, ends the process with a message. */
 void sim_run(int nodes, int per_node, void (*body)(const struct sim_rank *self), const void *arg);
 
-/* But for `heap`, each is the most of any node. */
+/* One rank's use of the network. */
+struct sim_traffic {
+    size_t peers;           /* ranks of other nodes sent to or received from */
+    size_t messages, bytes; /* sent */
+};
+
+/* But for `own`, each is the most of any node. */
 struct sim_counts {
     size_t steps;       /* messages in the longest chain in which each waits for the one before */
     size_t messages;    /* sent */
     size_t bytes;       /* sent */
     size_t connections; /* other nodes sent to or received from */
-    size_t heap;        /* that the process has taken since before the team was made, for each rank */
+    struct sim_traffic own;
 };
 
 /* Every rank calls it, and gets the traffic since the last such call. */

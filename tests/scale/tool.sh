@@ -1,0 +1,35 @@
+#!/bin/bash
+# usage: tool.sh LMCOLL-SCALE. Checks its exit status and its output.
+set -euo pipefail
+tool=$1
+
+fail() {
+    printf '%s\n%s\n' "$output" "$1" >&2
+    exit 1
+}
+
+run() { output=$("$tool" "$@") || fail "lmcoll-scale $* ended with status $?"; }
+
+has_row() { tr -s ' ' <<<"$output" | grep -x "$1" >/dev/null || fail "no row reads: $1"; }
+
+# The tool itself compares each listing with a run. The shapes lie on both sides of the algorithms' thresholds.
+run --run -m 1024 1 1x3 2x2 5x4 33 7x3
+run --run -m 600000 3x2 6x3
+LMNGR_REPRODUCIBLE=1 run --run -m 8192 6x3
+run --run -m 65536 16
+[[ $(awk '$2 ~ /^[0-9]+$/ && $4 ~ /^[0-9]+$/' <<<"$output" | wc -l) == 31 ]] || fail "not all 31 rows were run"
+# 4 partners, 2 neighbours and datagrams make 7 queue pairs.
+has_row 'allreduce 8 4 4 4 32 7 0 1.6'
+
+# Enough ranks to fill every rank's share of the queue pairs.
+run 80x128
+has_row 'Run: nothing.'
+has_row 'alltoallv 8 [0-9]* - 10112 10354688 16384 1278080 [0-9.]*'
+awk '$4 == "-" && $7 > 16384 { exit 1 }' <<<"$output" || fail "a node has more than 16384 queue pairs"
+
+for arguments in 0 4x "-m 12" "--run 1024x128" --nonsense; do
+    read -ra words <<<"$arguments"
+    status=0
+    output=$("$tool" "${words[@]}" 2>&1) || status=$?
+    [[ $status == 2 && $output == *usage:* ]] || fail "lmcoll-scale $arguments ended with status $status"
+done
