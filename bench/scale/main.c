@@ -16,7 +16,7 @@ static const char usage[] =
     "It then fails unless the results are right and the two nodes' traffic is as listed.\n"
     "LMNGR_ALGORITHM and LMNGR_RADIX apply. Each row is for a job that makes only that call. The columns are:\n"
     "  steps   most rounds in which a rank uses the network\n"
-    "  chain   with --run: network messages in the longest chain of dependent ones\n"
+    "  chain   with --run: network messages in the longest chain, each sent after its node got the one before\n"
     "  peers   most ranks of other nodes that a rank talks to\n"
     "  sent    bytes that the root's node sends\n"
     "  QPs     queue pairs on a node's adapter\n"
