@@ -36,7 +36,7 @@ struct sim_rank listing_open(int nodes, int per_node, int rank)
     sim_require(coll_read_settings(&context->settings));
     context->places = present(calloc((size_t)size, sizeof *context->places));
     context->setup = (lmcoll_setup){.rank = rank, .size = size, .nodes = nodes, .places = context->places};
-    context->network = &network;
+    context->network = context->within_node = &network;
     lmcoll_team *team = present(coll_team_allocate(context, size, rank));
     coll_context_drop(context);
     for (int i = 0; i < size; i++) {

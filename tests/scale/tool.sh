@@ -14,7 +14,7 @@ has_row() { tr -s ' ' <<<"$output" | grep -x "$1" >/dev/null || fail "no row rea
 
 # The tool itself compares each listing with a run. The shapes lie on both sides of the algorithms' thresholds.
 run --run -m 1024 1 1x3 2x2 5x4 33 7x3
-run --run -m 600000 3x2 6x3
+run --run -m 600000 1x3 3x2 6x3
 LMNGR_REPRODUCIBLE=1 run --run -m 8192 6x3
 run --run -m 65536 16
 [[ $(awk '$2 ~ /^[0-9]+$/ && $4 ~ /^[0-9]+$/' <<<"$output" | wc -l) == 31 ]] || fail "not all 31 rows were run"
