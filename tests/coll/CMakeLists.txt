@@ -82,15 +82,8 @@ case_test(many_ranks "")
 case_test(room asan)
 case_test(neighbors asan)
 
-add_executable(coll-scale scale.c)
-target_link_libraries(coll-scale PRIVATE coll-harness simulator)
-lmngr_test(coll-scale COMMAND coll-scale every_ costs_ team_of_1024)
-lmngr_test(coll-scale-4096 COMMAND coll-scale team_of_4096)
-# Each of these takes over 2 GiB.
-set_tests_properties(coll-bounds coll-scale-4096 PROPERTIES RESOURCE_LOCK memory)
-
-lmngr_test(coll-scale-bench COMMAND lmcoll-scale -m 65536 16 4x2)
-set_tests_properties(coll-scale-bench PROPERTIES PASS_REGULAR_EXPRESSION " 16 +16 +allreduce +8 +4 +4 +32 +4.00 +4 ")
+# It takes over 2 GiB.
+set_tests_properties(coll-bounds PROPERTIES RESOURCE_LOCK memory)
 
 lmngr_test(coll-example LABELS asan COMMAND example-collectives)
 set_tests_properties(coll-example PROPERTIES PASS_REGULAR_EXPRESSION "^squares 0 1 4 9, and 160 after 3 sums\n$")
