@@ -76,7 +76,11 @@ static enum bcol_method choose_scalable(lmcoll_collective collective, const stru
         return is_short ? BCOL_DOUBLING : len / size >= RING_PART && is_few ? BCOL_RING : BCOL_HALVING;
     case LMCOLL_ALLGATHER:
     case LMCOLL_ALLGATHERV:
-        return size <= 3 ? BCOL_DIRECT : len <= BRUCK_BLOCK || len * size <= BRUCK_TOTAL ? BCOL_BRUCK : BCOL_RING;
+        if (size <= 3)
+            return BCOL_DIRECT;
+        /* A ring takes a step for each rank. */
+        return len <= BRUCK_BLOCK || len * size <= (is_short && !is_few ? RELAYED_TOTAL : BRUCK_TOTAL) ? BCOL_BRUCK
+                                                                                                       : BCOL_RING;
     case LMCOLL_GATHER:
     case LMCOLL_SCATTER:
         return suits_relay(collective, shape) ? BCOL_RELAY : BCOL_DIRECT;
