@@ -83,7 +83,7 @@ def header_facts(include):
             yield f"{'inline' if node.get('inline') else kind[:-4].lower()} {name}: {node['type']['qualType']}"
         elif kind == "RecordDecl" and node.get("completeDefinition"):
             yield from struct_facts(node, f"{node['tagUsed']} {name}")
-            if can_grow(node):
+            if can_grow(node) and name not in ALLOCATED_BY_LIBRARY:
                 last = children(node, "FieldDecl")[-1]["name"]
                 asserts += (f"_Static_assert(__builtin_offsetof(struct {name}, {last}) + sizeof ((struct {name} *)0)->"
                             f'{last} == sizeof(struct {name}), "padding would hide the next field of {name}");\n')
