@@ -19,9 +19,12 @@ try() {
     local run=$1 prefix=$2 library=$3 program=$2/lmngr-test
     local compile=(gcc -O1 -D_GNU_SOURCE -pthread "${@:4}" -I"$source_dir" -I"$prefix/include" -o "$program")
     local link=(-L"$prefix/lib" "-Wl,-rpath,$prefix/lib" -l"$library" -ldl)
-    local family=mpich
+    local family=mpich output
     [[ -e $prefix/bin/ompi_info ]] && family=openmpi
     local job=("$here/../mpi/launch.sh" "$family" "$prefix/bin/mpiexec")
+    "${compile[@]}" "$here/programs/sum.c" "${link[@]}"
+    output=$("${job[@]}" 2 -e '^probed$' "$run" "$program" probe)
+    if grep 'is wrong about' <<<"$output"; then return 1; fi
     "${compile[@]}" "$here/requests.c" "${link[@]}"
     "${job[@]}" 2 "$run" "$program" single
     "${job[@]}" 2 "$run" "$program" multiple

@@ -47,9 +47,10 @@ serves_a_renamed_mpich() {
 }
 
 probes_find_what_the_mpi_has() {
-    local large=no
-    [[ $TEST_MPI == mpich ]] && large=yes
-    job 2 "${handled[@]}" -e "^large counts: weak $large, dlsym $large$" "$run" "$sum" probe
+    job 1 "${handled[@]}" "$run" "$sum" probe : \
+        -np 1 env LD_PRELOAD="$TEST_LIBRARIES/liblmngr-mpi-$TEST_MPI.so" "$sum" probe
+    lines 2 2 '^probed$'
+    lines 0 0 'is wrong about'
 }
 
 stand_in_and_mpi_share_a_process() {

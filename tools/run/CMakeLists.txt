@@ -10,7 +10,7 @@ if(NOT builds)
   return()
 endif()
 
-add_library(lmngr-select MODULE alias.c choose.c object.c rebind.c select.c)
+add_library(lmngr-select MODULE alias.c choose.c rebind.c select.c ../../hosts/pmpi/object.c)
 target_compile_definitions(lmngr-select PRIVATE "RUN_BUILDS=${builds}")
 target_link_libraries(lmngr-select PRIVATE Threads::Threads ${CMAKE_DL_LIBS})
 set_target_properties(lmngr-select PROPERTIES C_VISIBILITY_PRESET hidden)

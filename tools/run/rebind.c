@@ -10,7 +10,7 @@
 static bool leads_to_us(const struct reference *reference, const struct object *self)
 {
     const char *name = reference->name;
-    if (strncmp(name + (name[0] == 'P'), "MPI", 3) != 0)
+    if (!object_names_mpi(name))
         return false;
     void *target;
     memcpy(&target, reference->slot, sizeof target);
@@ -50,14 +50,12 @@ static bool rebind(const struct reference *reference, const void *self)
     return false;
 }
 
-/* The dynamic linker passes over a symbol whose value is 0, so dlsym() then gives the truth too. */
+/* So that dlsym() gives the truth too. */
 static void withdraw_what_others_lack(const struct object *self)
 {
-    for (const char *const *name = select_symbols; *name; name++) {
-        Elf64_Sym *symbol = object_symbol(self, *name);
-        if (symbol && !any_object(object_defines, *name, self))
-            object_overwrite(self, &symbol->st_value, NULL);
-    }
+    for (const char *const *name = select_symbols; *name; name++)
+        if (object_defines(self, *name) && !any_object(object_defines, *name, self))
+            object_withdraw(self, *name);
 }
 
 /* Whether it is now certain which MPI functions the process will have. */

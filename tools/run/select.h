@@ -2,7 +2,7 @@
 #ifndef RUN_SELECT_H
 #define RUN_SELECT_H
 
-#include "tools/run/object.h"
+#include "hosts/pmpi/object.h"
 
 /* Every MPI has this function, and serial stand-ins for MPI lack it. */
 #define RUN_REAL_MPI "PMPI_Comm_size"

@@ -7,6 +7,29 @@
 #include <unistd.h>
 
 extern const char large_bcast[] __asm__("MPI_Bcast_c") __attribute__((weak));
+extern const char buffer_flush[] __asm__("MPI_Buffer_flush") __attribute__((weak));
+extern const char barrier_init[] __asm__("MPI_Barrier_init") __attribute__((weak));
+
+static void compare_probe(void *host, const char *way, const char *name, const void *found)
+{
+    if (!found != !dlsym(host, name))
+        printf("%s is wrong about %s\n", way, name);
+}
+
+/* Functions of MPI 4.0 and 4.1, and an extension of Open MPI 4. */
+static void compare_probes(void)
+{
+    static const char *const names[] = {"MPI_Bcast_c", "MPI_Barrier_init", "PMPI_Buffer_flush", "MPIX_Barrier_init"};
+    Dl_info file;
+    dladdr(dlsym(RTLD_DEFAULT, "PMPI_Comm_size"), &file);
+    void *host = dlopen(file.dli_fname, RTLD_LAZY | RTLD_NOLOAD);
+    for (size_t i = 0; i < sizeof names / sizeof *names; i++)
+        compare_probe(host, "dlsym", names[i], dlsym(RTLD_DEFAULT, names[i]));
+    compare_probe(host, "a weak reference", "MPI_Bcast_c", large_bcast);
+    compare_probe(host, "a weak reference", "MPI_Buffer_flush", buffer_flush);
+    compare_probe(host, "a weak reference", "MPI_Barrier_init", barrier_init);
+    puts("probed");
+}
 
 static int count_mpi(struct dl_phdr_info *library, size_t size, void *count)
 {
@@ -46,8 +69,7 @@ int main(int argc, char **argv)
     if (rank == 0 && strcmp(task, "list") == 0)
         list_libraries();
     if (strcmp(task, "probe") == 0)
-        printf("large counts: weak %s, dlsym %s\n", large_bcast ? "yes" : "no",
-               dlsym(RTLD_DEFAULT, "MPI_Bcast_c") ? "yes" : "no");
+        compare_probes();
     fflush(stdout);
     if (strcmp(task, "late") == 0)
         keep_others_waiting(rank);

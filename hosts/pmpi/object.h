@@ -1,10 +1,11 @@
 /* The program and its libraries, as the dynamic linker has mapped them. Nothing here opens a library, so it is safe
  * while some are still to run their constructors. */
-#ifndef RUN_OBJECT_H
-#define RUN_OBJECT_H
+#ifndef HOSTS_PMPI_OBJECT_H
+#define HOSTS_PMPI_OBJECT_H
 
 #include <link.h>
 #include <stdbool.h>
+#include <string.h>
 
 struct object {
     const char *path; /* empty for the program */
@@ -42,5 +43,13 @@ bool object_find_reference(const struct object *object, reference_test *test, co
 
 /* Stores a word, though the dynamic linker may have made it read-only. Code is never changed. */
 void object_overwrite(const struct object *object, void *word, const void *value);
+
+/* Hides the object's definition of a symbol from later look-ups. Its symbol table must not share a page with code. */
+void object_withdraw(const struct object *object, const char *name);
+
+static inline bool object_names_mpi(const char *symbol)
+{
+    return strncmp(symbol + (symbol[0] == 'P'), "MPI", 3) == 0;
+}
 
 #endif

@@ -1,4 +1,4 @@
-#include "tools/run/object.h"
+#include "hosts/pmpi/object.h"
 
 #include "lmngr/core/base.h"
 #include <string.h>
@@ -171,4 +171,12 @@ void object_overwrite(const struct object *object, void *word, const void *value
     memcpy(word, &value, sizeof value);
     if (is_locked)
         mprotect(page, page_size, PROT_READ);
+}
+
+/* The dynamic linker passes over a symbol whose value is 0. */
+void object_withdraw(const struct object *object, const char *name)
+{
+    Elf64_Sym *symbol = object_symbol(object, name);
+    if (symbol)
+        object_overwrite(object, &symbol->st_value, NULL);
 }
