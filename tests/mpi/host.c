@@ -1,5 +1,6 @@
 /* Living with the host: what it must go on doing, and what is left to it. */
 #include "tests/mpi/trial.h"
+#include <sys/mman.h>
 #include <unistd.h>
 
 CASE(messages_move_during_a_barrier)
@@ -151,15 +152,17 @@ CASE(collective_io)
 {
     enum { WORDS = 50000 };
     static int words[WORDS];
+    /* A file without a name, so that an interrupted job leaves nothing. All ranks open rank 0's. */
+    int fd = memfd_create("collective-io", MFD_CLOEXEC);
+    CHECK(fd >= 0);
     char path[64];
-    snprintf(path, sizeof path, "collective-io-%d.tmp", getpid());
+    snprintf(path, sizeof path, "/proc/%d/fd/%d", getpid(), fd);
     HANDLED(MPI_Bcast(path, sizeof path, MPI_CHAR, 0, MPI_COMM_WORLD));
     MPI_File file;
     MPI_Datatype column;
     MPI_Type_create_resized(MPI_INT, 0, world_size * (MPI_Aint)sizeof(int), &column);
     MPI_Type_commit(&column);
-    CHECK(MPI_File_open(MPI_COMM_WORLD, path, MPI_MODE_CREATE | MPI_MODE_RDWR | MPI_MODE_DELETE_ON_CLOSE, MPI_INFO_NULL,
-                        &file) == MPI_SUCCESS);
+    CHECK(MPI_File_open(MPI_COMM_WORLD, path, MPI_MODE_RDWR, MPI_INFO_NULL, &file) == MPI_SUCCESS);
     MPI_File_set_view(file, world_rank * (MPI_Offset)sizeof(int), MPI_INT, column, "native", MPI_INFO_NULL);
     for (int i = 0; i < WORDS; i++)
         words[i] = i * world_size + world_rank;
@@ -171,6 +174,7 @@ CASE(collective_io)
     for (int i = 0; i < WORDS; i++)
         CHECK(words[i] == i);
     MPI_File_close(&file);
+    close(fd);
     MPI_Type_free(&column);
     expect_output("^lmngr: handled [1-9]");
 }
