@@ -2,6 +2,7 @@
 #include "bcol/modules.h"
 
 #include "lmngr/core/options.h"
+#include "lmngr/nc/nc.h"
 #include <stdarg.h>
 #include <stdio.h>
 #include <string.h>
@@ -22,4 +23,15 @@ const char *lmcoll_module_option(const char *name)
         if (strcmp(lmi_option_row(option)->name, name) == 0)
             return lmi_option_text(option);
     return NULL;
+}
+
+void lmcoll_module_drop_nc(lmngr_pool *pool, lmngr_nc *nc)
+{
+    if (!nc)
+        return;
+    char reason[LMI_ERROR_BYTES];
+    snprintf(reason, sizeof reason, "%s", lmngr_last_error());
+    lmngr_remove_nc(pool, nc);
+    lmi_nc_abandon(nc);
+    lmi_set_error("%s", reason);
 }

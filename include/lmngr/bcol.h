@@ -23,6 +23,7 @@ extern "C" {
 /** The version of this interface. A library accepts modules written for its own or an earlier one. */
 #define LMCOLL_MODULE_VERSION 1
 
+struct lmngr_nc;
 typedef struct lmcoll_module lmcoll_module;
 
 /* A module's own structs start with these, and it fills them in. */
@@ -56,8 +57,8 @@ typedef struct lmcoll_place {
 typedef struct lmcoll_setup {
     int rank, size, nodes;
     const lmcoll_place *places; /**< By rank. */
-    /** The team's pool, initialised. A module may append contexts, to be removed in close(), and take blocks, but
-     *  must never wait for one. Any block may hold a message's data. */
+    /** The team's pool, initialised. A module may append contexts, for lmcoll_module_drop_nc() in close(), and take
+     *  blocks, but must never wait for one. Any block may hold a message's data. */
     struct lmngr_pool *pool;
     const lmcoll_p2p *p2p; /**< NULL if the host has none, or LMNGR_TRANSPORTS does not allow it. */
     size_t team_flags;     /**< lmcoll_team_params.flags. */
@@ -266,6 +267,11 @@ LMNGR_API lmngr_status lmcoll_module_init(void);
 /** Sets what lmngr_last_error() gives, which may itself be an argument, and returns `status`. */
 LMNGR_API __attribute__((format(printf, 2, 3))) lmngr_status lmcoll_module_error(lmngr_status status,
                                                                                  const char *format, ...);
+
+/** Removes a context from the pool, if that has it, and destroys it once the blocks that are lent now have come back.
+ *  A host may keep some beyond close(), so the context's `arg` must last until its `destroy`. It ignores a NULL
+ *  context, and leaves lmngr_last_error() alone. */
+LMNGR_API void lmcoll_module_drop_nc(struct lmngr_pool *pool, struct lmngr_nc *nc);
 
 /** The text of one of lmngr's options, such as "LMNGR_NODE_ID", or else its default. NULL if there is no such option.
  */
