@@ -56,12 +56,16 @@ void lmi_set_error(const char *format, ...)
 
 void lmi_warn(const char *format, ...)
 {
-    char message[2 * LMI_ERROR_BYTES];
+    char line[2 * LMI_ERROR_BYTES] = "lmngr: ";
+    size_t len = strlen(line);
     va_list args;
     va_start(args, format);
-    vsnprintf(message, sizeof message, format, args);
+    vsnprintf(line + len, sizeof line - len - 1, format, args);
     va_end(args);
-    fprintf(stderr, "lmngr: %s\n", message);
+    len = strlen(line);
+    line[len++] = '\n';
+    /* On an unbuffered stream, fprintf() takes 8 KiB of stack. */
+    fwrite(line, 1, len, stderr);
 }
 
 static lmngr_status read_struct_size(const void *theirs, const char *type_name, size_t *size)
