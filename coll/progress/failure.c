@@ -132,8 +132,9 @@ lmngr_status lmcoll_team_abort(lmcoll_team *team, const char *reason)
         return LMI_FAIL(LMNGR_ERR_ARG, "the team to abort is NULL");
     lmi_set_error("rank %d aborted the team%s%.400s; it can only be destroyed", team->rank, reason ? ": " : "",
                   reason ? reason : "");
+    coll_begin_abort(team);
     end_team(team, LMNGR_ERR_ABORTED, own_failure(team, LMNGR_ERR_ABORTED));
-    coll_advance_team(team, true);
+    coll_end_abort(team);
     return LMNGR_OK;
 }
 

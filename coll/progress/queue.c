@@ -1,5 +1,6 @@
 #include "coll/progress/queue.h"
 
+#include "coll/progress/failure.h"
 #include "coll/progress/tagged.h"
 #include "coll/progress/thread.h"
 #include "coll/schedule/run.h"
@@ -79,8 +80,12 @@ static void unlist_if_idle(lmcoll_team *team)
 
 void coll_withdraw_team(lmcoll_team *team)
 {
-    while (!claim(team))
+    while (team->aborters > 0 || !claim(team))
         sched_yield();
+    if (team->creation) {
+        coll_give_up_creation(team);
+        team->queued--;
+    }
     if (!team->listed)
         return;
     pthread_mutex_lock(&listed.lock);
@@ -123,6 +128,14 @@ static void count_off(lmcoll_team *team)
     atomic_fetch_sub_explicit(&team->queued, 1, memory_order_release);
 }
 
+static void finish_first(lmcoll_team *team, lmngr_status status, struct coll_callbacks *due)
+{
+    lmcoll_request *request = team->first_queued;
+    team->first_queued = request->next;
+    count_off(team);
+    coll_finish_request(request, status, due);
+}
+
 static bool advance_collectives(lmcoll_team *team, unsigned polls, bool watches, struct coll_callbacks *due)
 {
     bool moved = false;
@@ -141,22 +154,32 @@ static bool advance_collectives(lmcoll_team *team, unsigned polls, bool watches,
         }
         if (status == LMNGR_PENDING && (!watches || (status = coll_watch(team, lmi_now_ns())) == LMNGR_OK))
             break;
-        team->first_queued = request->next;
-        count_off(team);
-        coll_finish_request(request, status, due);
+        finish_first(team, status, due);
     }
     return moved;
+}
+
+/* The creation of an aborted team goes on, since only through that can the other ranks hear of the abort. */
+static bool fail_ahead_of_creation(lmcoll_team *team, struct coll_callbacks *due)
+{
+    empty_inbox(team);
+    bool has_requests = team->first_queued || team->new_messages;
+    while (team->first_queued)
+        finish_first(team, coll_repeat_failure(team), due);
+    coll_tagged_advance(team, false, due);
+    return has_requests;
 }
 
 static bool advance(lmcoll_team *team, unsigned polls, bool watches, struct coll_callbacks *due)
 {
     bool moved = false;
     if (LMI_UNLIKELY(team->creation)) {
-        lmngr_status status = coll_advance_creation(team, &moved);
+        lmngr_status status = coll_advance_creation(team, watches, &moved);
         if (status == LMNGR_PENDING)
-            return moved;
-        count_off(team);
+            return (team->failure && fail_ahead_of_creation(team, due)) || moved;
+        /* First, so that no blocking call ends on a team that is still being made. */
         team->made = status;
+        count_off(team);
         moved = true;
     }
     empty_inbox(team);
@@ -175,14 +198,31 @@ static void release_and_notify(lmcoll_team *team, struct coll_callbacks *due)
         coll_run_callbacks(due);
 }
 
-static bool try_advancing(lmcoll_team *team, unsigned polls, bool watches)
+static bool advance_and_release(lmcoll_team *team, unsigned polls, bool watches)
 {
-    if (!claim(team))
-        return false;
     struct coll_callbacks due = {0};
     bool moved = advance(team, polls, watches, &due);
     release_and_notify(team, &due);
     return moved;
+}
+
+static bool try_advancing(lmcoll_team *team, unsigned polls, bool watches)
+{
+    return claim(team) && advance_and_release(team, polls, watches);
+}
+
+void coll_begin_abort(lmcoll_team *team)
+{
+    team->aborters++;
+}
+
+/* From here on the claim keeps the team, which a callback may then destroy. */
+void coll_end_abort(lmcoll_team *team)
+{
+    bool has_claim = claim(team);
+    team->aborters--;
+    if (has_claim)
+        advance_and_release(team, 0, true);
 }
 
 bool coll_advance_team(lmcoll_team *team, bool watches)

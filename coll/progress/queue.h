@@ -24,7 +24,11 @@ int coll_advance_teams(enum coll_teams which, const lmcoll_team *skipped);
 /* Whether a team with the progress thread has had a request in flight since the teams were last polled. */
 bool coll_thread_has_teams(void);
 
-/* Returns once no other thread can touch a team that has no requests. */
+/* Between these the team is not freed, though a thread that sees the abort may try. The second ends its requests. */
+void coll_begin_abort(lmcoll_team *team);
+void coll_end_abort(lmcoll_team *team);
+
+/* Returns once no other thread can touch a team that has no requests. It gives up a creation that is under way. */
 void coll_withdraw_team(lmcoll_team *team);
 
 #endif

@@ -93,17 +93,20 @@ static void wait_slowly(lmcoll_request *request, uint64_t timeout_ns)
     lmcoll_team *team = request->team;
     uint64_t start_ns = 0;
     while (status_of(request) == LMNGR_PENDING) {
-        bool spins = team->made == LMNGR_OK && coll_keeps_spinning(team, &request->patience);
+        bool is_made = team->made == LMNGR_OK, spins = is_made && coll_keeps_spinning(team, &request->patience);
         if (coll_advance_team(team, !spins))
             request->patience = (struct coll_patience){0};
         else if (spins)
             continue;
-        if (request->patience.polls == 0 && timeout_ns == UINT64_MAX && team->spin_polls > 0)
+        if (request->patience.polls == 0 && timeout_ns == UINT64_MAX && is_made && team->spin_polls > 0)
             continue;
         uint64_t now_ns = lmi_now_ns();
         start_ns = start_ns ? start_ns : now_ns;
-        if (now_ns - start_ns >= timeout_ns)
+        if (now_ns - start_ns >= timeout_ns) {
+            /* It may never have rested, and a peer may be waiting on another team. */
+            coll_advance_teams(COLL_ALL_TEAMS, team);
             return;
+        }
         if (status_of(request) == LMNGR_PENDING)
             coll_rest(team, &request->patience, now_ns, port_to_sleep_on(request));
     }

@@ -30,7 +30,7 @@ struct peer {
     struct flow out, in;
     lmcoll_request *sends, *receive; /* a list; the one whose data is arriving */
     struct unexpected *arriving;
-    bool is_lost;
+    lmngr_status loss; /* see coll_loss_of() */
 };
 
 struct coll_tagged {
@@ -271,13 +271,13 @@ static lmngr_status post_send(struct coll_tagged *tagged, lmcoll_request *send)
     return LMNGR_OK;
 }
 
-/* A receive from any rank outlasts a rank that has left, as long as another is there. */
+/* A receive from any rank outlasts a rank that has died, as long as another is there, but not the team's failure. */
 static bool depends_on(const struct coll_tagged *tagged, int rank)
 {
     const struct peer *peer = tagged->peers[rank];
-    bool depends = peer->sends || peer->receive, is_last = true;
+    bool depends = peer->sends || peer->receive || peer->loss != LMNGR_ERR_PEER, is_last = true;
     for (int other = 0; other < tagged->routes.size; other++)
-        is_last &= other == tagged->routes.me || (tagged->peers[other] && tagged->peers[other]->is_lost);
+        is_last &= other == tagged->routes.me || (tagged->peers[other] && tagged->peers[other]->loss != LMNGR_OK);
     for (const lmcoll_request *receive = tagged->receives; receive; receive = receive->next)
         depends |= receive->message.peer == rank || (receive->message.peer == LMCOLL_ANY_RANK && is_last);
     return depends;
@@ -289,14 +289,15 @@ static lmngr_status advance_peer(struct coll_tagged *tagged, int rank, bool chec
     BCOL_TRY(peer_ready(tagged, rank));
     struct peer *peer = tagged->peers[rank];
     lmcoll_link *link = tagged->routes.to[rank].link;
-    if (checks && !peer->is_lost)
-        peer->is_lost = coll_is_lost(link);
+    if (checks)
+        peer->loss = coll_loss_of(link);
     lmngr_status sent = advance_sends(tagged, peer, link);
     lmngr_status received = sent < 0 ? sent : advance_receives(tagged, peer, link, rank);
     if (received < 0)
         return received;
-    return checks && peer->is_lost && !tagged->moved && depends_on(tagged, rank) ? LMI_FAIL(LMNGR_ERR_PEER, "%s", "")
-                                                                                 : LMNGR_OK;
+    return checks && peer->loss != LMNGR_OK && !tagged->moved && depends_on(tagged, rank)
+               ? LMI_FAIL(LMNGR_ERR_PEER, "%s", "")
+               : LMNGR_OK;
 }
 
 static void advance_all(lmcoll_team *team, bool watches)

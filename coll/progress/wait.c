@@ -23,6 +23,7 @@ enum {
     MOST_LISTED = 16,
     MOST_CHECKED = 64,
     MOST_WARNINGS = 8,
+    LONGEST_COUNTED_GAP_NS = 100 * MILLISECOND,
     /* Ranks that start together still take this long to meet on a busy machine. */
     SHORTEST_MEETING_TIMEOUT_MS = 5000
 };
@@ -33,10 +34,10 @@ static bool yields_at_once(const struct coll_context *context)
 }
 
 /* Sleeping would slow the host's other traffic, so under a host it must be asked for or needed. */
-static bool may_sleep(const struct coll_context *context)
+static bool may_sleep(const struct coll_context *context, bool is_made)
 {
     return context->settings.wait == COLL_WAIT_SLEEP ||
-           (context->settings.wait == COLL_WAIT_AUTO && (!context->progress || context->crowded));
+           (context->settings.wait == COLL_WAIT_AUTO && (!context->progress || (is_made && context->crowded)));
 }
 
 static uint64_t yield_after_ns(const struct coll_context *context)
@@ -51,10 +52,12 @@ unsigned coll_spin_polls(const struct coll_context *context)
     return yields_at_once(context) ? 0 : SPIN_POLLS;
 }
 
-bool coll_is_lost(lmcoll_link *link)
+lmngr_status coll_loss_of(lmcoll_link *link)
 {
     lmcoll_failure failure;
-    return link->module->broken && link->module->broken(link, &failure);
+    if (!link->module->broken || !link->module->broken(link, &failure))
+        return LMNGR_OK;
+    return failure.status < 0 ? failure.status : LMNGR_ERR_PEER;
 }
 
 /* A call as stuck ranks compare it: its signature, the class of its length where ranks must agree on that, and enough
@@ -100,7 +103,7 @@ static __attribute__((noinline)) lmngr_status check_peers(lmcoll_team *team)
         if (bcol_route_ready(&team->routes, ranks[i]) != LMNGR_OK)
             continue;
         BCOL_TRY(compare_calls(team, ranks[i], own));
-        if (coll_is_lost(team->routes.to[ranks[i]].link))
+        if (coll_loss_of(team->routes.to[ranks[i]].link) != LMNGR_OK)
             team->stall.lost_rank = ranks[i];
     }
     return LMNGR_OK;
@@ -132,12 +135,11 @@ static __attribute__((noinline)) void describe_stall(const lmcoll_team *team, ui
 
 /* A late rank stalls all the others, and a healthy job must not print a line for each. So one rank speaks for a node,
  * later nodes wait longer, and each warning takes a stall four times as long as the last. */
-static bool should_warn(lmcoll_team *team, size_t waited_ms)
+static bool should_warn(struct coll_context *context, size_t waited_ms)
 {
-    struct coll_context *context = team->context;
     unsigned number = context->stall_warnings;
     size_t node = (size_t)context->places[context->setup.rank].node;
-    if (team->stall.warned || context->settings.stall_warning_ms == 0 || number == MOST_WARNINGS ||
+    if (context->settings.stall_warning_ms == 0 || number == MOST_WARNINGS ||
         (waited_ms >> 2 * number) / lmi_max(node, 1) < context->settings.stall_warning_ms ||
         !atomic_compare_exchange_strong(&context->stall_warnings, &number, number + 1))
         return false;
@@ -153,7 +155,7 @@ static lmngr_status check_clock(lmcoll_team *team, uint64_t waited_ns)
         lmi_set_error("%s; raise the team's timeout (LMNGR_TIMEOUT) if that is normal", lmngr_last_error());
         return coll_fail(team, LMNGR_ERR_TIMEOUT, -1);
     }
-    if (waited_ms > 0 && should_warn(team, waited_ms)) {
+    if (waited_ms > 0 && !team->stall.warned && should_warn(team->context, waited_ms)) {
         describe_stall(team, waited_ns);
         lmi_warn("%s: %s, and goes on waiting", bcol_collective_names[team->call->task.collective], lmngr_last_error());
         team->stall.warned = true;
@@ -199,8 +201,10 @@ void coll_rest(lmcoll_team *team, struct coll_patience *patience, uint64_t now_n
 {
     const struct coll_context *context = team->context;
     uint64_t waited_ns = time_waited(patience, now_ns);
+    /* Another thread may be making a first team, and with it the context. */
     bool is_made = team->made == LMNGR_OK;
-    bool yields = !is_made || yields_at_once(context), sleeps = waited_ns >= SLEEP_AFTER_NS && may_sleep(context);
+    bool yields = !is_made || yields_at_once(context),
+         sleeps = waited_ns >= SLEEP_AFTER_NS && may_sleep(context, is_made);
     if (context->progress && (!yields || sleeps || patience->polls % YIELDS_PER_PROGRESS == 0))
         context->progress(context->progress_arg);
     if (coll_advance_teams(COLL_ALL_TEAMS, NULL))
@@ -211,36 +215,65 @@ void coll_rest(lmcoll_team *team, struct coll_patience *patience, uint64_t now_n
         sched_yield();
 }
 
-/* Without a launcher, ranks may start minutes apart, so only the warning applies. */
-static lmngr_status check_meeting(const struct coll_context *context, struct coll_meeting *meeting, uint64_t waited_ns)
+/* ---- Bootstraps ---- */
+
+/* Sets the last error. */
+static void describe_meeting(const struct coll_context *context, bool is_first, uint64_t waited_ns)
 {
-    const struct coll_settings *settings = &context->settings;
-    size_t waited_ms = waited_ns / MILLISECOND, rank = (size_t)context->setup.rank;
-    bool is_watched = context->setup.team_flags & LMCOLL_TEAM_WATCHED;
-    bool gives_up = is_watched && settings->timeout_ms > 0 &&
-                    waited_ms >= lmi_max(settings->timeout_ms, SHORTEST_MEETING_TIMEOUT_MS);
-    bool warns = !meeting->warned && settings->stall_warning_ms > 0 &&
-                 waited_ms / lmi_max(rank, 1) >= settings->stall_warning_ms;
-    if (gives_up || warns)
-        lmi_set_error("rank %zu of %d has waited %.1f s for the others to join its team; %s", rank, context->setup.size,
-                      (double)waited_ns / 1e9,
-                      is_watched ? "one was probably started without lmngr-run" : "one may not have called yet");
-    if (warns && !gives_up)
-        lmi_warn("%s", lmngr_last_error());
-    meeting->warned |= warns;
-    return gives_up ? LMNGR_ERR_TIMEOUT : LMNGR_OK;
+    lmi_set_error("rank %d of %d has waited %.1f s for the others to join %s; %s", context->setup.rank,
+                  context->setup.size, (double)waited_ns / 1e9, is_first ? "its team" : "a subteam",
+                  is_first && context->setup.team_flags & LMCOLL_TEAM_WATCHED
+                      ? "one was probably started without lmngr-run"
+                      : "one may not have called yet");
 }
 
-lmngr_status coll_await_meeting(const struct coll_context *context, struct coll_meeting *meeting, bool moved)
+/* Without a launcher, ranks may start minutes apart, so the timeout then applies only to a collective that waits. */
+static bool is_overdue(const struct coll_context *context, const struct coll_meeting *meeting, bool is_first)
 {
-    if (moved)
-        meeting->patience = (struct coll_patience){0};
-    uint64_t waited_ns = time_waited(&meeting->patience, lmi_now_ns());
+    size_t timeout_ms = context->settings.timeout_ms;
+    bool starts_together = is_first && context->setup.team_flags & LMCOLL_TEAM_WATCHED;
+    return timeout_ms > 0 &&
+           (meeting->call_waited_ns / MILLISECOND >= timeout_ms ||
+            (starts_together && meeting->waited_ns / MILLISECOND >= lmi_max(timeout_ms, SHORTEST_MEETING_TIMEOUT_MS)));
+}
+
+/* A first team's ranks do not know their nodes yet, so later ranks wait longer. */
+static bool should_warn_of_meeting(struct coll_context *context, bool is_first, size_t waited_ms)
+{
+    size_t warning_ms = context->settings.stall_warning_ms;
+    return is_first ? warning_ms > 0 && waited_ms / lmi_max((size_t)context->setup.rank, 1) >= warning_ms
+                    : should_warn(context, waited_ms);
+}
+
+lmngr_status coll_watch_meeting(struct coll_context *context, struct coll_meeting *meeting, bool is_first,
+                                bool holds_up_a_call)
+{
+    /* A host's allgather shows no progress before its end, and may make none while the program computes. */
+    uint64_t now_ns = lmi_now_ns();
+    uint64_t polled_ns = meeting->watched_ns ? lmi_min(now_ns - meeting->watched_ns, LONGEST_COUNTED_GAP_NS) : 0;
+    meeting->watched_ns = now_ns;
+    meeting->waited_ns += polled_ns;
+    meeting->call_waited_ns = meeting->holds_up_a_call ? meeting->call_waited_ns + polled_ns : 0;
+    meeting->holds_up_a_call = holds_up_a_call;
+    if (is_overdue(context, meeting, is_first)) {
+        describe_meeting(context, is_first, meeting->waited_ns);
+        return LMNGR_ERR_TIMEOUT;
+    }
+    if (!meeting->warned && should_warn_of_meeting(context, is_first, meeting->waited_ns / MILLISECOND)) {
+        describe_meeting(context, is_first, meeting->waited_ns);
+        lmi_warn("%s", lmngr_last_error());
+        meeting->warned = true;
+    }
+    return LMNGR_OK;
+}
+
+void coll_rest_in_meeting(struct coll_patience *patience)
+{
+    uint64_t waited_ns = time_waited(patience, lmi_now_ns());
     if (coll_advance_teams(COLL_ALL_TEAMS, NULL))
-        return LMNGR_OK;
+        return;
     if (waited_ns >= HOSTED_YIELD_AFTER_NS)
         sleep_for(NULL, lmi_min(waited_ns / SLEEP_FRACTION / SLEEP_FRACTION, LONGEST_SLEEP_NS));
-    else if (meeting->patience.polls % YIELDS_PER_PROGRESS == 0)
+    else if (patience->polls % YIELDS_PER_PROGRESS == 0)
         sched_yield();
-    return context ? check_meeting(context, meeting, waited_ns) : LMNGR_OK;
 }

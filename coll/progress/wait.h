@@ -28,17 +28,23 @@ static inline bool coll_keeps_spinning(const lmcoll_team *team, struct coll_pati
  * ranks in another call, stalls and the timeout. An error has failed the team. */
 lmngr_status coll_watch(lmcoll_team *team, uint64_t now_ns);
 
-/* Whether the link's peer is lost. If so, coll_fail_in() will say how. */
-bool coll_is_lost(lmcoll_link *link);
+/* LMNGR_OK, or how the link's peer was lost: LMNGR_ERR_PEER by a death, and otherwise by a rank's failing the team.
+ * coll_fail_in() will describe it. */
+lmngr_status coll_loss_of(lmcoll_link *link);
 
 /* Moves the host and other teams, and gives up the core if it is time to. A sleep ends if `port` has news. */
 void coll_rest(lmcoll_team *team, struct coll_patience *patience, uint64_t now_ns, lmcoll_port *port);
 
-/* The same while a team's bootstrap is pending. With a first team's context it also warns, and may time out. */
+/* How long a team's bootstrap has stood still. */
 struct coll_meeting {
-    struct coll_patience patience;
-    bool warned;
+    uint64_t watched_ns; /* when it was last looked at */
+    uint64_t waited_ns, call_waited_ns;
+    bool holds_up_a_call, warned;
 };
-lmngr_status coll_await_meeting(const struct coll_context *context, struct coll_meeting *meeting, bool moved);
+
+/* coll_watch() and coll_rest() for a bootstrap. `holds_up_a_call` if a collective waits for the team. */
+lmngr_status coll_watch_meeting(struct coll_context *context, struct coll_meeting *meeting, bool is_first,
+                                bool holds_up_a_call);
+void coll_rest_in_meeting(struct coll_patience *patience);
 
 #endif

@@ -14,11 +14,9 @@ static size_t small_room(const struct coll_bootstrap *bootstrap)
     return sizeof bootstrap->small / ((size_t)bootstrap->size + 1);
 }
 
-lmngr_status coll_bootstrap_open(struct coll_bootstrap *bootstrap, const lmcoll_bootstrap *host, int rank, int size)
+lmngr_status coll_bootstrap_open(struct coll_bootstrap *bootstrap, const lmcoll_bootstrap *host, int size)
 {
-    if (size < 1 || rank < 0 || rank >= size)
-        return LMI_FAIL(LMNGR_ERR_ARG, "rank %d is not in a team of %d; ranks count from 0", rank, size);
-    *bootstrap = (struct coll_bootstrap){.rank = rank, .size = size, .records = bootstrap->small};
+    *bootstrap = (struct coll_bootstrap){.size = size, .records = bootstrap->small};
     bootstrap->room = small_room(bootstrap);
     lmngr_status status = lmi_read_struct(&bootstrap->host, sizeof bootstrap->host, host, "lmcoll_bootstrap");
     if (status == LMNGR_OK && size > 1 && !bootstrap->host.allgather_start)
@@ -28,7 +26,7 @@ lmngr_status coll_bootstrap_open(struct coll_bootstrap *bootstrap, const lmcoll_
 
 void coll_bootstrap_close(struct coll_bootstrap *bootstrap)
 {
-    if (bootstrap->owns_records && bootstrap->status != LMNGR_PENDING)
+    if (bootstrap->owns_records && !coll_bootstrap_is_busy(bootstrap))
         free(bootstrap->records);
 }
 

@@ -12,7 +12,7 @@ enum { COLL_REASON_BYTES = 384, COLL_REASON_PIECE = 64 };
 
 struct coll_bootstrap {
     lmcoll_bootstrap host;
-    int rank, size;
+    int size;
     char *records; /* what the last gather brought, in rank order; this rank's own record follows them */
     size_t room;   /* for each rank */
     bool owns_records;
@@ -30,16 +30,22 @@ struct coll_bootstrap {
 };
 
 /* Fails, without a word to the other ranks, only if the arguments give no way to reach them. */
-lmngr_status coll_bootstrap_open(struct coll_bootstrap *bootstrap, const lmcoll_bootstrap *host, int rank, int size);
+lmngr_status coll_bootstrap_open(struct coll_bootstrap *bootstrap, const lmcoll_bootstrap *host, int size);
 /* If a gather is still under way, its memory is left to the host. */
 void coll_bootstrap_close(struct coll_bootstrap *bootstrap);
+
+/* Whether the host may yet write to the records. */
+static inline bool coll_bootstrap_is_busy(const struct coll_bootstrap *bootstrap)
+{
+    return bootstrap->status == LMNGR_PENDING;
+}
 
 /* Makes room for records of `len` bytes. Ranks must agree that it worked before they gather such. */
 lmngr_status coll_bootstrap_reserve(struct coll_bootstrap *bootstrap, size_t len);
 /* Whether there is room to agree, which is sure unless the team is large and memory has run out. */
 bool coll_bootstrap_can_agree(const struct coll_bootstrap *bootstrap);
 
-/* The place for this rank's record of the next gather. */
+/* The place for this rank's record, which stays there until the next gather or agreement. */
 void *coll_bootstrap_record(struct coll_bootstrap *bootstrap);
 void coll_bootstrap_gather(struct coll_bootstrap *bootstrap, size_t len);
 

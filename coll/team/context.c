@@ -111,6 +111,7 @@ static __attribute__((noinline)) void destroy(struct coll_context *context)
 {
     char reason[LMI_ERROR_BYTES];
     snprintf(reason, sizeof reason, "%s", lmngr_last_error());
+    coll_free_given_up_teams(context);
     close_endpoints(context);
     if (context->has_thread)
         coll_thread_drop();

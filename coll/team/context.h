@@ -41,6 +41,7 @@ struct coll_context {
     struct coll_endpoint *within_node, *network; /* those whose messages are used; NULL if none is needed */
 
     atomic_size_t teams;
+    _Atomic(lmcoll_team *) given_up; /* destroyed subteams whose ports must not be used again; by next_listed */
     atomic_uint stall_warnings;
     _Atomic(void *) idle_scratch[COLL_IDLE_SCRATCHES]; /* kept from the last long collective for the next */
     _Atomic(char *) spare_records; /* lets a subteam's creation tell the others that memory has run out */

@@ -3,7 +3,6 @@
 
 #include "coll/progress/failure.h"
 #include "coll/progress/queue.h"
-#include "coll/progress/wait.h"
 #include <stdlib.h>
 
 static lmngr_status no_memory(int size)
@@ -27,7 +26,7 @@ static lmngr_status advance(struct coll_creation *creation, bool *moved)
 
 static void end(struct coll_creation *creation)
 {
-    if (creation->spare_records)
+    if (creation->spare_records && !coll_bootstrap_is_busy(&creation->bootstrap))
         creation->context->spare_records = creation->spare_records;
     coll_introduction_free(creation->introduction);
     coll_bootstrap_close(&creation->bootstrap);
@@ -35,32 +34,67 @@ static void end(struct coll_creation *creation)
         coll_context_drop(creation->context);
 }
 
-lmngr_status coll_advance_creation(lmcoll_team *team, bool *moved)
+static void end_posted(lmcoll_team *team)
+{
+    struct coll_creation *creation = team->creation;
+    team->creation = NULL;
+    end(creation);
+    /* Records that the host may yet write to are left to it. */
+    if (creation->bootstrap.records != creation->bootstrap.small || !coll_bootstrap_is_busy(&creation->bootstrap))
+        free(creation);
+}
+
+void coll_give_up_creation(lmcoll_team *team)
+{
+    team->is_given_up = !team->creation->is_first;
+    end_posted(team);
+}
+
+static lmngr_status watch(struct coll_creation *creation, bool moved, bool holds_up_a_call)
+{
+    /* A rank that has failed by itself may lack the settings. */
+    if (!creation->context || (creation->is_first && !creation->introduction))
+        return LMNGR_OK;
+    if (moved)
+        creation->meeting = (struct coll_meeting){.warned = creation->meeting.warned};
+    return coll_watch_meeting(creation->context, &creation->meeting, creation->is_first, holds_up_a_call);
+}
+
+lmngr_status coll_advance_creation(lmcoll_team *team, bool watches, bool *moved)
 {
     lmngr_status status = advance(team->creation, moved);
-    if (status == LMNGR_PENDING)
+    if (status == LMNGR_PENDING) {
+        bool holds_up_a_call = team->queued > 1 && !team->failure;
+        if (!(watches || *moved) || (status = watch(team->creation, *moved, holds_up_a_call)) == LMNGR_OK)
+            return LMNGR_PENDING;
+        coll_record_failure(team, status);
+        coll_give_up_creation(team);
         return status;
+    }
     if (status != LMNGR_OK)
         coll_record_failure(team, status);
-    end(team->creation);
-    free(team->creation);
-    team->creation = NULL;
-    return status;
+    end_posted(team);
+    return team->failure ? coll_repeat_failure(team) : LMNGR_OK;
 }
 
 /* `status` is what the first step gave. */
 static lmngr_status finish_here(struct coll_creation *creation, lmngr_status status, lmcoll_team **team)
 {
-    struct coll_meeting meeting = {0};
+    struct coll_patience patience = {0};
     while (status == LMNGR_PENDING) {
         bool moved = false;
         status = advance(creation, &moved);
         if (status != LMNGR_PENDING)
             break;
         /* Records that the host may yet write to cannot be left on the stack. */
-        bool is_watched = creation->is_first && creation->bootstrap.owns_records && creation->introduction;
-        lmngr_status waited = coll_await_meeting(is_watched ? creation->context : NULL, &meeting, moved);
-        status = waited == LMNGR_OK ? status : waited;
+        lmngr_status watched = creation->bootstrap.owns_records ? watch(creation, moved, false) : LMNGR_OK;
+        if (watched != LMNGR_OK) {
+            status = watched;
+            break;
+        }
+        if (moved)
+            patience = (struct coll_patience){0};
+        coll_rest_in_meeting(&patience);
     }
     lmcoll_team *made = creation->team;
     end(creation);
@@ -93,7 +127,9 @@ static lmngr_status begin_first(struct coll_creation *creation, const lmcoll_tea
         return LMI_FAIL(LMNGR_ERR_ARG, "a new team needs its params and a place for the team");
     lmcoll_team_params params;
     BCOL_TRY(lmi_read_struct(&params, sizeof params, given, "lmcoll_team_params"));
-    BCOL_TRY(coll_bootstrap_open(&creation->bootstrap, params.bootstrap, params.rank, params.size));
+    if (params.rank < 0 || params.rank >= params.size)
+        return LMI_FAIL(LMNGR_ERR_ARG, "rank %d is not in a team of %d; ranks count from 0", params.rank, params.size);
+    BCOL_TRY(coll_bootstrap_open(&creation->bootstrap, params.bootstrap, params.size));
     creation->is_first = true;
     if (own == LMNGR_OK && (creation->context = coll_context_create()))
         creation->team = coll_team_allocate(creation->context, params.size, params.rank);
@@ -119,9 +155,7 @@ static lmngr_status check_list(const lmcoll_team *parent, const int *ranks, int 
         if (ranks[i] == parent->rank)
             *me = i;
     }
-    return *me >= 0
-               ? LMNGR_OK
-               : LMI_FAIL(LMNGR_ERR_ARG, "`ranks` lacks rank %d; only a subteam's members create it", parent->rank);
+    return LMNGR_OK;
 }
 
 /* Without memory to look for repeats, the ranks still find them when they compare their lists. */
@@ -151,18 +185,28 @@ static lmngr_status begin_subset(struct coll_creation *creation, lmcoll_team *pa
 {
     if (!parent || !ranks || !team)
         return LMI_FAIL(LMNGR_ERR_ARG, "a subteam needs a parent, its ranks and a place for the team");
-    if (parent->made != LMNGR_OK)
-        return LMI_FAIL(LMNGR_ERR_STATE, "the parent has not been made; call lmcoll_team_test() until it is");
+    lmngr_status made = parent->made;
+    if (made != LMNGR_OK)
+        return made < 0
+                   ? coll_repeat_failure(parent)
+                   : LMI_FAIL(LMNGR_ERR_STATE, "the parent has not been made; call lmcoll_team_test() until it is");
     int me = -1;
-    BCOL_TRY(check_ranks(parent, ranks, size, &me));
-    BCOL_TRY(coll_bootstrap_open(&creation->bootstrap, bootstrap, me, size));
+    lmngr_status listed = check_ranks(parent, ranks, size, &me);
+    /* The bootstrap does not span a rank that a sound list leaves out. The others must hear of any other fault. */
+    if (listed == LMNGR_OK && me < 0)
+        return LMI_FAIL(LMNGR_ERR_ARG, "`ranks` lacks rank %d; only a subteam's members create it", parent->rank);
+    if (listed != LMNGR_OK) {
+        size = size < parent->size ? size : parent->size;
+        me = 0;
+    }
+    BCOL_TRY(coll_bootstrap_open(&creation->bootstrap, bootstrap, size));
     creation->context = parent->context;
     BCOL_TRY(make_room_for_tickets(creation));
     if (own == LMNGR_OK)
         creation->team = coll_team_allocate(parent->context, size, me);
-    for (int rank = 0; creation->team && rank < size; rank++)
+    for (int rank = 0; creation->team && listed == LMNGR_OK && rank < size; rank++)
         creation->team->ranks[rank] = parent->ranks[ranks[rank]];
-    return coll_open_ports(creation, creation->team ? LMNGR_OK : no_memory(size));
+    return coll_open_ports(creation, creation->team ? listed : no_memory(size));
 }
 
 static lmngr_status create_first(const lmcoll_team_params *params, lmcoll_team **team, lmngr_status own)

@@ -3,8 +3,8 @@
 #ifndef COLL_CREATION_H
 #define COLL_CREATION_H
 
+#include "coll/progress/wait.h"
 #include "coll/team/bootstrap.h"
-#include "coll/team/team.h"
 
 struct coll_creation;
 typedef lmngr_status coll_step_fn(struct coll_creation *creation, lmngr_status outcome);
@@ -15,6 +15,7 @@ struct coll_creation {
     coll_step_fn *next; /* NULL once a step has given the creation's own outcome */
     bool pauses;        /* the next step is the same again, so the caller should do something else first */
     bool is_first;
+    struct coll_meeting meeting;
     char *spare_records;                    /* the context's, if they had to be borrowed */
     struct coll_introduction *introduction; /* a first team's; see connect.c */
     struct coll_bootstrap bootstrap;
@@ -43,7 +44,9 @@ void coll_introduction_free(struct coll_introduction *introduction);
 lmngr_status coll_open_ports(struct coll_creation *creation, lmngr_status own);
 size_t coll_ticket_len(const struct coll_context *context);
 
-/* create.c: goes on with a posted team's creation, and frees that at its end. */
-lmngr_status coll_advance_creation(lmcoll_team *team, bool *moved);
+/* create.c, with the team's claim. The first goes on with a posted team's creation, and frees that at its end. With
+ * `watches` it may warn, or time out. The second ends it where it stands. */
+lmngr_status coll_advance_creation(lmcoll_team *team, bool watches, bool *moved);
+void coll_give_up_creation(lmcoll_team *team);
 
 #endif

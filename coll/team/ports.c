@@ -222,7 +222,7 @@ static lmngr_status read_tickets(struct coll_creation *creation, lmngr_status ou
 {
     BCOL_TRY(outcome);
     struct coll_bootstrap *bootstrap = &creation->bootstrap;
-    lmngr_status own = ticket_of(creation, bootstrap->rank)->status;
+    lmngr_status own = ((const struct ticket *)coll_bootstrap_record(bootstrap))->status;
     for (int rank = 0; rank < bootstrap->size; rank++)
         if (ticket_of(creation, rank)->status != LMNGR_OK)
             return coll_then_agree(creation, LMI_FAIL(own, "%s", bootstrap->reason), give_outcome);

@@ -25,7 +25,7 @@ lmcoll_team *coll_team_allocate(struct coll_context *context, int size, int rank
     return team;
 }
 
-void coll_team_free(lmcoll_team *team)
+static void dispose(lmcoll_team *team)
 {
     coll_engine_free(team);
     coll_tagged_free(team);
@@ -33,8 +33,25 @@ void coll_team_free(lmcoll_team *team)
     coll_hierarchy_free(&team->hierarchy);
     coll_failure_free(team);
     free(team->description);
-    coll_context_drop(team->context);
     free(team);
+}
+
+void coll_team_free(lmcoll_team *team)
+{
+    struct coll_context *context = team->context;
+    if (team->is_given_up)
+        team->next_listed = atomic_exchange(&context->given_up, team);
+    else
+        dispose(team);
+    coll_context_drop(context);
+}
+
+void coll_free_given_up_teams(struct coll_context *context)
+{
+    for (lmcoll_team *team = context->given_up, *next; team; team = next) {
+        next = team->next_listed;
+        dispose(team);
+    }
 }
 
 static lmngr_status still_being_made(void)
@@ -49,7 +66,7 @@ lmngr_status lmcoll_team_destroy(lmcoll_team *team)
     if (team->requests > 0)
         return LMI_FAIL(LMNGR_ERR_STATE, "the team still has %zu requests; wait for them and free them first",
                         (size_t)team->requests);
-    if (team->made == LMNGR_PENDING)
+    if (team->made == LMNGR_PENDING && !team->failure)
         return still_being_made();
     coll_withdraw_team(team);
     coll_team_free(team);

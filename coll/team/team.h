@@ -56,13 +56,14 @@ struct lmcoll_team {
 
     struct coll_creation *creation;         /* while a posted team is being made */
     _Atomic lmngr_status made;              /* LMNGR_PENDING until then */
+    bool is_given_up;                       /* a subteam that was not made, though peers may know of its ports */
     atomic_bool joined;                     /* peers know of its ports */
     _Atomic(struct coll_failure *) failure; /* once the team can only be destroyed */
     bool abandoned;                         /* its collectives have been, after that */
 
     /* See progress/queue.c. */
     atomic_bool claimed, listed;
-    atomic_size_t requests, tagged_in_flight, waiters;
+    atomic_size_t requests, tagged_in_flight, waiters, aborters;
     _Atomic(struct lmcoll_request *) inbox;
     struct lmcoll_request *first_queued, *last_queued, *new_messages;
     struct lmcoll_team *next_listed;
@@ -71,6 +72,8 @@ struct lmcoll_team {
 /* NULL if memory has run out. */
 lmcoll_team *coll_team_allocate(struct coll_context *context, int size, int rank);
 void coll_team_free(lmcoll_team *team);
+/* At the context's end. */
+void coll_free_given_up_teams(struct coll_context *context);
 
 /* ports.c */
 void coll_close_groups(lmcoll_team *team);

@@ -85,13 +85,21 @@ LMNGR_API lmngr_status lmcoll_team_create(const lmcoll_team_params *params, lmco
 
 /** Makes a team of `size` ranks of `parent`; its rank i is the parent's rank ranks[i]. Only they call it, and the
  *  bootstrap spans only them, in the new order. It shares the parent's pool and connections, so it costs one small
- *  allgather. Any thread may call it while the parent is in use. All succeed or all fail. */
+ *  allgather. Any thread may call it while the parent is in use. All succeed or all fail, also if one's list differs,
+ *  repeats a rank or names one that the parent lacks. But a call fails alone, without using the bootstrap, if it has a
+ *  NULL argument, a parent that is not made, or a sound list that leaves the caller out. */
 LMNGR_API lmngr_status lmcoll_team_create_subset(lmcoll_team *parent, const int *ranks, int size,
                                                  const lmcoll_bootstrap *bootstrap, lmcoll_team **team);
 
-/* The same two without waiting for any rank. The bootstrap's `arg` must last until the team is made. The team can be
- * given requests and blocking calls at once: its creation is the first of its requests, and moves as they do. If the
- * creation fails, so do they, and the team can only be destroyed. Ranks may differ in which form they call. */
+/* The same two without waiting for any rank. The team can be given requests and blocking calls at once: its creation is
+ * the first of its requests, and moves as they do. If the creation fails, or a collective behind it reaches the team's
+ * timeout, they all fail and the team can only be destroyed. Ranks may differ in which form they call.
+ *
+ * A subteam of several ranks starts its one allgather before the call returns, so a host may keep that in order with
+ * its own collectives. More follow only to share why a rank has failed.
+ *
+ * The bootstrap's `arg` must last until lmcoll_team_test() stops giving LMNGR_PENDING, or the team is destroyed. An
+ * allgather that is pending then is tested no more, and its buffers are never freed. */
 LMNGR_API lmngr_status lmcoll_team_post(const lmcoll_team_params *params, lmcoll_team **team);
 LMNGR_API lmngr_status lmcoll_team_post_subset(lmcoll_team *parent, const int *ranks, int size,
                                                const lmcoll_bootstrap *bootstrap, lmcoll_team **team);
@@ -99,13 +107,19 @@ LMNGR_API lmngr_status lmcoll_team_post_subset(lmcoll_team *parent, const int *r
 /** LMNGR_PENDING while a posted team is being made, and then what lmcoll_team_create() would have returned. */
 LMNGR_API lmngr_status lmcoll_team_test(lmcoll_team *team);
 
-/** Fails the team: its calls and requests end with LMNGR_ERR_ABORTED, and other ranks' with an error that names this
- *  rank. Any thread may call it, also while another waits on the team. `reason` may be NULL. */
+/** Fails the team: its calls and requests end with LMNGR_ERR_ABORTED. Any thread may call it, also while another waits
+ *  on the team, and it may call the team's callbacks. `reason` may be NULL.
+ *
+ *  Other ranks get LMNGR_ERR_PEER, which names this one, when they wait for a rank that they reach by shm, verbs or
+ *  ofi. Nothing is sent over p2p, so a wait across it ends only at the timeout, and for a tagged message not at all.
+ *
+ *  A team that is being made goes on being made, so that the others hear of the abort, and lmcoll_team_test() then
+ *  gives LMNGR_ERR_ABORTED. If it is destroyed before that, they are not told. */
 LMNGR_API lmngr_status lmcoll_team_abort(lmcoll_team *team, const char *reason);
 
 /** Frees this rank's part of a team, failed or not; teams and subteams may go in any order. The last of them waits
  *  until peers have taken what this rank sent.
- *  @retval LMNGR_ERR_STATE The team still has requests, or is still being made. */
+ *  @retval LMNGR_ERR_STATE The team still has requests, or is being made and has not been aborted. */
 LMNGR_API lmngr_status lmcoll_team_destroy(lmcoll_team *team);
 
 typedef struct lmcoll_team_info {
@@ -305,8 +319,9 @@ LMNGR_API lmngr_status lmcoll_request_free(lmcoll_request *request);
 #define LMCOLL_ANY_TAG (-1)
 
 /** Both start a request, which is independent of the team's collectives. Tags are from 0 up. Messages between two
- *  ranks that a receive could match arrive in order. A long send may not finish until its peer posts a receive from
- *  this rank. A message longer than its receive fills it and gives LMNGR_ERR_TRUNCATED. */
+ *  ranks that a receive could match arrive in order. A send of any length may not finish until its peer posts a receive
+ *  from this rank. A message longer than its receive fills it and gives LMNGR_ERR_TRUNCATED. Receive every message
+ *  before the team is destroyed: over p2p, one that is left could reach a later subteam. */
 LMNGR_API lmngr_status lmcoll_post_send(lmcoll_team *team, const void *data, size_t len, int peer, int tag,
                                         lmcoll_request **request);
 LMNGR_API lmngr_status lmcoll_post_recv(lmcoll_team *team, void *data, size_t len, int peer, int tag,

@@ -75,8 +75,6 @@ static void refuse_bad_subteams(struct rank *self, lmcoll_team *team)
 {
     lmcoll_team *subteam = NULL;
     const lmcoll_bootstrap *bootstrap = &self->bootstrap;
-    MUST_FAIL(lmcoll_team_create_subset(team, (int[]){0, 2}, 2, bootstrap, &subteam), LMNGR_ERR_ARG, "ranks[1] is 2");
-    MUST_FAIL(lmcoll_team_create_subset(team, (int[]){0, 0}, 2, bootstrap, &subteam), LMNGR_ERR_ARG, "twice");
     MUST_FAIL(lmcoll_team_create_subset(team, (int[]){1}, 1, bootstrap, &subteam), LMNGR_ERR_ARG, "lacks rank 0");
     MUST_FAIL(lmcoll_team_create_subset(team, (int[]){0}, -1, bootstrap, &subteam), LMNGR_ERR_ARG, "");
     MUST_FAIL(lmcoll_team_create_subset(team, (int[]){0, 1}, 2, NULL, &subteam), LMNGR_ERR_ARG, "bootstrap");
