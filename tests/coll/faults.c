@@ -86,10 +86,11 @@ static void *judge_calls(void *unused)
 
 static void intercept_system_calls(void)
 {
-    static const int cannot_fail[] = {SYS_close,           SYS_munmap,         SYS_futex,        SYS_sched_yield,
-                                      SYS_clock_nanosleep, SYS_clock_gettime,  SYS_exit,         SYS_getpid,
-                                      SYS_exit_group,      SYS_rt_sigprocmask, SYS_rt_sigaction, SYS_geteuid,
-                                      SYS_gettid,          SYS_shutdown,       SYS_rseq,         SYS_set_robust_list};
+    /* brk() gives an address even if it fails, so the C library would take an error number for one. */
+    static const int cannot_fail[] = {
+        SYS_brk,           SYS_close,  SYS_munmap,   SYS_futex,      SYS_sched_yield,    SYS_clock_nanosleep,
+        SYS_clock_gettime, SYS_exit,   SYS_getpid,   SYS_exit_group, SYS_rt_sigprocmask, SYS_rt_sigaction,
+        SYS_geteuid,       SYS_gettid, SYS_shutdown, SYS_rseq,       SYS_set_robust_list};
     pthread_t judge;
     REQUIRE(pthread_create(&judge, NULL, judge_calls, NULL) == 0, "cannot start a thread");
     listener = sandbox_filter(cannot_fail, COUNT(cannot_fail), SECCOMP_RET_ALLOW, SECCOMP_RET_USER_NOTIF,
