@@ -45,7 +45,8 @@ lammps)
     ;;
 mpi4py)
     need /usr/bin/python3 -c 'import mpi4py, numpy'
-    compare_with_host /usr/bin/python3 "$here/programs/kmeans.py"
+    # Its allgathers are a split communicator's only calls, which "auto" leaves to the host.
+    LMNGR_FORWARD=none compare_with_host /usr/bin/python3 "$here/programs/kmeans.py"
     ;;
 *) exit 2 ;;
 esac
