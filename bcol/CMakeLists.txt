@@ -5,7 +5,7 @@ target_sources(lmcoll_objects PRIVATE
   algorithms/knomial.c algorithms/relay.c algorithms/ring.c algorithms/split.c algorithms/table.c algorithms/tiling.c
   executor/executor.c executor/framing.c executor/routes.c
   p2p/p2p.c
-  shm/bypass.c shm/endpoint.c shm/flat_operations.c shm/group.c shm/liveness.c shm/mappings.c shm/message.c shm/port.c
+  shm/writing.c shm/endpoint.c shm/flat_operations.c shm/group.c shm/liveness.c shm/mappings.c shm/message.c shm/port.c
   shm/rendezvous.c shm/ring.c shm/segment.c shm/single_copy.c shm/staging.c shm/steps.c
   shm/tree_operations.c)
 add_subdirectory(reduce)

@@ -45,7 +45,7 @@ lmngr_status bcol_copy_to_self(lmcoll_task *task)
             own++;
         struct bcol_span block = bcol_block(task, &task->in, own++), room = bcol_block(task, &task->out, i);
         BCOL_TRY(bcol_accept(task, i, task->signature, block.len, &room.len));
-        if (room.len > 0 && room.at != block.at)
+        if (block.len > 0 && room.len > 0 && room.at != block.at)
             memcpy(room.at, block.at, room.len);
     }
     return LMNGR_OK;

@@ -118,9 +118,11 @@ static void list_children(const struct shm_group *group, int number, struct shm_
     }
     /* Near lines come first, and while a rank waits for those it leaves the far ones to their writers. */
     for (int meeting = number; meeting < tree->levels; meeting++)
-        for (int i = (level->own + 1) % level->count; i != level->own; i = (i + 1) % level->count)
-            if (bcol_meeting_level(tree, me, level->leaders[i]) == meeting)
-                level->nearest_first[others++] = (uint8_t)i;
+        for (int distance = 1; distance < level->count; distance++) {
+            int child = (level->own + distance) % level->count;
+            if (bcol_meeting_level(tree, me, level->leaders[child]) == meeting)
+                level->nearest_first[others++] = (uint8_t)child;
+        }
 }
 
 static lmngr_status link_children(struct shm_group *group, int number, struct shm_level *level)

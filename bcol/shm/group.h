@@ -51,7 +51,7 @@ struct shm_group {
     _Alignas(LMI_CACHE_LINE) char sum[BCOL_SHORT_BYTES];
 };
 
-lmngr_status bcol_shm_make_level(struct shm_group *group, int level);
+lmngr_status bcol_shm_make_level(struct shm_group *group, int number);
 
 /* The channel on which `member` writes to its group at the level where this rank meets it. */
 lmngr_status bcol_shm_group_source(struct shm_group *group, int level, int member, struct shm_source *source);

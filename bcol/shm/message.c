@@ -16,9 +16,6 @@ static lmcoll_message *next_reader(const lmcoll_message *first, const lmcoll_mes
     return first->state == SHM_STAGING_FOR_TWINS ? reader->twin : NULL;
 }
 
-#define FOR_EACH_READER(reader, first)                                                                                 \
-    for (lmcoll_message *reader = (first); reader; reader = next_reader(first, reader))
-
 static bool maps_our_blocks(const struct shm_link *link)
 {
     if (atomic_load_explicit(&link->peer->maps_our_blocks, memory_order_relaxed))
@@ -33,9 +30,9 @@ static bool maps_our_blocks(const struct shm_link *link)
 /* Twins that all wait for staging which others hold go on apart, each through its own reserve. */
 static lmngr_status use_reserve(lmcoll_message *message, struct shm_room *room)
 {
-    FOR_EACH_READER(reader, message)
-    if (!shm_is_taken(&link_of(reader)->out, link_of(reader)->out.sent))
-        return LMNGR_PENDING;
+    for (lmcoll_message *reader = message; reader; reader = next_reader(message, reader))
+        if (!shm_is_taken(&link_of(reader)->out, link_of(reader)->out.sent))
+            return LMNGR_PENDING;
     for (lmcoll_message *reader = next_reader(message, message); reader; reader = reader->twin)
         reader->state = SHM_STAGING;
     message->state = SHM_STAGING;
@@ -59,10 +56,9 @@ static lmngr_status stage_chunk(lmcoll_message *message, struct shm_staging *sta
     if (message->via_memory)
         bcol_copy_streaming(room.at, message->data + message->done, len);
     else
-        bcol_shm_write_staging(port, len > BCOL_SHORT_BYTES ? &sender->long_bypass : &sender->short_bypass, room.at,
+        bcol_shm_write_staging(port, len > BCOL_SHORT_BYTES ? &sender->long_writing : &sender->short_writing, room.at,
                                message->data + message->done, len);
-    FOR_EACH_READER(reader, message)
-    {
+    for (lmcoll_message *reader = message; reader; reader = next_reader(message, reader)) {
         shm_post_staged(port, &link_of(reader)->out, room, len, message->len, message->signature);
         reader->done += len;
     }
@@ -73,8 +69,7 @@ static lmngr_status stage(lmcoll_message *message)
 {
     struct shm_port *port = link_of(message)->port;
     bool uses_blocks = message->len > BCOL_SHORT_BYTES;
-    FOR_EACH_READER(reader, message)
-    {
+    for (lmcoll_message *reader = message; reader; reader = next_reader(message, reader)) {
         BCOL_TRY(shm_room(port, &link_of(reader)->out));
         uses_blocks = uses_blocks && maps_our_blocks(link_of(reader));
     }
@@ -94,7 +89,7 @@ static lmngr_status begin_send(struct shm_link *link, lmcoll_message *message)
         return LMNGR_OK;
     }
     /* Where the caches are slow to hand lines over, so is any copy from this rank's buffer. */
-    bool is_staged = message->via_memory || link->out.long_bypass.is_on;
+    bool is_staged = message->via_memory || link->out.long_writing.way == SHM_STREAMED;
     if (message->len > BCOL_SHORT_BYTES && !is_staged && bcol_shm_offer(link, message))
         return LMNGR_PENDING;
     /* Twins that went ahead while this link had no room stay on their own. */

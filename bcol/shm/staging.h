@@ -8,7 +8,7 @@
 
 #include "bcol/shm/ring.h"
 
-enum { SHM_SHORTEST_BYPASS = 1024 };
+enum { SHM_SHORTEST_TIMED = 1024 };
 
 /* Room for a chunk. */
 struct shm_room {
@@ -30,11 +30,11 @@ void bcol_shm_unclaim_staging(struct shm_port *port, const struct shm_staging *s
 bool bcol_shm_blocks_are_idle(const struct shm_port *port, bool spares_the_dead);
 void bcol_shm_return_blocks(struct shm_port *port);
 
-/* bypass.c: copies into staging, in the way that has lately been faster. */
-void bcol_shm_write_staging(const struct shm_port *port, struct shm_bypass *bypass, char *out, const char *in,
+/* writing.c: copies into staging, in the way that has lately been faster. */
+void bcol_shm_write_staging(const struct shm_port *port, struct shm_writing *writing, char *out, const char *in,
                             size_t len);
-/* Whether the next write will go through the caches, untimed. */
-bool bcol_shm_writes_plainly_next(const struct shm_port *port, const struct shm_bypass *bypass);
+/* Whether the next write gains from having its lines asked for beforehand. */
+bool bcol_shm_prefetches_next(const struct shm_writing *writing);
 
 /* Takes `len` bytes, at most a piece. */
 BCOL_INLINE lmngr_status shm_staging_room(struct shm_port *port, struct shm_staging *staging, size_t len,

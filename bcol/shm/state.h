@@ -62,11 +62,13 @@ struct shm_channel {
     unsigned depth;
 };
 
-/* Whether a channel's staging bypasses the caches; see bypass.c. */
-struct shm_bypass {
-    bool is_on;
+/* How a channel's staging is written; see writing.c. */
+enum shm_way { SHM_PLAIN, SHM_PREFETCHED, SHM_STREAMED, SHM_WAYS };
+
+struct shm_writing {
+    enum shm_way way;
     uint32_t writes;
-    uint32_t costs[2]; /* of a write through the caches and of one past them, in nanoseconds for 64 KiB */
+    uint32_t costs[SHM_WAYS]; /* in nanoseconds for 64 KiB; 0 until timed */
 };
 
 /* The owner's end of a channel. Until that is made, it looks full. */
@@ -79,7 +81,7 @@ struct shm_sender {
     struct shm_reader *readers;
     int reader_count;
     struct shm_channel channel;
-    struct shm_bypass short_bypass, long_bypass;
+    struct shm_writing short_writing, long_writing;
     struct shm_extent *reserve; /* staging of its own, for when others hold all the port's */
     /* By piece of staging: the last line that refers to it, or 0; and the next sender that has such a line. */
     uint64_t last_in_piece[SHM_PIECES];

@@ -23,12 +23,12 @@ static lmngr_status try_posting(struct shm_port *port, struct shm_sender *sender
     struct shm_room room;
     lmngr_status status = shm_staging_room(port, &port->spare, len, &room);
     BCOL_TRY(status == LMNGR_PENDING ? bcol_shm_reserve(port, sender, &room) : status);
-    if (len < SHM_SHORTEST_BYPASS)
+    if (len < SHM_SHORTEST_TIMED)
         bcol_copy_short(room.at, data, len);
     else
-        bcol_shm_write_staging(port, &sender->short_bypass, room.at, data, len);
+        bcol_shm_write_staging(port, &sender->short_writing, room.at, data, len);
     shm_post_staged(port, sender, room, len, len, signature);
-    if (len >= PREFETCH_SENT_FROM && bcol_shm_writes_plainly_next(port, &sender->short_bypass))
+    if (len >= PREFETCH_SENT_FROM && bcol_shm_prefetches_next(&sender->short_writing))
         prefetch_for_sending(port, len);
     return LMNGR_OK;
 }

@@ -19,6 +19,8 @@ enum {
     FEW_TRIALS_FROM = 512 * 1024,
     /* Trials get rarer, but never stop: the machine's load and the buffers' pages change. */
     FIRST_TRIAL_AFTER = 3,
+    /* Staging's pages fault at their first use, on each rank that sends. That would decide its first trials. */
+    WARMING_CALLS = 2,
     SHORTEST_INTERVAL = 64,
     LONGEST_INTERVAL = 4096
 };
@@ -123,9 +125,9 @@ bool coll_choose_variant(const struct coll_schedule *schedule, const struct coll
         *variant = trials->variants[trials->trials_run / trials->trials_each];
         return true;
     }
-    if (trials && trials->calls_left > 0)
-        trials->calls_left--;
     *variant = trials && trials->winner >= 0 ? trials->variants[trials->winner] : usual_variant(schedule->team, call);
+    if (trials && trials->calls_left > 0 && --trials->calls_left < WARMING_CALLS && trials->winner < 0)
+        *variant = trials->variants[0];
     return false;
 }
 
