@@ -9,9 +9,19 @@ static struct dropin_layout *predefined_layouts[DROPIN_TYPE_SLOTS];
 static int layout_key;
 static atomic_flag attaching = ATOMIC_FLAG_INIT;
 
+/* How many types with each hash have one, since asking a host for an attribute is slow. */
+enum { ATTACHED_BITS = 10 };
+static atomic_uint attached_counts[1 << ATTACHED_BITS];
+
+static atomic_uint *attached_count(MPI_Datatype handle)
+{
+    return &attached_counts[dropin_handle_hash((uintptr_t)handle, ATTACHED_BITS)];
+}
+
 static int release_layout(MPI_Datatype handle, int key, void *layout, void *unused)
 {
-    (void)handle, (void)key, (void)unused;
+    (void)key, (void)unused;
+    --*attached_count(handle);
     dropin_layout_release(layout);
     return MPI_SUCCESS;
 }
@@ -53,14 +63,15 @@ int dropin_type_check(MPI_Datatype handle)
 static bool find_attached(MPI_Datatype handle, struct dropin_layout **layout)
 {
     int found = 0;
-    return PMPI_Type_get_attr(handle, layout_key, layout, &found) == MPI_SUCCESS && found;
+    return *attached_count(handle) > 0 && PMPI_Type_get_attr(handle, layout_key, layout, &found) == MPI_SUCCESS &&
+           found;
 }
 
 /* Attaching costs a host more than decoding a simple type does, and many types are used only once. One that is kept
  * gets its turn soon, whatever the program's own period. */
 static bool is_worth_attaching(const struct dropin_layout *layout)
 {
-    enum { SIMPLE_WEIGHT = 16, PERIOD = 17 };
+    enum { SIMPLE_WEIGHT = 16, PERIOD = 61 };
     static _Thread_local unsigned decoded;
     return layout->weight > SIMPLE_WEIGHT || ++decoded % PERIOD == 0;
 }
@@ -70,8 +81,10 @@ static void attach(MPI_Datatype handle, struct dropin_layout *layout)
     if (atomic_flag_test_and_set(&attaching))
         return;
     struct dropin_layout *attached;
-    if (!find_attached(handle, &attached))
+    if (!find_attached(handle, &attached)) {
+        ++*attached_count(handle);
         PMPI_Type_set_attr(handle, layout_key, dropin_layout_retain(layout));
+    }
     atomic_flag_clear(&attaching);
 }
 

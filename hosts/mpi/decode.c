@@ -9,12 +9,16 @@ struct envelope {
     int combiner;
 };
 
-/* A constructor's arguments, with the numbers in the order of its parameters whatever their C types. */
+/* A constructor's arguments. `numbers` has them in the order of its parameters whatever their C types, but only after
+ * widen_numbers(). */
 struct contents {
     int combiner;
     MPI_Count *numbers;
+    int *ints;
+    MPI_Aint *addresses;
     MPI_Datatype *types;
     size_t type_count;
+    _Alignas(MPI_Count) char local[64]; /* enough for a vector */
 };
 
 static int no_memory(void)
@@ -52,43 +56,47 @@ static bool is_predefined(int combiner)
 }
 
 /* Addresses follow the ints. Large counts stand in for them all, but for the ints around an array's sizes. */
-static void fetch_contents(MPI_Datatype handle, struct envelope sizes, int *ints, MPI_Aint *addresses,
-                           struct contents *contents)
+static MPI_Count leading_ints(struct envelope sizes)
 {
-    MPI_Count leading = sizes.ints;
     if (sizes.large_counts == 0)
-        PMPI_Type_get_contents(handle, (int)sizes.ints, (int)sizes.addresses, (int)sizes.types, ints, addresses,
-                               contents->types);
-#if MPI_VERSION >= 4
-    if (sizes.large_counts > 0) {
-        leading = sizes.combiner == MPI_COMBINER_DARRAY ? 3 : sizes.combiner == MPI_COMBINER_SUBARRAY ? 1 : 0;
-        DROPIN_HOST(Type_get_contents_c)
-        (handle, sizes.ints, sizes.addresses, sizes.large_counts, sizes.types, ints, addresses,
-         contents->numbers + leading, contents->types);
-    }
-#endif
+        return sizes.ints;
+    return sizes.combiner == MPI_COMBINER_DARRAY ? 3 : sizes.combiner == MPI_COMBINER_SUBARRAY ? 1 : 0;
+}
+
+static void widen_numbers(struct envelope sizes, const struct contents *contents)
+{
+    MPI_Count leading = leading_ints(sizes);
     for (MPI_Count i = 0; i < leading; i++)
-        contents->numbers[i] = ints[i];
+        contents->numbers[i] = contents->ints[i];
     for (MPI_Count i = leading; i < sizes.ints; i++)
-        contents->numbers[i + sizes.large_counts] = ints[i];
+        contents->numbers[i + sizes.large_counts] = contents->ints[i];
     for (MPI_Count i = 0; i < sizes.addresses; i++)
-        contents->numbers[sizes.ints + sizes.large_counts + i] = addresses[i];
-    contents->type_count = (size_t)sizes.types;
+        contents->numbers[sizes.ints + sizes.large_counts + i] = contents->addresses[i];
 }
 
 /* One allocation holds all four arrays, the widest first. */
 static bool read_contents(MPI_Datatype handle, struct envelope sizes, struct contents *contents)
 {
-    size_t numbers = (size_t)(sizes.ints + sizes.addresses + sizes.large_counts) + 1;
+    size_t numbers = (size_t)(sizes.ints + sizes.addresses + sizes.large_counts);
+    size_t bytes = numbers * sizeof(MPI_Count) + (size_t)sizes.addresses * sizeof(MPI_Aint) +
+                   (size_t)sizes.types * sizeof(MPI_Datatype) + (size_t)sizes.ints * sizeof(int);
     contents->combiner = sizes.combiner;
-    contents->numbers = malloc(numbers * sizeof(MPI_Count) + (size_t)sizes.addresses * sizeof(MPI_Aint) +
-                               (size_t)sizes.types * sizeof(MPI_Datatype) + (size_t)sizes.ints * sizeof(int));
-    if (!contents->numbers)
+    if (!(contents->numbers = bytes <= sizeof contents->local ? (void *)contents->local : malloc(bytes)))
         return false;
-    memset(contents->numbers, 0, numbers * sizeof(MPI_Count));
-    MPI_Aint *addresses = (MPI_Aint *)(contents->numbers + numbers);
-    contents->types = (MPI_Datatype *)(addresses + sizes.addresses);
-    fetch_contents(handle, sizes, (int *)(contents->types + sizes.types), addresses, contents);
+    contents->addresses = (MPI_Aint *)(contents->numbers + numbers);
+    contents->types = (MPI_Datatype *)(contents->addresses + sizes.addresses);
+    contents->ints = (int *)(contents->types + sizes.types);
+    contents->type_count = (size_t)sizes.types;
+    if (sizes.large_counts == 0)
+        PMPI_Type_get_contents(handle, (int)sizes.ints, (int)sizes.addresses, (int)sizes.types, contents->ints,
+                               contents->addresses, contents->types);
+#if MPI_VERSION >= 4
+    if (sizes.large_counts > 0) {
+        DROPIN_HOST(Type_get_contents_c)
+        (handle, sizes.ints, sizes.addresses, sizes.large_counts, sizes.types, contents->ints, contents->addresses,
+         contents->numbers + leading_ints(sizes), contents->types);
+    }
+#endif
     return true;
 }
 
@@ -97,7 +105,8 @@ static void free_contents(struct contents *contents)
     for (size_t i = 0; i < contents->type_count; i++)
         if (!dropin_type_find(contents->types[i])->handle && !is_predefined(dropin_type_combiner(contents->types[i])))
             DROPIN_HOST(Type_free)(&contents->types[i]);
-    free(contents->numbers);
+    if ((char *)contents->numbers != contents->local)
+        free(contents->numbers);
 }
 
 /* Appends `count` blocks of `length` children, `stride` bytes apart. */
@@ -252,7 +261,51 @@ static size_t most_parts(const struct contents *contents)
     bool listed = combiner == MPI_COMBINER_STRUCT || combiner == MPI_COMBINER_INDEXED ||
                   combiner == MPI_COMBINER_HINDEXED || combiner == MPI_COMBINER_INDEXED_BLOCK ||
                   combiner == MPI_COMBINER_HINDEXED_BLOCK;
+    /* NOLINTNEXTLINE(clang-analyzer-core.uninitialized.UndefReturn): a list begins with its count. */
     return listed ? (size_t)contents->numbers[0] : 2;
+}
+
+/* Whether an indexed type is many separate blocks of one length, of a predefined type. If so it sets that length, and
+ * gives the displacements. */
+static const int *scattered_places(struct envelope sizes, const struct contents *contents, int *length)
+{
+    enum { MANY = 16 };
+    bool has_lengths = sizes.combiner == MPI_COMBINER_INDEXED;
+    if ((!has_lengths && sizes.combiner != MPI_COMBINER_INDEXED_BLOCK) || sizes.large_counts > 0 ||
+        contents->ints[0] < MANY || !dropin_type_find(contents->types[0])->flat_size)
+        return NULL;
+    int count = contents->ints[0], joins = 0;
+    const int *lengths = contents->ints + 1, *places = lengths + (has_lengths ? count : 1);
+    if (has_lengths && memcmp(lengths, lengths + 1, (size_t)(count - 1) * sizeof *lengths) != 0)
+        return NULL;
+    /* Blocks that touch are better merged. A sample tells how common they are. */
+    for (int sample = 0; sample < MANY; sample++) {
+        const int *place = places + (ptrdiff_t)sample * (count - 1) / MANY;
+        joins += (MPI_Count)place[0] + lengths[0] == place[1];
+    }
+    *length = lengths[0];
+    return joins <= MANY / 2 ? places : NULL;
+}
+
+static int decode_derived(MPI_Datatype handle, struct envelope envelope, MPI_Count extent,
+                          struct dropin_layout **layout)
+{
+    struct contents contents;
+    if (!read_contents(handle, envelope, &contents))
+        return no_memory();
+    int length, error = MPI_SUCCESS;
+    const int *places = scattered_places(envelope, &contents, &length);
+    if (places) {
+        size_t unit = dropin_type_find(contents.types[0])->flat_size;
+        *layout = dropin_layout_create_placed((size_t)contents.ints[0], places, (ptrdiff_t)unit, (size_t)length * unit,
+                                              extent);
+    } else {
+        widen_numbers(envelope, &contents);
+        if ((*layout = dropin_layout_create(most_parts(&contents), extent)))
+            error = add_contents(*layout, &contents);
+    }
+    free_contents(&contents);
+    return *layout ? error : no_memory();
 }
 
 int dropin_type_decode(MPI_Datatype handle, struct dropin_layout **result)
@@ -263,14 +316,13 @@ int dropin_type_decode(MPI_Datatype handle, struct dropin_layout **result)
     PMPI_Type_size_x(handle, &size);
     PMPI_Type_get_extent_x(handle, &lower_bound, &extent);
     struct envelope envelope = read_envelope(handle);
-    bool leaf = size == 0 || is_predefined(envelope.combiner);
-    struct contents contents = {.combiner = MPI_COMBINER_NAMED};
     struct dropin_layout *layout = NULL;
-    if (leaf || read_contents(handle, envelope, &contents))
-        layout = dropin_layout_create(leaf ? 2 : most_parts(&contents), extent);
-    int error = layout ? add_contents(layout, &contents) : no_memory();
-    free_contents(&contents);
-    if (error == MPI_SUCCESS && leaf && size > 0)
+    int error = MPI_SUCCESS;
+    if (size > 0 && !is_predefined(envelope.combiner))
+        error = decode_derived(handle, envelope, extent, &layout);
+    else if (!(layout = dropin_layout_create(2, extent)))
+        error = no_memory();
+    else if (size > 0)
         add_predefined(layout, handle, (size_t)size);
     if (error == MPI_SUCCESS && layout->size != (size_t)size)
         error = LMI_FAIL(MPI_ERR_TYPE,

@@ -9,15 +9,31 @@ struct dropin_layout *dropin_layout_create(size_t most_parts, ptrdiff_t extent)
     if (!layout)
         return NULL;
     atomic_init(&layout->references, 1);
-    layout->is_permanent = false;
+    layout->is_permanent = layout->has_children = false;
+    layout->places = NULL;
     layout->weight = layout->size = layout->part_count = 0;
     layout->extent = extent;
     return layout;
 }
 
+struct dropin_layout *dropin_layout_create_placed(size_t count, const int *places, ptrdiff_t unit, size_t len,
+                                                  ptrdiff_t extent)
+{
+    size_t bytes = count * sizeof *places;
+    struct dropin_layout *layout = dropin_layout_create(bytes / sizeof *layout->parts + 1, extent);
+    if (!layout)
+        return NULL;
+    layout->places = memcpy(layout->parts, places, bytes);
+    layout->unit = unit;
+    layout->run_len = len;
+    layout->size = count * len;
+    layout->weight = count;
+    return layout;
+}
+
 void dropin_layout_destroy(struct dropin_layout *layout)
 {
-    for (size_t i = 0; i < layout->part_count; i++)
+    for (size_t i = 0; layout->has_children && i < layout->part_count; i++)
         dropin_layout_release(layout->parts[i].child);
     free(layout);
 }
@@ -46,6 +62,7 @@ void dropin_layout_add(struct dropin_layout *layout, ptrdiff_t offset, size_t co
         offset += child->parts[0].offset;
         child = NULL;
     }
+    layout->has_children |= child != NULL;
     if (child || !continues_last_run(layout, offset))
         layout->parts[layout->part_count++] =
             (struct dropin_part){offset, 0, child ? dropin_layout_retain(child) : NULL};
@@ -152,6 +169,34 @@ copy_whole_runs(struct cursor *cursor, bool packing, const struct dropin_part *p
     return part;
 }
 
+static inline __attribute__((always_inline)) void copy_whole_places(struct cursor *cursor, bool packing,
+                                                                    const int *places, size_t count, uintptr_t origin,
+                                                                    ptrdiff_t unit, size_t len)
+{
+    struct cursor own = {cursor->packed, packing};
+    for (size_t i = 0; i < count; i++)
+        copy_runs(&own, origin + (uintptr_t)(places[i] * unit), 0, len, 1);
+    cursor->packed = own.packed;
+}
+
+static void copy_placed(struct cursor *cursor, const struct dropin_layout *layout, uintptr_t origin, size_t from,
+                        size_t to)
+{
+    size_t len = layout->run_len;
+    while (from < to) {
+        const int *place = layout->places + from / len;
+        size_t skip = from % len, whole = skip > 0 ? 0 : (to - from) / len;
+        size_t bytes = whole > 0 ? whole * len : lmi_min(len - skip, to - from);
+        if (whole == 0)
+            copy_runs(cursor, origin + (uintptr_t)(*place * layout->unit) + skip, 0, bytes, 1);
+        else if (cursor->packing)
+            copy_whole_places(cursor, true, place, whole, origin, layout->unit, len);
+        else
+            copy_whole_places(cursor, false, place, whole, origin, layout->unit, len);
+        from += bytes;
+    }
+}
+
 static void copy_within_element(struct cursor *cursor, const struct dropin_layout *layout, uintptr_t origin,
                                 size_t from, size_t to)
 {
@@ -181,6 +226,8 @@ static void copy_elements(struct cursor *cursor, const struct dropin_layout *lay
         if (bytes == layout->size && dropin_layout_is_flat(layout, 1)) {
             count = len / bytes;
             copy_runs(cursor, origin + (uintptr_t)layout->parts[0].offset, layout->extent, bytes, count);
+        } else if (layout->places) {
+            copy_placed(cursor, layout, origin, skip, skip + bytes);
         } else {
             copy_within_element(cursor, layout, origin, skip, skip + bytes);
         }

@@ -16,9 +16,14 @@ struct dropin_part {
 struct dropin_layout {
     atomic_size_t references;
     bool is_permanent; /* its references are not counted */
-    size_t weight;     /* how many pieces it was built from */
+    bool has_children;
+    size_t weight; /* how many pieces it was built from */
     size_t size;
     ptrdiff_t extent;
+    /* If `places` is set there are no parts, but runs of `run_len` bytes at `places[i] * unit`. */
+    const int *places;
+    ptrdiff_t unit;
+    size_t run_len;
     size_t part_count;
     struct dropin_part parts[];
 };
@@ -34,6 +39,11 @@ void dropin_layout_add(struct dropin_layout *layout, ptrdiff_t offset, size_t co
 void dropin_layout_add_listed(struct dropin_layout *layout, size_t count, const MPI_Count *lengths, size_t length_step,
                               const MPI_Count *displs, ptrdiff_t unit, struct dropin_layout *child);
 
+/* A layout of `count` equal runs of `len` bytes, at `places[i] * unit`, or NULL. It keeps the list as it is,
+ * which is far quicker to build and to follow than a part for each. */
+struct dropin_layout *dropin_layout_create_placed(size_t count, const int *places, ptrdiff_t unit, size_t len,
+                                                  ptrdiff_t extent);
+
 void dropin_layout_destroy(struct dropin_layout *layout);
 
 /* Both take NULL. */
@@ -46,7 +56,10 @@ static inline struct dropin_layout *dropin_layout_retain(struct dropin_layout *l
 
 static inline void dropin_layout_release(struct dropin_layout *layout)
 {
-    if (layout && !layout->is_permanent && atomic_fetch_sub(&layout->references, 1) == 1)
+    /* The only holder need not count. The acquire pairs with the others' subtractions. */
+    if (layout && !layout->is_permanent &&
+        (atomic_load_explicit(&layout->references, memory_order_acquire) == 1 ||
+         atomic_fetch_sub(&layout->references, 1) == 1))
         dropin_layout_destroy(layout);
 }
 

@@ -1,5 +1,7 @@
 #include "hosts/mpi/work.h"
 
+#include <string.h>
+
 size_t dropin_work_window(const struct dropin_call *call, int blocks)
 {
     enum { LEAST = 4096 };
@@ -20,7 +22,8 @@ int dropin_buffer_check(const void *address, const char *role, size_t count, con
     if (__builtin_mul_overflow(count, layout->size, &bytes))
         return LMI_FAIL(MPI_ERR_COUNT, "%zu elements of %zu bytes are more than memory can hold", count, layout->size);
     /* NULL is also MPI_BOTTOM, from which only displacements or a derived type can lead to data. */
-    if (!address && !displaced && bytes > 0 && layout->parts[0].offset == 0 && !layout->parts[0].child)
+    if (!address && !displaced && bytes > 0 && !layout->places && layout->parts[0].offset == 0 &&
+        !layout->parts[0].child)
         return LMI_FAIL(MPI_ERR_BUFFER, "the %s buffer is NULL", role);
     return MPI_SUCCESS;
 }
@@ -33,10 +36,12 @@ int dropin_work_open(struct dropin_work *work, const struct dropin_call *call, s
     work->window = SIZE_MAX;
     work->done = 0;
     dropin_scratch_open(&work->scratch);
-    if (work->reduces)
-        work->reduction = (struct dropin_reduction){0};
-    else
-        work->move = (struct dropin_move){.rank = comm->rank, .most_kept = SIZE_MAX};
+    /* GCC would clear it with a string instruction that is slow to start. */
+    explicit_bzero(&work->move, lmi_max(sizeof work->move, sizeof work->reduction));
+    if (!work->reduces) {
+        work->move.rank = comm->rank;
+        work->move.most_kept = SIZE_MAX;
+    }
     if (call->root < 0 || call->root >= comm->size)
         return LMI_FAIL(MPI_ERR_ROOT, "the root is %d, but the ranks are 0 to %d", call->root, comm->size - 1);
     if (call->collective == LMCOLL_BARRIER)

@@ -174,6 +174,42 @@ CASE(random_datatypes)
     }
 }
 
+/* Long lists of equal blocks, which touch or not, are each described in a way of their own. */
+static MPI_Datatype long_list(int variant)
+{
+    enum { BLOCKS = 53 };
+    int lengths[BLOCKS], places[BLOCKS], length = variant & 1 ? 3 : 1, gap = variant & 2 ? 0 : 2;
+    for (int i = 0; i < BLOCKS; i++) {
+        lengths[i] = length;
+        places[i] = (i + 7) % BLOCKS * (length + gap) - 20;
+    }
+    lengths[BLOCKS - 1] -= variant % 3 == 2;
+    MPI_Datatype type, child = variant & 4 ? MPI_SHORT : MPI_DOUBLE;
+    if (variant % 3 == 0)
+        MPI_Type_create_indexed_block(BLOCKS, length, places, child, &type);
+    else
+        MPI_Type_indexed(BLOCKS, lengths, places, child, &type);
+    return type;
+}
+
+CASE(long_lists_of_blocks)
+{
+    for (int variant = 0; variant < 24; variant++) {
+        set_context("variant %d", variant);
+        MPI_Datatype types[2] = {long_list(variant)};
+        MPI_Type_vector(3, 2, 3, types[0], &types[1]);
+        for (int nested = 0; nested < 2; nested++) {
+            int size;
+            MPI_Type_commit(&types[nested]);
+            MPI_Type_size(types[nested], &size);
+            exchange(types[nested], 1, size, (uint64_t)variant);
+            /* A window then ends inside a block. */
+            exchange(types[nested], variant == 1 ? 2 + (4 << 20) / size : 2, size, (uint64_t)variant);
+            MPI_Type_free(&types[nested]);
+        }
+    }
+}
+
 CASE(empty_datatypes)
 {
     MPI_Datatype empty;
