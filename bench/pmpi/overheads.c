@@ -10,7 +10,7 @@
 
 enum { KIB = 1024, MIB = 1024 * KIB, DOUBLES = 128 * KIB, PLACES = 20000 };
 
-static int rank, places[PLACES];
+static int rank, places[PLACES], lengths[PLACES];
 static MPI_Win window;
 static MPI_Datatype strided, scattered;
 static MPI_Op user_sum;
@@ -50,6 +50,13 @@ static void fresh_vector(const struct side *side, size_t count)
 static void fresh_indexed(const struct side *side, size_t count)
 {
     broadcast_and_free(side, scattered_doubles(count));
+}
+
+static void fresh_ragged(const struct side *side, size_t count)
+{
+    MPI_Datatype type;
+    MPI_Type_indexed((int)count, lengths, places, MPI_DOUBLE, &type);
+    broadcast_and_free(side, committed(type));
 }
 
 static void fresh_contiguous(const struct side *side, size_t count)
@@ -132,6 +139,15 @@ static void split(const struct side *side, size_t calls)
     use_and_free(side, comm, calls);
 }
 
+static void split_and_broadcast(const struct side *side, size_t calls)
+{
+    MPI_Comm comm;
+    side->Comm_split(MPI_COMM_WORLD, 0, rank, &comm);
+    for (size_t i = 0; i < calls; i++)
+        side->Bcast(in, 1, MPI_DOUBLE, 0, comm);
+    side->Comm_free(&comm);
+}
+
 static void reach_waiting_rank(const struct side *side, size_t fetches)
 {
     long one = 1, before;
@@ -185,6 +201,7 @@ static const struct row rows[] = {
     {"fresh vector type, bcast, 80 B", fresh_vector, 10, 200, 1.5},
     {"fresh contiguous type, bcast, 80 B", fresh_contiguous, 10, 200, 1.5},
     {"fresh indexed type, bcast, 160 kB", fresh_indexed, PLACES, 2, 1.5},
+    {"fresh ragged type, bcast, 240 kB", fresh_ragged, PLACES, 2, 1.5},
     {"bcast, every other double, 64 KiB", broadcast_strided, 1, 20, 1.5},
     {"one rank, bcast, indexed type, 160 kB", broadcast_alone, 1, 200, 1.5},
     {"one rank, allreduce, 8 B", reduce_alone, 1, 200, 1.5},
@@ -200,7 +217,10 @@ static const struct row rows[] = {
     {"dup, 1 allreduce, free", duplicate, 1, 50, 1.5},
     {"split, 1 allreduce, free", split, 1, 50, 1.5},
     {"split, 4 allreduces, free", split, 4, 50, 1.5},
-    {"split, 40 allreduces, free", split, 40, 20, 1.5},
+    {"split, 128 allreduces, free", split, 128, 10, 1.5}, /* the last makes the team */
+    {"split, 4 bcasts, free", split_and_broadcast, 4, 50, 1.5},
+    {"split, 100 bcasts, free", split_and_broadcast, 100, 20, 1.5},
+    {"split, 515 bcasts, free", split_and_broadcast, 515, 5, 1.5}, /* the last is the team's first */
     {"100 locks and fetches into a barrier", reach_waiting_rank, 100, 2, 1.5},
     {"iallreduce, wait, 8 B", start_and_wait, 1, 1000, 1.5},
     {"send and recv, there and back, 8 B", ping_pong, 1, 1000, 1},
@@ -220,8 +240,10 @@ int main(int argc, char **argv)
     if (strcmp(filter, "--start-only") == 0)
         return MPI_Finalize();
     MPI_Comm_rank(MPI_COMM_WORLD, &rank);
-    for (int i = 0; i < PLACES; i++)
+    for (int i = 0; i < PLACES; i++) {
         places[i] = 4 * i + i % 3;
+        lengths[i] = 1 + i % 2;
+    }
     for (int i = 0; i < DOUBLES; i++)
         in[i] = i;
     static long counter;

@@ -6,8 +6,8 @@
 #include "hosts/mpi/team.h"
 #include "hosts/mpi/topology.h"
 
-/* Under LMNGR_FORWARD=auto, at most so many calls go to the host before a communicator's team takes over. */
-enum { DROPIN_YOUNG_CALLS = 5 };
+/* Under LMNGR_FORWARD=auto, at most so many kinds of rounding reduction reach the host before the team takes over. */
+enum { DROPIN_HOST_REDUCTIONS = 5 };
 
 /* Records are reused and never freed, so any pointer in the cache can be followed, and its handle says whether it is
  * still the right one. MPI lets one thread at a time call collectives on a communicator; that thread owns the rest. */
@@ -25,12 +25,13 @@ struct dropin_comm {
 
     /* For policy.c. All ranks keep these alike. */
     bool grown; /* the team takes the calls */
-    int calls;  /* before that */
+    int age;    /* the worth of the calls before that, until it pays for a team */
+    int calls_since_paid;
     int host_reduction_count;
     struct dropin_host_reduction {
         int function;
         size_t bytes;
-    } host_reductions[DROPIN_YOUNG_CALLS]; /* which the host has rounded once, and so must always */
+    } host_reductions[DROPIN_HOST_REDUCTIONS]; /* which the host has rounded once, and so must always */
 };
 
 enum { DROPIN_COMM_CACHE_BITS = 12 };

@@ -8,11 +8,31 @@
 /* Takes the parentheses off a row's parameters or arguments. */
 #define DROPIN_LIST(...) __VA_ARGS__
 
+/* Both name every field, since GCC would otherwise clear the struct with a string instruction that is slow to start. */
+DROPIN_INLINE struct dropin_buffer dropin_spell_buffer(struct dropin_buffer is)
+{
+    return (struct dropin_buffer){is.address, is.type, is.count, is.counts, is.displs, is.types};
+}
+
+DROPIN_INLINE struct dropin_call dropin_spell_call(struct dropin_call is)
+{
+    return (struct dropin_call){is.collective,
+                                is.form,
+                                is.large,
+                                is.root,
+                                is.op,
+                                is.comm,
+                                dropin_spell_buffer(is.send),
+                                dropin_spell_buffer(is.recv),
+                                is.reason,
+                                is.bytes};
+}
+
 /* `ours` is an expression that may use the struct dropin_call `call`, and gives a result as front.h says. */
 #define DROPIN_OR_HOST(ours, host_call, ...)                                                                           \
     __extension__({                                                                                                    \
         uint64_t began = dropin_report_begin();                                                                        \
-        struct dropin_call call = {__VA_ARGS__};                                                                       \
+        struct dropin_call call = dropin_spell_call((struct dropin_call){__VA_ARGS__});                                \
         int result = (ours);                                                                                           \
         if (result == DROPIN_FORWARD)                                                                                  \
             result = (host_call);                                                                                      \

@@ -3,9 +3,18 @@
 #include "hosts/mpi/nodes.h"
 #include "hosts/mpi/rules.h"
 
+/* A communicator's calls go to the host until they have taken several times as long as making a team does, so that no
+ * number of them is much slower than on the host alone. The unit is the host's cheapest call, a short broadcast. */
 enum {
-    /* A team is begun at this call, so that it is made by the time that calls which do not synchronize need it. */
-    POSTING_CALL = 3,
+    TEAM_WORTH = 512,
+    EXCHANGE_WORTH = 4,
+    REQUEST_WORTH = 16,
+    BYTES_IN_A_UNIT = 256,
+    CREDITS = 8,
+    /* Calls that do not synchronize begin the team so many calls before they need it. */
+    LEAD = 3,
+    /* Each of these stays with the host for good, so few may come first. */
+    ROUNDING_WORTH = TEAM_WORTH / (DROPIN_HOST_REDUCTIONS - LEAD + 1) + 1,
     /* Hosts send up to so many bytes without waiting for the receiver. */
     EAGER_BYTES = 64 << 10
 };
@@ -71,20 +80,19 @@ int dropin_policy_screen(struct dropin_call *call, struct dropin_comm **record)
     return host_has_rounded(comm, call) ? dropin_forward(call, DROPIN_KEEPS_BITS) : MPI_SUCCESS;
 }
 
+/* Whether no rank can finish a call that is not empty before all have made it. */
+static bool synchronizes(int collective)
+{
+    return collective == LMCOLL_BARRIER || collective == LMCOLL_ALLREDUCE ||
+           collective == LMCOLL_REDUCE_SCATTER_BLOCK || collective == LMCOLL_ALLGATHER || collective == LMCOLL_ALLTOALL;
+}
+
 /* Making a team waits for all ranks, which programs do not expect of a call that the host would let through. Sizes
- * decide only in reductions, since elsewhere a receiver may offer more room than is sent. */
+ * decide only where they must be equal, since elsewhere a receiver may offer more room than is sent. */
 static bool may_wait_for_all(const struct dropin_call *call)
 {
-    switch (call->collective) {
-    case LMCOLL_BARRIER:
-    case LMCOLL_ALLREDUCE:
-    case LMCOLL_REDUCE_SCATTER_BLOCK:
-    case LMCOLL_ALLGATHER:
-    case LMCOLL_ALLTOALL:
-        return true;
-    default:
-        return dropin_is_reduction(call->collective) && dropin_call_bytes(call) > EAGER_BYTES;
-    }
+    return synchronizes(call->collective) ||
+           (dropin_is_reduction(call->collective) && dropin_call_bytes(call) > EAGER_BYTES);
 }
 
 /* Open MPI itself answers some calls, on just those ranks that have nothing to send or receive. */
@@ -101,22 +109,54 @@ static bool reaches_all_ranks(const struct dropin_call *call, const struct dropi
 #endif
 }
 
+/* No one call pays for a team, since a communicator may be used just once. */
+static int worth_of(const struct dropin_call *call, bool rounds)
+{
+    int collective = call->collective;
+    bool is_reduction = dropin_is_reduction(collective);
+    bool is_one_way = collective == LMCOLL_BCAST || collective == LMCOLL_REDUCE || collective == LMCOLL_SCAN ||
+                      collective == LMCOLL_EXSCAN || (collective >= LMCOLL_GATHER && collective <= LMCOLL_SCATTERV);
+    size_t worth = rounds                             ? ROUNDING_WORTH
+                   : call->form == DROPIN_FORM_POSTED ? REQUEST_WORTH
+                   : is_one_way                       ? 1
+                                                      : EXCHANGE_WORTH;
+    if (is_reduction || collective == LMCOLL_ALLGATHER || collective == LMCOLL_ALLTOALL)
+        worth += dropin_call_bytes(call) / BYTES_IN_A_UNIT;
+    return (int)lmi_min(worth, TEAM_WORTH / 2);
+}
+
+/* Libraries keep a duplicate of the world, so a job's first few get a team on credit when they are used again. All
+ * ranks count alike, since they make these calls in one order unless they have threads. */
+static bool gets_credit(const struct dropin_call *call, struct dropin_comm *comm)
+{
+    static int given;
+    if (dropin_settings.threaded_anywhere || given == CREDITS || comm->age == 0 ||
+        comm->size != dropin_settings.ranks || call->form != DROPIN_FORM_BLOCKING || !synchronizes(call->collective))
+        return false;
+    /* The caller meets the same failure, or the ranks of another world. */
+    given += dropin_comm_survey(comm) == MPI_SUCCESS && comm->reason == DROPIN_HANDLED;
+    return true;
+}
+
 /* Counts a call on a communicator whose team has not taken over, and says whether it does now. A floating-point
  * reduction stays with whoever runs it first. Neighbours are seldom called on just once. */
-static bool comes_of_age(const struct dropin_call *call, struct dropin_comm *comm, const struct dropin_work *work)
+static bool comes_of_age(const struct dropin_call *call, struct dropin_comm *comm, bool rounds)
 {
     if (!may_choose(call->collective))
         return true;
     if (!reaches_all_ranks(call, comm))
         return false;
-    if (++comm->calls > DROPIN_YOUNG_CALLS || dropin_is_neighborhood(call->collective))
+    if (dropin_settings.checking || dropin_is_neighborhood(call->collective) || gets_credit(call, comm))
         return true;
-    if (may_wait_for_all(call))
-        return comm->calls > 1 || work->rounds;
-    if (!work->rounds)
-        return false;
-    comm->host_reductions[comm->host_reduction_count++] =
-        (struct dropin_host_reduction){call->collective + call->form, dropin_call_bytes(call)};
+    if (comm->age < TEAM_WORTH)
+        comm->age += worth_of(call, rounds);
+    else if (++comm->calls_since_paid >= LEAD)
+        return true;
+    if ((rounds || comm->age >= TEAM_WORTH) && may_wait_for_all(call))
+        return true;
+    if (rounds)
+        comm->host_reductions[comm->host_reduction_count++] =
+            (struct dropin_host_reduction){call->collective + call->form, dropin_call_bytes(call)};
     return false;
 }
 
@@ -154,18 +194,18 @@ static int post_team(struct dropin_comm *comm)
 static int leave_to_host_for_now(struct dropin_call *call, struct dropin_comm *comm)
 {
     int result = MPI_SUCCESS;
-    if (comm->calls == POSTING_CALL && (result = survey(call, comm)) == MPI_SUCCESS)
+    if (comm->age >= TEAM_WORTH && (result = survey(call, comm)) == MPI_SUCCESS)
         result = post_team(comm);
     return result == MPI_SUCCESS ? dropin_forward(call, DROPIN_YOUNG) : result;
 }
 
-int dropin_policy_admit(struct dropin_call *call, struct dropin_comm *comm, const struct dropin_work *work)
+int dropin_policy_admit(struct dropin_call *call, struct dropin_comm *comm, bool rounds)
 {
     if (call->form == DROPIN_FORM_PERSISTENT)
         return survey(call, comm);
     if (LMI_LIKELY(comm->native))
         return MPI_SUCCESS;
-    if (!comm->grown && !comes_of_age(call, comm, work))
+    if (!comm->grown && !comes_of_age(call, comm, rounds))
         return leave_to_host_for_now(call, comm);
     int result = survey(call, comm);
     if (result == MPI_SUCCESS)

@@ -10,7 +10,7 @@
 int dropin_policy_screen(struct dropin_call *call, struct dropin_comm **record);
 
 /* For a screened call whose arguments are right, since it counts and may wait. On success the communicator has a team,
- * which for a blocking call is made; or a persistent call can be given one. */
-int dropin_policy_admit(struct dropin_call *call, struct dropin_comm *comm, const struct dropin_work *work);
+ * which for a blocking call is made; or a persistent call can be given one. `rounds` is as in struct dropin_work. */
+int dropin_policy_admit(struct dropin_call *call, struct dropin_comm *comm, bool rounds);
 
 #endif

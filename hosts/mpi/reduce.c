@@ -166,15 +166,6 @@ static int read_buffers(struct dropin_reduction *reduction, const struct dropin_
     return dropin_buffer_check(recv, "receive", reduction->longest, reduction->layout, false);
 }
 
-/* Hosts differ from us in the order of operands, and in what MIN and MAX make of NaN and -0. But there is only one way
- * to add or multiply two numbers. */
-static bool depends_on_reducer(lmcoll_type type, lmcoll_op op, int ranks)
-{
-    if (ranks == 2 && (type == LMCOLL_FLOAT || type == LMCOLL_DOUBLE) && (op == LMCOLL_SUM || op == LMCOLL_PROD))
-        return false;
-    return type >= LMCOLL_FLOAT16 && (type < LMCOLL_INT16_INT32 || type > LMCOLL_INT64_INT32);
-}
-
 static int read_operation(struct dropin_work *work, const struct dropin_call *call, int ranks)
 {
     struct dropin_reduction *reduction = &work->reduction;
@@ -184,7 +175,7 @@ static int read_operation(struct dropin_work *work, const struct dropin_call *ca
         struct dropin_type type = reducible_type(call->send.type);
         work->args.type = (lmcoll_type)type.native;
         work->args.op = op->native;
-        work->rounds = depends_on_reducer(work->args.type, op->native, ranks);
+        work->rounds = dropin_rounds(work->args.type, op->native, ranks);
         reduction->stride = (size_t)reduction->layout->extent;
         /* All ranks pass the same predefined type. */
         may_be_packed = type.flat_size == 0;

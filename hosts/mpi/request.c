@@ -218,7 +218,7 @@ static int create_in_general(struct dropin_call *call, struct dropin_comm *comm,
     request->persistent = call->form == DROPIN_FORM_PERSISTENT;
     int result = dropin_work_open(&request->work, call, comm);
     if (result == MPI_SUCCESS && !request->work.is_void &&
-        (result = dropin_policy_admit(call, comm, &request->work)) == MPI_SUCCESS)
+        (result = dropin_policy_admit(call, comm, request->work.rounds)) == MPI_SUCCESS)
         result = give_team(request, comm);
     if (result == MPI_SUCCESS)
         *made = request;

@@ -30,6 +30,7 @@ static void read_settings(int rank)
     dropin_settings = (struct dropin_settings){.checking = is_set(LMI_OPT_CHECK),
                                                .reproducible = is_set(LMI_OPT_REPRODUCIBLE),
                                                .threaded = level == MPI_THREAD_MULTIPLE};
+    PMPI_Comm_size(MPI_COMM_WORLD, &dropin_settings.ranks);
     if (rank == 0 && !dropin_settings.threaded && is_set(LMI_OPT_PROGRESS_THREAD))
         lmi_warn("LMNGR_PROGRESS_THREAD has no effect, since MPI was not started with MPI_THREAD_MULTIPLE; ask for "
                  "that level in MPI_Init_thread");
@@ -58,8 +59,10 @@ static enum dropin_reason make_world_team(void)
         return DROPIN_START_FAILED;
     if (dropin_rules.forwarding == DROPIN_FORWARD_ALL)
         return DROPIN_TURNED_OFF;
-    int here[] = {host_tolerates_faults(), wants_gpu_forwarding(), !dropin_settings.threaded}, anywhere[] = {1, 1, 1};
+    int here[] = {host_tolerates_faults(), wants_gpu_forwarding(), !dropin_settings.threaded, dropin_settings.threaded};
+    int anywhere[] = {1, 1, 1, 1};
     DROPIN_HOST(Allreduce)(here, anywhere, LMI_COUNT(here), MPI_INT, MPI_MAX, dropin_network_comm());
+    dropin_settings.threaded_anywhere = anywhere[3];
 #ifndef OPEN_MPI
     dropin_settings.progress_has_gaps = anywhere[2];
 #endif

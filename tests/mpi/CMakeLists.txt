@@ -74,7 +74,7 @@ function(semantics_tests)
              COMMAND ${cases} random_mix many_requests_in_flight)
   endforeach()
   mpi_test(values 3 COMMAND ${cases} ${values})
-  mpi_test(datatypes 2 COMMAND ${cases} random_datatypes descriptions_differ_at_every_threshold)
+  mpi_test(datatypes 2 COMMAND ${cases} random_datatypes long_lists_of_blocks descriptions_differ_at_every_threshold)
   mpi_test(windows 3 COMMAND ${cases} blocks_beyond_a_window neighbors_beyond_a_window)
   mpi_test(beside-the-host 3 COMMAND ${cases} ${beside_the_host})
   mpi_test(requests-and-neighbors-2 2 LABELS asan COMMAND ${cases} ${requests} ${neighbors})
@@ -102,14 +102,16 @@ function(semantics_tests)
   endif()
 
   mpi_test(auto 2 LABELS asan ENVIRONMENT LMNGR_FORWARD=auto
-           COMMAND ${cases} a_communicator_is_taken_over_when_it_is_used_again short_rooted_and_empty_calls_wait_for_nobody)
+           COMMAND ${cases} the_first_duplicates_of_the_world_get_teams_on_credit a_communicator_is_taken_over_once_that_pays
+                   long_calls_and_requests_pay_sooner short_rooted_and_empty_calls_wait_for_nobody)
   mpi_test(auto-mix ${many} EXPECT "^lmngr: handled [1-9][0-9]{2,}, forwarded [1-9]"
            ENVIRONMENT LMNGR_FORWARD=auto TEST_UNCOUNTED=1 TEST_STEPS=300 TEST_PLAIN=1
            COMMAND ${cases} random_mix many_requests_in_flight)
   foreach(reproducible "" LMNGR_REPRODUCIBLE=1)
     string(REGEX REPLACE .+ -reproducible suffix "${reproducible}")
     mpi_test(auto-nodes${suffix} a,a,b ENVIRONMENT LMNGR_FORWARD=auto LMNGR_TRANSPORTS=shm,p2p ${reproducible}
-             COMMAND ${cases} a_repeated_reduction_keeps_its_bits one_rank_on_each_node_is_left_to_the_host)
+             COMMAND ${cases} a_repeated_reduction_keeps_its_bits rounding_reductions_of_many_lengths_keep_their_runner
+                     one_rank_on_each_node_is_left_to_the_host)
   endforeach()
   mpi_test(rules a,a,b ENVIRONMENT LMNGR_FORWARD=none,allreduce:1k-,bcast:nodes=2- LMNGR_TRANSPORTS=shm,p2p
            COMMAND ${cases} rules_see_sizes_and_nodes)
@@ -123,7 +125,8 @@ function(semantics_tests)
     mpi_test(nodes-${name} ${nodes} EXPECT "6 ranks on 3 nodes, transports: shm,p2p$"
              ENVIRONMENT LMNGR_TRANSPORTS=shm,p2p TEST_STEPS=150 ${sparing} COMMAND ${cases} ${on_nodes})
   endforeach()
-  mpi_test(check 3 ENVIRONMENT LMNGR_CHECK=1 TEST_STEPS=200 ${sparing} COMMAND ${cases} disagreement_is_named random_mix)
+  mpi_test(check 3 ENVIRONMENT LMNGR_CHECK=1 LMNGR_FORWARD=auto TEST_STEPS=200 ${sparing}
+           COMMAND ${cases} disagreement_is_named random_mix)
 
   # What goes wrong on one rank alone must send every rank to the host.
   mpi_test(failed-start 2 EXPECT "all collectives go to the host MPI: .*LMNGR_BLOCK_SIZE" "lmngr could not start"
@@ -184,7 +187,7 @@ foreach(mpi ${LMNGR_MPIS})
                           communicators_come_and_go_in_flat_memory)
   mpi_test(p2p-many 2 ENVIRONMENT LMNGR_TRANSPORTS=p2p COMMAND ${cases} a_million_broadcasts_with_a_slow_receiver)
   mpi_test(linked 2 LABELS asan ENVIRONMENT TEST_TYPES=300 TEST_SEED=2
-           COMMAND ${linked} ${values} ${errors} random_datatypes handles_may_be_reused)
+           COMMAND ${linked} ${values} ${errors} random_datatypes long_lists_of_blocks handles_may_be_reused)
   mpi_test(linked-memory 2 LABELS asan COMMAND ${linked} ${memory})
   mpi_test(linked-and-run 2 COMMAND ${run} ${linked} handles_may_be_reused)
   mpi_test(profiler-linked 2 EXPECT "saw 1 broadcasts"

@@ -150,8 +150,12 @@ static void overlap_calls(MPI_Comm parent, uint64_t state, long steps)
             run_trial(&trial);
         else
             runs[count++] = begin_trial(&trial);
-        if (comm != comms && below(&state, rarity) == 0)
-            MPI_Comm_free(comm);
+        if (comm == comms || below(&state, rarity) != 0)
+            continue;
+        /* Open MPI 4 may crash if its own requests outlive their communicator. */
+        if (setting("PLAIN", 0))
+            finish_down_to(runs, &count, 0, &own_state);
+        MPI_Comm_free(comm);
     }
     finish_down_to(runs, &count, 0, &own_state);
     for (MPI_Comm *comm = &comms[1]; comm < comms + LMI_COUNT(comms); comm++)

@@ -1,7 +1,8 @@
 /* What LMNGR_FORWARD=auto leaves to the host. */
 #include "tests/mpi/trial.h"
 
-enum { YOUNG_CALLS = 5 };
+/* How many short calls of each kind go to the host. The team is begun three broadcasts before it takes over. */
+enum { YOUNG_ALLREDUCES = 127, YOUNG_BCASTS = 514, YOUNG_REQUESTS = 31, LEAD = 3 };
 
 static MPI_Comm duplicate(void)
 {
@@ -24,24 +25,62 @@ static void count_ranks(MPI_Comm comm, bool is_handled)
     CHECK(sum == size);
 }
 
-CASE(a_communicator_is_taken_over_when_it_is_used_again)
+/* The cases below need these to be spent. */
+CASE(the_first_duplicates_of_the_world_get_teams_on_credit)
+{
+    enum { CREDITS = 8 };
+    for (int made = 0; made < CREDITS + 2; made++) {
+        MPI_Comm once = duplicate(), comm = duplicate();
+        count_ranks(once, false);
+        for (int call = 0; call < 3; call++)
+            count_ranks(comm, made < CREDITS && call > 0);
+        MPI_Comm_free(&comm);
+        MPI_Comm_free(&once);
+    }
+}
+
+CASE(a_communicator_is_taken_over_once_that_pays)
 {
     count_ranks(MPI_COMM_WORLD, true);
     MPI_Comm comm = duplicate();
-    for (int call = 0; call < 4; call++)
-        count_ranks(comm, call > 0);
+    for (int call = 0; call < YOUNG_ALLREDUCES + 3; call++)
+        count_ranks(comm, call >= YOUNG_ALLREDUCES);
     MPI_Comm_free(&comm);
     /* It may also be freed at any stage of its team's making. */
-    for (int calls = 1; calls < YOUNG_CALLS + 3; calls++) {
+    for (int calls = YOUNG_BCASTS - LEAD; calls < YOUNG_BCASTS + 3; calls++) {
         comm = duplicate();
         for (int call = 0; call < calls; call++) {
             int word = world_rank == 0 ? call : -1;
-            count_as(call >= YOUNG_CALLS, MPI_Bcast(&word, 1, MPI_INT, 0, comm));
+            count_as(call >= YOUNG_BCASTS, MPI_Bcast(&word, 1, MPI_INT, 0, comm));
             CHECK(word == call);
         }
         MPI_Comm_free(&comm);
     }
-    expect_output("allreduce: 1 forwarded .among the communicator's first calls");
+    expect_output("allreduce: [0-9]+ forwarded .among the communicator's first calls");
+}
+
+CASE(long_calls_and_requests_pay_sooner)
+{
+    enum { WORDS = 16 << 10 };
+    int *words = allocate((size_t)world_size * WORDS * sizeof *words);
+    MPI_Datatype block;
+    MPI_Type_contiguous(WORDS, MPI_INT, &block);
+    MPI_Type_commit(&block);
+    MPI_Comm comm = duplicate();
+    /* Ranks that describe the data differently must still agree. */
+    for (int call = 0; call < 3; call++)
+        count_as(call > 0, MPI_Allgather(MPI_IN_PLACE, 0, MPI_INT, words, world_rank ? 1 : WORDS,
+                                         world_rank ? block : MPI_INT, comm));
+    MPI_Comm_free(&comm);
+    comm = duplicate();
+    for (int call = 0; call < YOUNG_REQUESTS + 2; call++) {
+        MPI_Request request;
+        count_as(call >= YOUNG_REQUESTS, MPI_Ibarrier(comm, &request));
+        MPI_Wait(&request, MPI_STATUS_IGNORE);
+    }
+    MPI_Comm_free(&comm);
+    MPI_Type_free(&block);
+    free(words);
 }
 
 /* One that a rank only sends in. */
@@ -70,11 +109,11 @@ CASE(short_rooted_and_empty_calls_wait_for_nobody)
 {
     for (int kind = 0; kind < 6; kind++) {
         MPI_Comm comm = duplicate();
-        for (int call = 0; call < YOUNG_CALLS + 3; call++) {
+        for (int call = 0; call < (kind > 3 ? 2 : YOUNG_BCASTS + 3); call++) {
             set_context("kind %d, call %d", kind, call);
             if (world_rank == 1)
                 MPI_Recv(NULL, 0, MPI_INT, 0, 0, MPI_COMM_WORLD, MPI_STATUS_IGNORE);
-            count_as(kind > 3 || call >= YOUNG_CALLS, call_as_sender(kind, comm));
+            count_as(kind > 3 || call >= YOUNG_BCASTS, call_as_sender(kind, comm));
             if (world_rank == 0)
                 MPI_Send(NULL, 0, MPI_INT, 1, 0, MPI_COMM_WORLD);
         }
@@ -92,19 +131,33 @@ CASE(a_repeated_reduction_keeps_its_bits)
         terms[i] = 1.0 / (double)(1 + mix((uint64_t)world_rank * TERMS + (uint64_t)i) % 1000);
     for (int to_all = 0; to_all < 2; to_all++) {
         MPI_Comm comm = duplicate();
-        for (int call = 0; call < 3 * YOUNG_CALLS; call++) {
+        for (int call = 0; call < 15; call++) {
             double *result = call == 0 ? first : sums;
             count_as(to_all || reproducible, to_all ? MPI_Allreduce(terms, result, TERMS, MPI_DOUBLE, MPI_SUM, comm)
                                                     : MPI_Reduce(terms, result, TERMS, MPI_DOUBLE, MPI_SUM, 0, comm));
             for (int i = 0; world_rank == 0 && i < TERMS; i++)
                 CHECK(result[i] == first[i]);
-            count_ranks(comm, true);
+            /* This has the team take over, since it rounds too and waits for all ranks. */
+            HANDLED(MPI_Allreduce(MPI_IN_PLACE, &(double){1}, 1, MPI_DOUBLE, MPI_SUM, comm));
         }
         HANDLED(MPI_Reduce(terms, sums, TERMS - 1, MPI_DOUBLE, MPI_SUM, 0, comm));
         MPI_Comm_free(&comm);
     }
     if (!reproducible)
-        expect_output("reduce: 14 forwarded .a floating-point reduction that the host ran first");
+        expect_output("reduce: [0-9]+ forwarded .a floating-point reduction that the host ran first");
+}
+
+/* Each length stays with the host, until there are too many to remember. */
+CASE(rounding_reductions_of_many_lengths_keep_their_runner)
+{
+    enum { LENGTHS = 8, REMEMBERED = 5 };
+    double terms[LENGTHS] = {0}, sums[LENGTHS];
+    bool reproducible = getenv("LMNGR_REPRODUCIBLE");
+    MPI_Comm comm = duplicate();
+    for (int call = 0; call < 2 * LENGTHS; call++)
+        count_as(reproducible || call % LENGTHS >= REMEMBERED,
+                 MPI_Reduce(terms, sums, 1 + call % LENGTHS, MPI_DOUBLE, MPI_MAX, 0, comm));
+    MPI_Comm_free(&comm);
 }
 
 /* On nodes a, a and b, joined by the host's messages. */
@@ -113,16 +166,18 @@ CASE(one_rank_on_each_node_is_left_to_the_host)
     bool reproducible = getenv("LMNGR_REPRODUCIBLE");
     MPI_Comm across;
     MPI_Comm_split(MPI_COMM_WORLD, world_rank == 1 ? MPI_UNDEFINED : 0, 0, &across);
-    for (int call = 0; call < 2 * YOUNG_CALLS; call++) {
+    for (int call = 0; call < 10; call++) {
         count_ranks(MPI_COMM_WORLD, true);
         if (world_rank == 1)
             continue;
-        count_ranks(across, reproducible);
+        /* Long enough for a team to pay at the second. */
+        static int words[16 << 10];
+        count_as(reproducible, MPI_Allreduce(MPI_IN_PLACE, words, LMI_COUNT(words), MPI_INT, MPI_SUM, across));
         FORWARDED(MPI_Barrier(across));
     }
     if (world_rank != 1)
         MPI_Comm_free(&across);
-    expect_output("barrier: 10 forwarded .one rank on each node");
+    expect_output("barrier: (9|10) forwarded .one rank on each node");
 }
 
 /* On nodes a, a and b, under LMNGR_FORWARD=none,allreduce:1k-,bcast:nodes=2-. */

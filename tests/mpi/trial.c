@@ -66,7 +66,8 @@ static bool varies(const struct run *run)
 static int block_words(const struct run *run, int from, int to)
 {
     int words = run->trial.words, grain = words % GRAIN == 0 ? GRAIN : 1;
-    if (!varies(run))
+    /* Open MPI 4 loses count of its non-blocking calls on a rank that has nothing to move. */
+    if (!varies(run) || (run->trial.form != BLOCKING && setting("PLAIN", 0)))
         return words;
     if (run->trial.collective == LMCOLL_REDUCE_SCATTER)
         from = 0;

@@ -10,7 +10,7 @@ points = np.empty((counts[rank], 2))
 world.Scatterv([everything, [2 * count for count in counts]] if rank == 0 else None, points)
 centres = world.bcast(points[:5].copy())
 
-for _ in range(20):
+for _ in range(40):
     labels = ((points[:, None] - centres) ** 2).sum(axis=2).argmin(axis=1)
     sums = np.array([[*points[labels == k].sum(axis=0), (labels == k).sum()] for k in range(5)])
     world.Allreduce(MPI.IN_PLACE, sums)
