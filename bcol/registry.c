@@ -2,11 +2,17 @@
 
 #include "bcol/executor/framing.h"
 #include "bcol/task.h"
+#include "lmngr/core/fork.h"
 #include "lmngr/core/options.h"
 #include <dlfcn.h>
 #include <pthread.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/auxv.h>
+#include <sys/stat.h>
+
+#define BLANKS " \t"
+#define SEPARATORS ",;:\r\n"
 
 enum { LONGEST_NAME = 15, LONGEST_ADDRESS = 1 << 16 };
 
@@ -31,35 +37,81 @@ static struct {
     const lmcoll_module *modules[BCOL_MOST_MODULES];
 } registry = {PTHREAD_MUTEX_INITIALIZER, BCOL_BUILT_IN_MODULES, {&bcol_shm, &bcol_verbs, &bcol_p2p, &bcol_ofi}};
 
-static const char *missing_callback(const lmcoll_module *module)
+/* Those that LMNGR_MODULES has named. None is ever unloaded, since its modules stay registered. */
+static struct {
+    pthread_mutex_t lock; /* held while one is initialised, so that no other thread lists its modules too early */
+    struct library {
+        void *handle;
+        struct library *next;
+    } * first;
+} libraries = {PTHREAD_MUTEX_INITIALIZER, NULL};
+
+static void reset_locks(void)
 {
-    bool has_messages = module->link_open || module->send || module->peek;
-    if (!module->open || !module->close || !module->port_open || !module->port_close)
-        return "open, close, port_open and port_close";
-    if (has_messages && !(module->link_open && module->link_close && module->send && module->peek && module->release))
-        return "all of link_open, link_close, send, peek and release, or none";
-    if (module->group_open && !module->group_close)
-        return "group_close beside group_open";
-    return has_messages || module->group_open ? NULL : "messages or group_open";
+    pthread_mutex_init(&registry.lock, NULL);
+    pthread_mutex_init(&libraries.lock, NULL);
+}
+
+LMI_ON_FORK(LMI_FORK_COLLECTIVES, NULL, NULL, reset_locks)
+
+/* By name, since a built-in module may have several forms. Their entries never change. */
+bool bcol_is_built_in(const lmcoll_module *module)
+{
+    for (size_t i = 0; i < BCOL_BUILT_IN_MODULES; i++)
+        if (strcmp(registry.modules[i]->name, module->name) == 0)
+            return true;
+    return false;
+}
+
+static lmngr_status check_callbacks(const lmcoll_module *module)
+{
+    bool has_messages = module->link_open || module->link_close || module->send || module->peek || module->release;
+    const struct {
+        bool is_missing;
+        const char *name, *needer;
+    } callbacks[] = {{!module->open, "open", "every module"},
+                     {!module->close, "close", "every module"},
+                     {!module->port_open, "port_open", "every module"},
+                     {!module->port_close, "port_close", "every module"},
+                     {!has_messages && !module->group_open, "send or group_open", "every module"},
+                     {has_messages && !module->link_open, "link_open", "one with messages"},
+                     {has_messages && !module->link_close, "link_close", "one with messages"},
+                     {has_messages && !module->send, "send", "one with messages"},
+                     {has_messages && !module->peek, "peek", "one with messages"},
+                     {has_messages && !module->release, "release", "one with messages"},
+                     {module->group_open && !module->group_close, "group_close", "one with group_open"}};
+    for (size_t i = 0; i < LMI_COUNT(callbacks); i++)
+        if (callbacks[i].is_missing)
+            return LMI_FAIL(LMNGR_ERR_ARG, "the module %s lacks %s, which %s needs", module->name, callbacks[i].name,
+                            callbacks[i].needer);
+    return LMNGR_OK;
 }
 
 static lmngr_status check_module(const lmcoll_module *module)
 {
     static const char letters[] = "abcdefghijklmnopqrstuvwxyzABCDEFGHIJKLMNOPQRSTUVWXYZ0123456789_";
-    if (!module || module->version < 1 || module->struct_size < sizeof *module)
-        return LMI_FAIL(LMNGR_ERR_ARG, "a module needs its struct_size, and LMCOLL_MODULE_VERSION as its version");
+    if (!module)
+        return LMI_FAIL(LMNGR_ERR_ARG, "the module to register is NULL");
+    size_t size;
+    memcpy(&size, (const void *)module, sizeof size);
+    if (size < sizeof *module)
+        return LMI_FAIL(LMNGR_ERR_ARG, "lmcoll_module.struct_size is %zu; set it to sizeof(lmcoll_module)", size);
     if (!module->name || !module->name[0] || module->name[strspn(module->name, letters)] ||
         strlen(module->name) > LONGEST_NAME)
-        return LMI_FAIL(LMNGR_ERR_ARG, "a module needs a name of 1 to %d letters, digits and underscores",
-                        LONGEST_NAME);
+        return LMI_FAIL(LMNGR_ERR_ARG,
+                        "a module needs a name of 1 to %d letters, digits and underscores, not \"%.40s\"", LONGEST_NAME,
+                        module->name ? module->name : "");
+    if (module->version < 1)
+        return LMI_FAIL(LMNGR_ERR_ARG, "the module %s has the version %d; set it to LMCOLL_MODULE_VERSION",
+                        module->name, module->version);
     if (module->version > LMCOLL_MODULE_VERSION)
         return LMI_FAIL(LMNGR_ERR_UNSUPPORTED,
                         "the module %s is for version %d of the interface, and this lmngr has %d; "
                         "upgrade lmngr",
                         module->name, module->version, LMCOLL_MODULE_VERSION);
-    if (missing_callback(module))
-        return LMI_FAIL(LMNGR_ERR_ARG, "the module %s lacks a callback; give it %s", module->name,
-                        missing_callback(module));
+    lmcoll_module known;
+    BCOL_TRY(lmi_read_struct(&known, sizeof known, module, "lmcoll_module"));
+    BCOL_TRY(check_callbacks(module));
     if (module->flags & ~(size_t)(LMCOLL_MODULE_WITHIN_NODE | LMCOLL_MODULE_ENVELOPES))
         return LMI_FAIL(LMNGR_ERR_ARG, "the module %s has unknown flags in %#zx", module->name, module->flags);
     if (module->short_len > BCOL_LONGEST_FRAME || module->address_len > LONGEST_ADDRESS)
@@ -92,32 +144,105 @@ lmngr_status lmcoll_module_register(const lmcoll_module *module)
     return status;
 }
 
-/* A library is never unloaded, since its modules stay registered. */
+static size_t count_modules(void)
+{
+    pthread_mutex_lock(&registry.lock);
+    size_t count = registry.count;
+    pthread_mutex_unlock(&registry.lock);
+    return count;
+}
+
+static bool uses_another_copy(void *handle)
+{
+    Dl_info theirs, ours;
+    void *function = dlsym(handle, "lmcoll_module_register");
+    return function && dladdr(function, &theirs) && dladdr(&registry, &ours) && theirs.dli_fbase != ours.dli_fbase;
+}
+
+static lmngr_status initialise(void *handle)
+{
+    lmngr_status (*init)(void);
+    if (!(*(void **)&init = dlsym(handle, "lmcoll_module_init")))
+        return LMI_FAIL(LMNGR_ERR_ARG, "it defines no lmcoll_module_init()");
+    size_t before = count_modules();
+    lmi_set_error("its lmcoll_module_init() failed, and gave no reason");
+    BCOL_TRY(init());
+    lmi_set_error("%s", "");
+    if (count_modules() == before && uses_another_copy(handle))
+        return LMI_FAIL(LMNGR_ERR_ARG,
+                        "it uses another copy of lmcoll than this program, which must link liblmcoll.so");
+    return LMNGR_OK;
+}
+
+/* With the lock. One that fails is tried again by the next team. */
+static lmngr_status initialise_once(void *handle)
+{
+    struct library *library = libraries.first;
+    while (library && library->handle != handle)
+        library = library->next;
+    if (library)
+        return LMNGR_OK;
+    if (!(library = malloc(sizeof *library)))
+        return LMI_FAIL(LMNGR_ERR_NOMEM, "no memory");
+    *library = (struct library){handle, libraries.first};
+    lmngr_status status = initialise(handle);
+    if (status == LMNGR_OK)
+        libraries.first = library;
+    else
+        free(library);
+    return status;
+}
+
+static bool is_file(const char *path)
+{
+    struct stat facts;
+    return stat(path, &facts) == 0 && S_ISREG(facts.st_mode);
+}
+
 static lmngr_status load_library(const char *path)
 {
-    void *library = dlopen(path, RTLD_NOW | RTLD_NODELETE);
-    lmngr_status (*init)(void) = NULL;
-    if (library)
-        *(void **)&init = dlsym(library, "lmcoll_module_init");
-    lmngr_status status = init ? init() : LMI_FAIL(LMNGR_ERR_ARG, "%s", dlerror());
-    if (library)
-        dlclose(library);
-    return status == LMNGR_OK ? status
-                              : LMI_FAIL(LMNGR_ERR_ARG, "LMNGR_MODULES: cannot load \"%s\": %s; mend or remove it",
-                                         path, lmngr_last_error());
+    if (getauxval(AT_SECURE))
+        return LMI_FAIL(LMNGR_ERR_ARG, "a program with raised privileges loads nothing that its environment names");
+    void *handle = dlopen(path, RTLD_NOW | RTLD_NODELETE);
+    if (!handle && !strchr(path, '/') && is_file(path))
+        return LMI_FAIL(LMNGR_ERR_ARG, "%s (for the one in this folder, write ./%s)", dlerror(), path);
+    if (!handle)
+        return LMI_FAIL(LMNGR_ERR_ARG, "%s", dlerror());
+    pthread_mutex_lock(&libraries.lock);
+    lmngr_status status = initialise_once(handle);
+    pthread_mutex_unlock(&libraries.lock);
+    dlclose(handle);
+    return status;
+}
+
+/* A blank may be part of a path, so it ends one only after what looks like a library. */
+static void cut_at_blank(char *entry)
+{
+    if (is_file(entry))
+        return;
+    for (char *end = entry; *(end += strcspn(end, BLANKS)); end++) {
+        char blank = *end;
+        *end = '\0';
+        if (strstr(entry, ".so") || is_file(entry) || !end[1 + strspn(end + 1, BLANKS)])
+            return;
+        *end = blank;
+    }
 }
 
 static lmngr_status load_libraries(void)
 {
     lmngr_status status = LMNGR_OK;
-    for (const char *text = lmi_option_text(LMI_OPT_MODULES); status == LMNGR_OK && *(text += strspn(text, ",: \t"));) {
-        size_t len = strcspn(text, ",:");
-        while (text[len - 1] == ' ' || text[len - 1] == '\t')
-            len--;
-        char *path = strndup(text, len);
-        status = path ? load_library(path) : LMI_FAIL(LMNGR_ERR_NOMEM, "no memory for a module's path; free some");
+    const char *text = lmi_option_text(LMI_OPT_MODULES);
+    while (status == LMNGR_OK && *(text += strspn(text, SEPARATORS BLANKS))) {
+        char *path = strndup(text, strcspn(text, SEPARATORS));
+        if (!path)
+            return LMI_FAIL(LMNGR_ERR_NOMEM, "no memory for a module's path; free some");
+        cut_at_blank(path);
+        if (load_library(path) != LMNGR_OK)
+            status = LMI_FAIL(LMNGR_ERR_ARG, "LMNGR_MODULES: cannot load \"%s\": %s; mend or remove it", path,
+                              lmngr_last_error());
+        text += strlen(path);
         free(path);
-        text += len;
     }
     return status;
 }

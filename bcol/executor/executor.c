@@ -1,7 +1,7 @@
 #include "bcol/executor/executor.h"
 
 #include "bcol/copy.h"
-#include "lmngr/core/error.h"
+#include "bcol/modules.h"
 #include <stdlib.h>
 
 /* A local copy pauses after so many bytes, to keep pace with messages from the same source. */
@@ -155,9 +155,9 @@ static lmngr_status advance_round(struct bcol_executor *executor)
         if (!step->finished && (may_fold || (step->kind != BCOL_FOLD && step->kind != BCOL_LOCAL_FOLD))) {
             size_t done_before = step->message.done;
             lmngr_status status = is_local(step) ? advance_local(executor, step) : advance_message(executor, step);
-            if (LMI_UNLIKELY(status < 0)) {
+            if (LMI_UNLIKELY(status != LMNGR_OK && status != LMNGR_PENDING)) {
                 executor->failed_peer = step->peer;
-                return status;
+                return status < 0 ? status : bcol_blame(step->message.link->module, "a message", status);
             }
             step->finished = status == LMNGR_OK;
             if (step->finished || step->message.done != done_before)

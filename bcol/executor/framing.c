@@ -1,7 +1,7 @@
 #include "bcol/executor/framing.h"
 
 #include "bcol/executor/routes.h"
-#include "lmngr/core/error.h"
+#include "bcol/modules.h"
 #include <stdlib.h>
 #include <string.h>
 
@@ -49,6 +49,28 @@ static lmcoll_message body_of(const lmcoll_message *message, char *data, size_t 
                             .via_memory = message->via_memory};
 }
 
+static lmngr_status send_inner(struct framed_link *link)
+{
+    return bcol_judge_poll(link->inner->module, "send", link->inner->module->send(&link->out));
+}
+
+static lmngr_status peek_inner(struct framed_link *link, const char **bytes, size_t *len)
+{
+    lmcoll_message *in = &link->in;
+    BCOL_TRY(bcol_judge_poll(link->inner->module, "peek", link->inner->module->peek(in, bytes, len)));
+    BCOL_TRY(bcol_check_lent(in, in->len, *bytes, *len));
+    /* A module may lend from any address, and an operation may need its operands aligned. */
+    if (in->is_operand && ((uintptr_t)*bytes - in->done) % _Alignof(struct header) != 0 &&
+        *bytes != in->data + in->done)
+        *bytes = memcpy(in->data + in->done, *bytes, *len);
+    return LMNGR_OK;
+}
+
+static lmngr_status release_inner(struct framed_link *link)
+{
+    return bcol_judge(link->inner->module, "release", link->inner->module->release(&link->in));
+}
+
 static lmngr_status framed_send(lmcoll_message *message)
 {
     struct framed_link *link = link_of(message);
@@ -61,29 +83,27 @@ static lmngr_status framed_send(lmcoll_message *message)
         message->state = IN_FRAME;
     }
     if (message->state == IN_FRAME) {
-        lmngr_status status = link->inner->module->send(&link->out);
+        lmngr_status status = send_inner(link);
         if (status != LMNGR_OK || fits(link, message->len))
             return status;
         link->out = body_of(message, message->data, message->len);
         message->state = IN_BODY;
     }
-    lmngr_status status = link->inner->module->send(&link->out);
+    lmngr_status status = send_inner(link);
     message->done = link->out.done;
     return status;
 }
 
 static lmngr_status receive_frame(struct framed_link *link)
 {
-    const lmcoll_module *module = link->inner->module;
     for (lmcoll_message *frame = &link->in; frame->done < frame->len;) {
         const char *bytes = NULL;
         size_t len = 0;
-        BCOL_TRY(module->peek(frame, &bytes, &len));
-        BCOL_TRY(bcol_check_lent(frame, frame->len, bytes, len));
+        BCOL_TRY(peek_inner(link, &bytes, &len));
         if (bytes != frame->data + frame->done)
             memcpy(frame->data + frame->done, bytes, len);
         frame->done += len;
-        BCOL_TRY(module->release(frame));
+        BCOL_TRY(release_inner(link));
     }
     memcpy(&link->arrived, link->in_frame, sizeof link->arrived);
     return LMNGR_OK;
@@ -118,10 +138,8 @@ static lmngr_status framed_peek(lmcoll_message *message, const char **bytes, siz
     }
     message->signature = link->arrived.signature;
     message->sent_len = link->arrived.len;
-    if (message->state == IN_BODY) {
-        BCOL_TRY(link->inner->module->peek(&link->in, bytes, len));
-        return bcol_check_lent(&link->in, link->in.len, *bytes, *len);
-    }
+    if (message->state == IN_BODY)
+        return peek_inner(link, bytes, len);
     *bytes = link->in_frame + sizeof(struct header);
     *len = fits(link, message->sent_len) ? message->sent_len : 1;
     return LMNGR_OK;
@@ -131,7 +149,7 @@ static lmngr_status framed_release(lmcoll_message *message)
 {
     struct framed_link *link = link_of(message);
     link->in.done = message->done;
-    return message->state == IN_BODY ? link->inner->module->release(&link->in) : LMNGR_OK;
+    return message->state == IN_BODY ? release_inner(link) : LMNGR_OK;
 }
 
 static void framed_cancel(lmcoll_message *message)

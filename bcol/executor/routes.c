@@ -1,7 +1,7 @@
 #include "bcol/executor/routes.h"
 
 #include "bcol/executor/framing.h"
-#include "lmngr/core/error.h"
+#include "bcol/modules.h"
 
 lmngr_status bcol_route_open(struct bcol_routes *routes, int rank)
 {
@@ -9,12 +9,13 @@ lmngr_status bcol_route_open(struct bcol_routes *routes, int rank)
     lmcoll_port *port = is_near ? routes->within_node : routes->network;
     const lmcoll_module *module = port->endpoint->module;
     lmcoll_link *link = NULL;
-    lmngr_status status = module->link_open(port, rank, &link);
-    if (status < 0)
-        return status;
-    if (status != LMNGR_OK || !link || !link->module)
-        return LMI_FAIL(LMNGR_ERR_SYSTEM, "the module %s is faulty: link_open gave no link that names its module",
-                        module->name);
+    bcol_expect_reason(module);
+    BCOL_TRY(bcol_judge(module, "link_open", module->link_open(port, rank, &link)));
+    if (!link || !link->module) {
+        if (link)
+            module->link_close(link);
+        return BCOL_FAULTY(module, "link_open gave no link that names it");
+    }
     if (link->module->flags & LMCOLL_MODULE_ENVELOPES) {
         routes->to[rank].link = link;
         return LMNGR_OK;

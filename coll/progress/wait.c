@@ -94,10 +94,28 @@ static lmngr_status compare_calls(lmcoll_team *team, int peer, uint64_t own)
     return coll_fail(team, LMNGR_ERR_PEER, -1);
 }
 
+/* A module's operation need not say whom it waits for. A rank that has gone may then have done its part, so only the
+ * news that one has given up counts. */
+static void check_for_news(lmcoll_team *team, const struct bcol_group *group)
+{
+    int peer = coll_member(group, (group->me + 1) % group->size);
+    if (group->size == 1 || bcol_route_ready(&team->routes, peer) != LMNGR_OK)
+        return;
+    lmcoll_link *link = team->routes.to[peer].link;
+    lmcoll_failure failure;
+    if (link->module->broken && link->module->broken(link, &failure) && failure.status != LMNGR_ERR_PEER)
+        team->stall.lost_rank = peer;
+}
+
 static __attribute__((noinline)) lmngr_status check_peers(lmcoll_team *team)
 {
     int ranks[MOST_CHECKED];
     size_t count = coll_list_awaited(team, ranks, MOST_CHECKED);
+    if (count == 0) {
+        check_for_news(team, &team->hierarchy.node);
+        if (team->hierarchy.node.me == 0)
+            check_for_news(team, &team->hierarchy.leaders);
+    }
     uint64_t own = describe_call(team);
     for (size_t i = 0; i < count && team->stall.lost_rank < 0; i++) {
         if (bcol_route_ready(&team->routes, ranks[i]) != LMNGR_OK)

@@ -80,8 +80,13 @@ static int next_stage(const struct coll_pipeline *pipeline, enum coll_lane lane)
 
 static bool takes(const lmcoll_operation *operation, const lmcoll_task *task)
 {
-    return operation->run && (!coll_is_one_of(task->collective, COLL_REDUCTIONS) ||
-                              (operation->types >> task->type & operation->ops >> task->op & 1));
+    /* A segment has whole elements, however long they are. */
+    if (!operation->run ||
+        (coll_is_one_of(task->collective, COLL_BIT(BCAST) | COLL_BIT(REDUCE) | COLL_BIT(ALLREDUCE)) &&
+         task->len > operation->max_len))
+        return false;
+    return !coll_is_one_of(task->collective, COLL_REDUCTIONS) ||
+           (operation->types >> task->type & operation->ops >> task->op & 1);
 }
 
 static lmngr_status start_algorithm(struct coll_pipeline *pipeline, struct coll_lane_state *lane, size_t segment)
@@ -145,6 +150,8 @@ static lmngr_status advance_task(struct coll_pipeline *pipeline, struct coll_lan
         pipeline->failed_peer = lane->executor.failed_peer;
     else if (LMI_UNLIKELY(status < 0 && task->receipts->unusual & BCOL_REJECTED))
         pipeline->failed_peer = coll_member(stage->group, task->receipts->block);
+    else if (lane->is_operation)
+        status = bcol_judge_poll(coll_module_of(stage->port->endpoint), "an operation", status);
     BCOL_TRY(status);
     /* What a short broadcast's next stage passes on is what this one has brought. */
     if (task->collective == LMCOLL_BCAST && !task->exact) {

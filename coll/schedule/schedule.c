@@ -144,7 +144,7 @@ static void build_allreduce(struct builder *builder)
     lmcoll_collective top = scatters ? LMCOLL_ALLREDUCE : builder->collective;
     size_t total = scatters ? times(builder->len, team->size) : builder->len,
            len = lmi_min(total, schedule->segment_len);
-    if (hierarchy->layout.nodes > 1 && total > len && !team->has_network_operations &&
+    if (hierarchy->layout.nodes > 1 && total > len && !team->has_long_network_allreduce &&
         (builder->status = coll_hierarchy_order(hierarchy, &team->context->setup, team->ranks)) == LMNGR_OK &&
         (builder->status = coll_hierarchy_carriers(hierarchy, team->context, team->ranks)) == LMNGR_OK)
         schedule->carriers = hierarchy->carrier_count;

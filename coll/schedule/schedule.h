@@ -70,7 +70,7 @@ BCOL_INLINE struct coll_schedule *coll_kept_schedule(const lmcoll_team *team, co
 }
 
 /* The team has its engine. */
-lmngr_status coll_find_schedule(lmcoll_team *team, const struct coll_call *call, struct coll_schedule **schedule);
+lmngr_status coll_find_schedule(lmcoll_team *team, const struct coll_call *call, struct coll_schedule **found);
 void coll_free_schedules(lmcoll_team *team);
 
 /* Whether a broadcast's receivers may offer more room than the root sends. */

@@ -37,7 +37,10 @@ struct coll_introduction {
 static uint32_t hash_of(const lmcoll_module *module)
 {
     uint64_t hash = coll_hash(COLL_HASH_START, module->name, strlen(module->name));
-    const size_t facts[] = {(size_t)module->priority, module->flags, module->address_len, module->short_len};
+    /* All that decides what ranks exchange. */
+    const size_t facts[] = {(size_t)module->priority, module->flags,    module->address_len,
+                            module->short_len,        !module->send,    !module->group_open,
+                            !module->port_join,       !module->carriers};
     return (uint32_t)coll_hash(hash, facts, sizeof facts) | 1;
 }
 
@@ -149,25 +152,27 @@ static void place_ranks(struct coll_context *context, struct hello *hellos)
 
 static coll_step_fn try_module;
 
-static lmngr_status fault(const lmcoll_module *module, const char *what)
-{
-    return LMI_FAIL(LMNGR_ERR_SYSTEM, "the module %s is faulty: %s", module->name, what);
-}
-
 static bool joins_a_node(const lmcoll_module *module)
 {
     return module->send && module->flags & LMCOLL_MODULE_WITHIN_NODE;
 }
 
-static bool is_wanted(const struct coll_creation *creation, const lmcoll_module *module)
+static bool is_wanted(struct coll_creation *creation, const lmcoll_module *module)
 {
-    const struct coll_context *context = creation->context;
+    struct coll_context *context = creation->context;
     if (joins_a_node(module) == creation->introduction->knows_nodes || context->setup.size == 1)
         return false;
     if (joins_a_node(module))
         return !context->within_node && context->setup.nodes < context->setup.size;
-    bool lacks_network = context->setup.nodes > 1 && !context->network;
-    return module->group_open ? context->endpoint_count < COLL_MOST_ENDPOINTS - 1 : lacks_network;
+    /* A built-in one that was left out of the build has no messages, and says so when it is opened. */
+    if (context->setup.nodes > 1 && !context->network && (module->send || bcol_is_built_in(module)))
+        return true;
+    /* The last place is kept for the network. */
+    if (!module->group_open || context->endpoint_count < COLL_MOST_ENDPOINTS - 1)
+        return module->group_open;
+    lmi_set_error("a team can use only so many modules at once; load fewer, or raise its priority");
+    coll_note_loss(context, module->name);
+    return false;
 }
 
 static void close_opened(struct coll_introduction *introduction)
@@ -206,9 +211,10 @@ static lmngr_status join_module(struct coll_creation *creation, lmngr_status out
     BCOL_TRY(outcome);
     lmcoll_endpoint *endpoint = creation->introduction->opened->endpoint;
     const lmcoll_module *module = *creation->introduction->module;
+    bcol_expect_reason(module);
     lmngr_status status = module->join ? module->join(endpoint, creation->bootstrap.records) : LMNGR_OK;
     if (status != LMNGR_PENDING)
-        return coll_then_agree(creation, status > 0 ? fault(module, "join gave no status") : status, settle_module);
+        return coll_then_agree(creation, bcol_judge(module, "join", status), settle_module);
     creation->next = join_module;
     creation->pauses = true;
     return LMNGR_PENDING;
@@ -233,14 +239,11 @@ static lmngr_status open_module(struct coll_creation *creation, const lmcoll_mod
     opened->setup = creation->context->setup;
     opened->setup.arg = module->arg;
     lmcoll_endpoint *endpoint = NULL;
-    lmi_set_error("it gave no reason");
-    lmngr_status status = module->open(&opened->setup, opened + 1, &endpoint);
-    if (status < 0)
-        return status;
-    if (status != LMNGR_OK || !endpoint)
-        return fault(module, "open gave neither an endpoint nor an error");
+    bcol_expect_reason(module);
+    BCOL_TRY(bcol_judge(module, "open", module->open(&opened->setup, opened + 1, &endpoint)));
     opened->endpoint = endpoint;
-    return endpoint->module == module ? LMNGR_OK : fault(module, "its endpoint does not name its module");
+    return endpoint && endpoint->module == module ? LMNGR_OK
+                                                  : BCOL_FAULTY(module, "open gave no endpoint that names it");
 }
 
 /* Where nothing joins a node's ranks, every rank becomes a node of its own. */
@@ -291,8 +294,9 @@ static lmngr_status try_module(struct coll_creation *creation, lmngr_status outc
         return coll_then_agree(creation, open_module(creation, *introduction->module), share_address);
     if (context->setup.nodes > 1 && !context->network)
         return no_transport(context);
-    if (!(context->spare_records =
-              calloc((size_t)context->setup.size + 1, lmi_max(coll_ticket_len(context), COLL_REASON_PIECE))))
+    context->spare_records =
+        calloc((size_t)context->setup.size + 1, lmi_max(coll_ticket_len(context), COLL_REASON_PIECE));
+    if (context->spare_records == NULL)
         outcome = LMI_FAIL(LMNGR_ERR_NOMEM, "no memory for a table of %d ranks; free some", context->setup.size);
     return coll_open_ports(creation, outcome);
 }

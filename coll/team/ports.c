@@ -1,9 +1,11 @@
-/* A team's ports and groups. All that can fail comes before the ranks talk, so one allgather settles the outcome. */
+/* A team's ports and groups. All that can fail comes before the ranks talk, so one allgather settles the outcome.
+ * Only the port_join() of a module from outside takes a second. */
 #include "coll/team/creation.h"
 
 #include "coll/progress/failure.h"
 #include "coll/progress/tagged.h"
 #include "coll/progress/wait.h"
+#include "coll/schedule/choose.h"
 #include "coll/schedule/run.h"
 #include "coll/team/hash.h"
 #include <stdio.h>
@@ -11,7 +13,7 @@
 #include <string.h>
 
 /* An offer as others see it: 0 for none, or else these bits and a hash. */
-enum { OFFERED = 1, OUTSIDE_BCAST = 2 };
+enum { OFFERED = 1, OUTSIDE_BCAST = 2, LONG_ALLREDUCE = 4, HASH_SHIFT = 3 };
 
 /* What each rank tells the others of a new team. */
 struct ticket {
@@ -19,7 +21,7 @@ struct ticket {
     int32_t rank;  /* in the first team */
     uint32_t list; /* a hash of all the team's ranks */
     struct {
-        uint16_t offers[COLL_LEVELS];
+        uint32_t offers[COLL_LEVELS];
         uint32_t id;
     } ports[];
 };
@@ -67,36 +69,47 @@ static lmngr_status open_port(lmcoll_team *team, struct coll_port *port, uint32_
     BCOL_TRY(coll_take_port_id(team->context, port->endpoint, &port->own_id));
     lmcoll_port *opened = NULL;
     *id = port->own_id;
-    lmngr_status status = module->port_open(port->endpoint->endpoint, id, team->size, team->ranks, port->ids, &opened);
-    if (status == LMNGR_OK && opened && opened->endpoint == port->endpoint->endpoint) {
-        port->port = opened;
-        port->ids[team->rank] = *id;
-        return LMNGR_OK;
+    bcol_expect_reason(module);
+    lmcoll_endpoint *endpoint = port->endpoint->endpoint;
+    lmngr_status status =
+        bcol_judge(module, "port_open", module->port_open(endpoint, id, team->size, team->ranks, port->ids, &opened));
+    if (status != LMNGR_OK || !opened) {
+        coll_return_port_id(team->context, port->endpoint, port->own_id);
+        return status != LMNGR_OK ? status : BCOL_FAULTY(module, "port_open gave no port");
     }
-    coll_return_port_id(team->context, port->endpoint, port->own_id);
-    return status < 0
-               ? status
-               : LMI_FAIL(LMNGR_ERR_SYSTEM, "the module %s is faulty: port_open gave no port that names its endpoint",
-                          module->name);
+    port->port = opened;
+    port->ids[team->rank] = *id;
+    if (opened->endpoint == endpoint)
+        return LMNGR_OK;
+    /* So that it can be closed. */
+    opened->endpoint = endpoint;
+    return BCOL_FAULTY(module, "port_open gave no port that names its endpoint");
 }
 
-static uint16_t summarise(const lmcoll_module *module, lmcoll_operation *operations)
+static uint32_t summarise(const lmcoll_team *team, const lmcoll_module *module, lmcoll_operation *operations)
 {
     bool is_outside = !(module->flags & LMCOLL_MODULE_ENVELOPES);
     uint64_t hash = 0;
+    uint32_t bits = 0;
     for (size_t i = 0; i < BCOL_COLLECTIVE_COUNT; i++) {
         lmcoll_operation *operation = &operations[i];
         if (is_outside && i > LMCOLL_ALLREDUCE)
             operation->run = NULL;
+        if (!operation->run)
+            continue;
         const uint64_t terms[] = {i, operation->max_len, operation->types, operation->ops, operation->flags};
-        for (size_t term = 0; operation->run && term < LMI_COUNT(terms); term++)
+        for (size_t term = 0; term < LMI_COUNT(terms); term++)
             hash = coll_mix(hash, terms[term]);
+        bits |= OFFERED;
+        if (i == LMCOLL_BCAST && is_outside)
+            bits |= OUTSIDE_BCAST;
+        if (i == LMCOLL_ALLREDUCE && operation->max_len >= coll_pipeline_segment(team->hierarchy.layout.nodes))
+            bits |= LONG_ALLREDUCE;
     }
-    return (uint16_t)((hash >> 48 & ~(uint64_t)OUTSIDE_BCAST) | OFFERED |
-                      (is_outside && operations[LMCOLL_BCAST].run ? OUTSIDE_BCAST : 0));
+    return (uint32_t)(hash >> (32 + HASH_SHIFT)) << HASH_SHIFT | bits;
 }
 
-static lmngr_status ask_for_offer(lmcoll_team *team, struct coll_port *port, lmcoll_level level, uint16_t *summary)
+static lmngr_status ask_for_offer(lmcoll_team *team, struct coll_port *port, lmcoll_level level, uint32_t *summary)
 {
     const lmcoll_module *module = coll_module_of(port->endpoint);
     const struct bcol_group *group = group_at(team, level);
@@ -111,16 +124,14 @@ static lmngr_status ask_for_offer(lmcoll_team *team, struct coll_port *port, lmc
     for (int i = 0; i < group->size; i++)
         members[i] = coll_member(group, i);
     const lmcoll_group_setup setup = {level, group->size, group->me, members, operations};
+    bcol_expect_reason(module);
     lmngr_status status = module->group_open(port->port, &setup, &port->offers[level].group);
     if (status != LMNGR_OK) {
         free(operations);
-        return status == LMNGR_ERR_UNSUPPORTED ? LMNGR_OK
-               : status < 0
-                   ? LMI_FAIL(status, "the module %s: %s", module->name, lmngr_last_error())
-                   : LMI_FAIL(LMNGR_ERR_SYSTEM, "the module %s is faulty: group_open is pending", module->name);
+        return status == LMNGR_ERR_UNSUPPORTED ? LMNGR_OK : bcol_blame(module, "group_open", status);
     }
     port->offers[level].operations = operations;
-    *summary = summarise(module, operations);
+    *summary = summarise(team, module, operations);
     return LMNGR_OK;
 }
 
@@ -166,14 +177,21 @@ static void settle_offers(const struct coll_creation *creation, int index)
     struct coll_port *port = &team->ports[index];
     for (lmcoll_level level = 0; level <= LMCOLL_LEVEL_NETWORK; level++) {
         const struct bcol_group *group = level == LMCOLL_LEVEL_NODE ? &team->hierarchy.node : &team->hierarchy.leaders;
-        uint16_t first = ticket_of(creation, coll_member(group, 0))->ports[index].offers[level];
-        bool is_taken = first != 0;
-        for (int i = 1; i < group->size; i++)
-            is_taken &= ticket_of(creation, coll_member(group, i))->ports[index].offers[level] == first;
+        uint32_t first = ticket_of(creation, coll_member(group, 0))->ports[index].offers[level];
+        int same = 1;
+        while (same < group->size && ticket_of(creation, coll_member(group, same))->ports[index].offers[level] == first)
+            same++;
+        /* Only a first team may write to the notes. */
+        if (same < group->size && creation->is_first) {
+            lmi_set_error("ranks %d and %d make different offers, or one of them declines", coll_member(group, 0),
+                          coll_member(group, same));
+            coll_note_loss(team->context, coll_module_of(port->endpoint)->name);
+        }
+        bool is_taken = first != 0 && same == group->size;
         if (!is_taken)
             close_offer(port, level);
         port->is_taken |= is_taken;
-        team->has_network_operations |= is_taken && level == LMCOLL_LEVEL_NETWORK;
+        team->has_long_network_allreduce |= is_taken && level == LMCOLL_LEVEL_NETWORK && first & LONG_ALLREDUCE;
         for (int rank = 0; rank < team->size; rank++)
             team->has_outside_bcast |= (ticket_of(creation, rank)->ports[index].offers[level] & OUTSIDE_BCAST) != 0;
     }
@@ -194,22 +212,39 @@ static lmngr_status compare_lists(const struct coll_creation *creation)
     return LMNGR_OK;
 }
 
-static lmngr_status join_ports(const struct coll_creation *creation)
+static lmngr_status end_joining(struct coll_creation *creation, lmngr_status outcome)
+{
+    lmcoll_team *team = creation->team;
+    team->spin_polls = coll_spin_polls(team->context);
+    coll_set_detours(team, false);
+    return coll_team_joined(team, outcome);
+}
+
+/* Peers know of every port, so each is joined even after one has failed. */
+static lmngr_status join_ports(struct coll_creation *creation)
 {
     lmcoll_team *team = creation->team;
     lmngr_status status = LMNGR_OK;
+    bool may_differ = false;
     for (int i = 0; i < team->port_count; i++) {
         struct coll_port *port = &team->ports[i];
+        const lmcoll_module *module = coll_module_of(port->endpoint);
+        may_differ |= module->port_join && !bcol_is_built_in(module);
         settle_offers(creation, i);
         for (int rank = 0; port->port && rank < team->size; rank++)
             port->ids[rank] = ticket_of(creation, rank)->ports[i].id;
-        const lmcoll_module *module = coll_module_of(port->endpoint);
-        lmngr_status joined = port->port && module->port_join ? module->port_join(port->port) : LMNGR_OK;
-        status = joined < 0 ? joined : status;
+        if (!port->port || !module->port_join)
+            continue;
+        bcol_expect_reason(module);
+        lmngr_status joined = bcol_judge(module, "port_join", module->port_join(port->port));
+        if (joined != LMNGR_OK && status == LMNGR_OK) {
+            status = joined;
+            snprintf(creation->bootstrap.reason, COLL_REASON_BYTES, "%s", lmngr_last_error());
+        }
     }
-    team->spin_polls = coll_spin_polls(team->context);
-    coll_set_detours(team, false);
-    return coll_team_joined(team, status);
+    if (status != LMNGR_OK)
+        lmi_set_error("%s", creation->bootstrap.reason);
+    return may_differ ? coll_then_agree(creation, status, end_joining) : end_joining(creation, status);
 }
 
 static lmngr_status give_outcome(struct coll_creation *creation, lmngr_status outcome)

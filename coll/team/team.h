@@ -50,8 +50,8 @@ struct lmcoll_team {
     struct bcol_routes routes;
     struct coll_port ports[COLL_MOST_PORTS]; /* one for each endpoint, and then those of tagged messages */
     int port_count;
-    bool has_outside_bcast, has_network_operations; /* in any rank's groups */
-    struct coll_tagged *tagged;                     /* NULL without LMCOLL_TEAM_TAGGED */
+    bool has_outside_bcast, has_long_network_allreduce; /* in any rank's groups */
+    struct coll_tagged *tagged;                         /* NULL without LMCOLL_TEAM_TAGGED */
     char *description;
 
     struct coll_creation *creation;         /* while a posted team is being made */

@@ -236,7 +236,7 @@ static lmngr_status allreduce(void *group, lmcoll_task *task)
     if (error == EAGAIN)
         return LMNGR_PENDING;
     if (error)
-        return lmcoll_module_error(LMNGR_ERR_PEER, "%s; a member or the switch has failed", strerror(error));
+        return lmcoll_module_error(LMNGR_ERR_SYSTEM, "%s; a member or the switch has failed", strerror(error));
     memcpy(task->recv, lmngr_block_addr(port->block), task->len);
     ((struct endpoint *)port->base.endpoint)->sums++;
     return LMNGR_OK;

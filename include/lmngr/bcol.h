@@ -202,10 +202,12 @@ struct lmcoll_module {
 
     /** Opened before any peer learns its id, at little more cost than an allocation. *id has a unique one, which the
      *  module may replace. `ranks` has each member's rank, and `ids` the id of its port by the time that any link is
-     *  opened or task is run. Both last as long as the port. */
+     *  opened or task is run. Both last as long as the port. A failure here or in port_join() fails the team's
+     *  creation on all ranks. */
     lmngr_status (*port_open)(lmcoll_endpoint *endpoint, uint32_t *id, int size, const int *ranks, const uint32_t *ids,
                               lmcoll_port **port);
-    /** Optional. Called once `ids` is filled in, so peers know of the port. A failure ends the team. */
+    /** Optional. Called once `ids` is filled in, so peers know of the port. With it, a team takes one more
+     *  allgather to make. */
     lmngr_status (*port_join)(lmcoll_port *port);
     /** Its links and groups are closed. */
     void (*port_close)(lmcoll_port *port);
@@ -242,7 +244,8 @@ struct lmcoll_module {
     lmngr_status (*group_open)(lmcoll_port *port, const lmcoll_group_setup *setup, void **group);
     /** Also abandons a task of a team that has failed. Afterwards nothing touches its buffers. */
     void (*group_close)(void *group);
-    /** Optional. Lists up to `room` members that an unfinished task waits for, and gives their number. */
+    /** Optional. Lists up to `room` members that an unfinished task waits for, and gives their number.
+     *  Without it, only the module can notice that one has died. */
     size_t (*awaited)(void *group, const lmcoll_task *task, int *members, size_t room);
 
     /* For a module with LMCOLL_MODULE_WITHIN_NODE. */
@@ -257,11 +260,13 @@ struct lmcoll_module {
 
 /** Adds a module for the first teams made from now on. It must last until the process ends. A team uses the modules
  *  that all its ranks have. A library named in LMNGR_MODULES calls this from its lmcoll_module_init().
- *  @retval LMNGR_ERR_ARG It lacks a callback that it needs, or its name is bad or taken.
+ *  @retval LMNGR_ERR_ARG It lacks a callback that it needs, its name is bad or taken, or another field is wrong.
+ *  @retval LMNGR_ERR_LIMIT The process has registered 8 already.
  *  @retval LMNGR_ERR_UNSUPPORTED It was written for a later version of this interface. */
 LMNGR_API lmngr_status lmcoll_module_register(const lmcoll_module *module);
 
-/** What a library named in LMNGR_MODULES defines. */
+/** What a library named in LMNGR_MODULES defines. It is not called again once it has succeeded, and must make no
+ *  team. A failure fails the team that is being made. */
 LMNGR_API lmngr_status lmcoll_module_init(void);
 
 /** Sets what lmngr_last_error() gives, which may itself be an argument, and returns `status`. */
@@ -273,13 +278,12 @@ LMNGR_API __attribute__((format(printf, 2, 3))) lmngr_status lmcoll_module_error
  *  context, and leaves lmngr_last_error() alone. */
 LMNGR_API void lmcoll_module_drop_nc(struct lmngr_pool *pool, struct lmngr_nc *nc);
 
-/** The text of one of lmngr's options, such as "LMNGR_NODE_ID", or else its default. NULL if there is no such option.
- */
+/** The text of one of lmngr's options, such as "LMNGR_NODE_ID", or else its default. NULL if there is none such. */
 LMNGR_API const char *lmcoll_module_option(const char *name);
 
 /** For a module with LMCOLL_MODULE_ENVELOPES whose task gets `sent_len` bytes under `signature` for a block (a
- *  member's, or a neighbour's index), where
- *  it expected *len under its own. After LMNGR_OK it keeps the first *len bytes, and goes on. */
+ *  member's, or a neighbour's index), where it expected *len under its own. After LMNGR_OK it keeps the first *len
+ *  bytes, and goes on. */
 LMNGR_API lmngr_status lmcoll_task_accept(lmcoll_task *task, int block, uint32_t signature, size_t sent_len,
                                           size_t *len);
 
