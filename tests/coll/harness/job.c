@@ -135,7 +135,8 @@ lmcoll_team *rank_join(struct rank *self)
 {
     lmcoll_team *team = NULL;
     MUST(lmcoll_team_create(&self->params, &team));
-    layout_check(team, self->places, self->world.ranks, self->size);
+    if (!self->job->has_modules)
+        layout_check(team, self->places, self->world.ranks, self->size);
     return team;
 }
 
@@ -146,7 +147,8 @@ lmcoll_team *rank_subteam(struct rank *self, lmcoll_team *world, const int *rank
     lmcoll_bootstrap bootstrap = circle_bootstrap(&circle);
     lmcoll_team *team = NULL;
     MUST(lmcoll_team_create_subset(world, ranks, size, &bootstrap, &team));
-    layout_check(team, self->places, ranks, size);
+    if (!self->job->has_modules)
+        layout_check(team, self->places, ranks, size);
     return team;
 }
 

@@ -18,6 +18,7 @@ struct job {
     bool threads;
     bool synchronous; /* every p2p send waits for its receive */
     bool delays;      /* p2p requests finish late at seeded points */
+    bool has_modules; /* from outside, so a new team's transports are not checked */
     unsigned limit_s; /* 0 means JOB_LIMIT_S */
     uint64_t may_die; /* a bit for each of the first 64 ranks that the test kills with SIGKILL */
     const void *arg;  /* the test's own */
