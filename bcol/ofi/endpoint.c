@@ -13,11 +13,11 @@ enum { JOIN_S = 15, LIFELINE_TRIAL_S = 2 };
 static void close_endpoint(lmcoll_endpoint *base)
 {
     struct ofi_endpoint *endpoint = (struct ofi_endpoint *)base;
-    ofi_thread_stop(endpoint);
-    ofi_packets_close(endpoint);
-    ofi_provider_close(&endpoint->provider);
+    bcol_ofi_thread_stop(endpoint);
+    bcol_ofi_packets_close(endpoint);
+    bcol_ofi_provider_close(&endpoint->provider);
     if (endpoint->listener)
-        ofi_listener_close(endpoint->listener);
+        bcol_ofi_listener_close(endpoint->listener);
     pthread_mutex_destroy(&endpoint->lock);
     free(endpoint->addresses);
     free(endpoint->peers);
@@ -31,29 +31,29 @@ static lmngr_status make_address(struct ofi_endpoint *endpoint)
     struct ofi_address *address = &endpoint->address;
     int code = fi_getname(&provider->ep->fid, address->name, &(size_t){sizeof address->name});
     if (code != 0)
-        return ofi_provider_error(provider, "fi_getname", code);
+        return bcol_ofi_provider_error(provider, "fi_getname", code);
     snprintf(address->provider, sizeof address->provider, "%s", provider->info->fabric_attr->prov_name);
     address->format = provider->info->addr_format;
     if (getrandom(&address->key, sizeof address->key, GRND_NONBLOCK) != sizeof address->key)
         address->key = (uint32_t)ofi_now_ns();
     struct sockaddr_storage ip_address = {0};
-    if (ofi_provider_ip_address(provider, &ip_address))
-        endpoint->listener = ofi_listener_open(&ip_address, &address->lifeline);
+    if (bcol_ofi_provider_ip_address(provider, &ip_address))
+        endpoint->listener = bcol_ofi_listener_open(&ip_address, &address->lifeline);
     return LMNGR_OK;
 }
 
 static lmngr_status start(struct ofi_endpoint *endpoint)
 {
-    endpoint->peers = ofi_allocate(endpoint, (size_t)endpoint->size * sizeof(struct ofi_peer *));
-    endpoint->ports = ofi_allocate(endpoint, sizeof(struct ofi_port *) << LMCOLL_PORT_INDEX_BITS);
-    lmngr_status status = ofi_check(endpoint);
+    endpoint->peers = bcol_ofi_allocate(endpoint, (size_t)endpoint->size * sizeof(struct ofi_peer *));
+    endpoint->ports = bcol_ofi_allocate(endpoint, sizeof(struct ofi_port *) << LMCOLL_PORT_INDEX_BITS);
+    lmngr_status status = bcol_ofi_check(endpoint);
     if (status == LMNGR_OK)
-        status = ofi_provider_open(&endpoint->provider, OFI_LONG_PACKET, 2 * OFI_MOST_POSTED_SENDS);
+        status = bcol_ofi_provider_open(&endpoint->provider, OFI_LONG_PACKET, 2 * OFI_MOST_POSTED_SENDS);
     if (status == LMNGR_OK)
         status = make_address(endpoint);
     if (status == LMNGR_OK)
-        status = ofi_packets_open(endpoint);
-    return status == LMNGR_OK ? ofi_thread_start(endpoint) : status;
+        status = bcol_ofi_packets_open(endpoint);
+    return status == LMNGR_OK ? bcol_ofi_thread_start(endpoint) : status;
 }
 
 static lmngr_status open_endpoint(const lmcoll_setup *setup, void *address, lmcoll_endpoint **opened)
@@ -66,7 +66,7 @@ static lmngr_status open_endpoint(const lmcoll_setup *setup, void *address, lmco
     pthread_mutex_init(&endpoint->lock, NULL);
     lmngr_status status = start(endpoint);
     if (status != LMNGR_OK) {
-        ofi_fail(endpoint, status);
+        bcol_ofi_fail(endpoint, status);
         char reason[sizeof endpoint->error_text];
         memcpy(reason, endpoint->error_text, sizeof reason);
         close_endpoint(&endpoint->base);
@@ -89,8 +89,8 @@ static const char *print_ip(const struct ofi_address *address, char text[INET6_A
 static lmngr_status keep_addresses(struct ofi_endpoint *endpoint, const void *addresses)
 {
     size_t len = (size_t)endpoint->size * sizeof *endpoint->addresses;
-    if (!(endpoint->addresses = ofi_allocate(endpoint, len)))
-        return ofi_check(endpoint);
+    if (!(endpoint->addresses = bcol_ofi_allocate(endpoint, len)))
+        return bcol_ofi_check(endpoint);
     memcpy(endpoint->addresses, addresses, len);
     const struct ofi_address *first = &endpoint->addresses[0];
     for (int rank = 1; rank < endpoint->size; rank++) {
@@ -125,10 +125,10 @@ static lmngr_status begin_join(struct ofi_endpoint *endpoint, const void *addres
     lmngr_status status = keep_addresses(endpoint, addresses);
     if (status != LMNGR_OK)
         return status;
-    if (!(endpoint->greeted = ofi_peer_of(endpoint, rank_to_greet(endpoint))))
-        return ofi_check(endpoint);
+    if (!(endpoint->greeted = bcol_ofi_peer_of(endpoint, rank_to_greet(endpoint))))
+        return bcol_ofi_check(endpoint);
     const struct ofi_header hello = {.kind = OFI_HELLO, .to_member = OFI_NO_MEMBER, .from_member = OFI_NO_MEMBER};
-    ofi_send(endpoint, endpoint->greeted, NULL, hello, &endpoint->address, sizeof endpoint->address);
+    bcol_ofi_send(endpoint, endpoint->greeted, NULL, hello, &endpoint->address, sizeof endpoint->address);
     endpoint->joining_since_ns = ofi_now_ns();
     return LMNGR_OK;
 }
@@ -147,16 +147,16 @@ static lmngr_status report_unreachable(const struct ofi_endpoint *endpoint, cons
 static lmngr_status continue_join(struct ofi_endpoint *endpoint)
 {
     struct ofi_peer *peer = endpoint->greeted;
-    ofi_progress(endpoint);
+    bcol_ofi_progress(endpoint);
     if (endpoint->error != LMNGR_OK)
-        return ofi_check(endpoint);
+        return bcol_ofi_check(endpoint);
     uint64_t now_ns = ofi_now_ns();
     if (!peer->answered_ns)
         return peer->loss || now_ns - endpoint->joining_since_ns >= JOIN_S * OFI_SECOND
                    ? report_unreachable(endpoint, peer)
                    : LMNGR_PENDING;
     /* Where a firewall refuses lifelines, living peers would seem dead. */
-    enum ofi_life life = ofi_lifeline_check(&peer->lifeline, &peer->address.lifeline, now_ns);
+    enum ofi_life life = bcol_ofi_lifeline_check(&peer->lifeline, &peer->address.lifeline, now_ns);
     if (life == OFI_LIFE_UNKNOWN && now_ns - peer->answered_ns < LIFELINE_TRIAL_S * OFI_SECOND)
         return LMNGR_PENDING;
     endpoint->trusts_lifelines = life == OFI_LIFE_ALIVE;
@@ -195,16 +195,16 @@ const lmcoll_module bcol_ofi = {.struct_size = sizeof(lmcoll_module),
                                 .open = open_endpoint,
                                 .join = join,
                                 .describe = describe,
-                                .drained = ofi_drained,
+                                .drained = bcol_ofi_drained,
                                 .close = close_endpoint,
-                                .port_open = ofi_port_open,
-                                .port_close = ofi_port_close,
-                                .fail = ofi_port_fail,
-                                .link_open = ofi_link_open,
-                                .link_close = ofi_link_close,
-                                .send = ofi_link_send,
-                                .peek = ofi_link_peek,
-                                .release = ofi_link_release,
-                                .cancel = ofi_link_cancel,
-                                .broken = ofi_link_broken,
-                                .compare_calls = ofi_link_compare_calls};
+                                .port_open = bcol_ofi_port_open,
+                                .port_close = bcol_ofi_port_close,
+                                .fail = bcol_ofi_port_fail,
+                                .link_open = bcol_ofi_link_open,
+                                .link_close = bcol_ofi_link_close,
+                                .send = bcol_ofi_link_send,
+                                .peek = bcol_ofi_link_peek,
+                                .release = bcol_ofi_link_release,
+                                .cancel = bcol_ofi_link_cancel,
+                                .broken = bcol_ofi_link_broken,
+                                .compare_calls = bcol_ofi_link_compare_calls};

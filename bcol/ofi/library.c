@@ -6,7 +6,7 @@
 #include <stdio.h>
 #include <string.h>
 
-struct ofi_library ofi_library;
+struct ofi_library bcol_ofi_library;
 
 static char load_error[256];
 
@@ -33,7 +33,7 @@ static bool find(void *handle, const char *name, void *function)
 
 static void load(void)
 {
-    struct ofi_library *library = &ofi_library;
+    struct ofi_library *library = &bcol_ofi_library;
     void *handle = open_keeping_signal_handlers("libfabric.so.1");
     if (!handle || !find(handle, "fi_getinfo", &library->getinfo) || !find(handle, "fi_dupinfo", &library->dupinfo) ||
         !find(handle, "fi_freeinfo", &library->freeinfo) || !find(handle, "fi_fabric", &library->fabric) ||
@@ -41,7 +41,7 @@ static void load(void)
         snprintf(load_error, sizeof load_error, "%s", dlerror());
 }
 
-lmngr_status ofi_library_load(void)
+lmngr_status bcol_ofi_library_load(void)
 {
     static pthread_once_t once = PTHREAD_ONCE_INIT;
     pthread_once(&once, load);

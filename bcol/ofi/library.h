@@ -15,9 +15,9 @@ struct ofi_library {
     __typeof__(fi_strerror) *strerror;
 };
 
-/* Valid once ofi_library_load() has succeeded. */
-extern struct ofi_library ofi_library;
+/* Valid once bcol_ofi_library_load() has succeeded. */
+extern struct ofi_library bcol_ofi_library;
 
-lmngr_status ofi_library_load(void);
+lmngr_status bcol_ofi_library_load(void);
 
 #endif

@@ -80,7 +80,7 @@ static bool start_listening(struct ofi_listener *listener, union ofi_ip_address 
     return bind(fd, &address->any, len) == 0 && listen(fd, SOMAXCONN) == 0 && getsockname(fd, &address->any, &len) == 0;
 }
 
-struct ofi_listener *ofi_listener_open(const struct sockaddr_storage *address, union ofi_ip_address *bound)
+struct ofi_listener *bcol_ofi_listener_open(const struct sockaddr_storage *address, union ofi_ip_address *bound)
 {
     static pthread_once_t once = PTHREAD_ONCE_INIT;
     pthread_once(&once, handle_forks);
@@ -95,14 +95,14 @@ struct ofi_listener *ofi_listener_open(const struct sockaddr_storage *address, u
     bool listens = start_listening(listener, &own);
     unlock_listeners();
     if (!listens) {
-        ofi_listener_close(listener);
+        bcol_ofi_listener_close(listener);
         return NULL;
     }
     *bound = own;
     return listener;
 }
 
-void ofi_listener_accept(struct ofi_listener *listener)
+void bcol_ofi_listener_accept(struct ofi_listener *listener)
 {
     lock_listeners();
     for (int fd; make_room(listener) && (fd = accept4(listener->fds[0], NULL, NULL, SOCK_CLOEXEC)) >= 0;)
@@ -110,7 +110,7 @@ void ofi_listener_accept(struct ofi_listener *listener)
     unlock_listeners();
 }
 
-void ofi_listener_close(struct ofi_listener *listener)
+void bcol_ofi_listener_close(struct ofi_listener *listener)
 {
     lock_listeners();
     struct ofi_listener **at = &listeners;
@@ -157,7 +157,7 @@ static int read_error(struct ofi_lifeline *lifeline)
     return error ? error : ECONNRESET;
 }
 
-enum ofi_life ofi_lifeline_check(struct ofi_lifeline *lifeline, const union ofi_ip_address *peer, uint64_t now_ns)
+enum ofi_life bcol_ofi_lifeline_check(struct ofi_lifeline *lifeline, const union ofi_ip_address *peer, uint64_t now_ns)
 {
     if (peer->any.sa_family == AF_UNSPEC)
         return OFI_LIFE_UNKNOWN;
@@ -170,7 +170,7 @@ enum ofi_life ofi_lifeline_check(struct ofi_lifeline *lifeline, const union ofi_
         return lifeline->is_connected ? OFI_LIFE_ALIVE : OFI_LIFE_UNKNOWN;
 
     bool was_connected = lifeline->is_connected;
-    ofi_lifeline_close(lifeline);
+    bcol_ofi_lifeline_close(lifeline);
     if (error == ECONNREFUSED || error == ECONNRESET || error == EPIPE)
         return OFI_LIFE_ENDED;
     /* A lost ARP reply ends an attempt within seconds. Other errors, such as a lack of descriptors, are this rank's. */
@@ -180,7 +180,7 @@ enum ofi_life ofi_lifeline_check(struct ofi_lifeline *lifeline, const union ofi_
     return OFI_LIFE_UNKNOWN;
 }
 
-void ofi_lifeline_close(struct ofi_lifeline *lifeline)
+void bcol_ofi_lifeline_close(struct ofi_lifeline *lifeline)
 {
     if (lifeline->is_open)
         close(lifeline->fd);

@@ -21,9 +21,9 @@ union ofi_ip_address {
 struct ofi_listener;
 
 /* Listens on a free port of the address, and fills in *bound. Returns NULL if it cannot. */
-struct ofi_listener *ofi_listener_open(const struct sockaddr_storage *address, union ofi_ip_address *bound);
-void ofi_listener_accept(struct ofi_listener *listener);
-void ofi_listener_close(struct ofi_listener *listener);
+struct ofi_listener *bcol_ofi_listener_open(const struct sockaddr_storage *address, union ofi_ip_address *bound);
+void bcol_ofi_listener_accept(struct ofi_listener *listener);
+void bcol_ofi_listener_close(struct ofi_listener *listener);
 
 /* It starts zeroed. */
 struct ofi_lifeline {
@@ -35,7 +35,7 @@ struct ofi_lifeline {
 enum ofi_life { OFI_LIFE_UNKNOWN, OFI_LIFE_ALIVE, OFI_LIFE_ENDED, OFI_LIFE_SILENT };
 
 /* Connects at the first call. It never waits. */
-enum ofi_life ofi_lifeline_check(struct ofi_lifeline *lifeline, const union ofi_ip_address *peer, uint64_t now_ns);
-void ofi_lifeline_close(struct ofi_lifeline *lifeline);
+enum ofi_life bcol_ofi_lifeline_check(struct ofi_lifeline *lifeline, const union ofi_ip_address *peer, uint64_t now_ns);
+void bcol_ofi_lifeline_close(struct ofi_lifeline *lifeline);
 
 #endif

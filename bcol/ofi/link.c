@@ -30,8 +30,8 @@ static struct ofi_link *link_to(struct ofi_port *port, int member)
     struct ofi_link **link = &port->links[member];
     if (*link)
         return *link;
-    struct ofi_peer *peer = ofi_peer_of(port->endpoint, port->ranks[member]);
-    if (peer && (*link = ofi_allocate(port->endpoint, sizeof **link)))
+    struct ofi_peer *peer = bcol_ofi_peer_of(port->endpoint, port->ranks[member]);
+    if (peer && (*link = bcol_ofi_allocate(port->endpoint, sizeof **link)))
         **link = (struct ofi_link){.base = {&bcol_ofi},
                                    .port = port,
                                    .peer = peer,
@@ -41,7 +41,7 @@ static struct ofi_link *link_to(struct ofi_port *port, int member)
     return *link;
 }
 
-struct ofi_link *ofi_link_of(struct ofi_endpoint *endpoint, const struct ofi_header *header)
+struct ofi_link *bcol_ofi_link_of(struct ofi_endpoint *endpoint, const struct ofi_header *header)
 {
     struct ofi_port *port = *slot_of(endpoint, header->to_port);
     int member = header->from_member;
@@ -51,7 +51,7 @@ struct ofi_link *ofi_link_of(struct ofi_endpoint *endpoint, const struct ofi_hea
     return link_to(port, member);
 }
 
-struct ofi_header ofi_header_to(const struct ofi_port *port, int member, enum ofi_kind kind)
+struct ofi_header bcol_ofi_header_to(const struct ofi_port *port, int member, enum ofi_kind kind)
 {
     return (struct ofi_header){.kind = kind,
                                .to_port = port->ids[member],
@@ -62,8 +62,8 @@ struct ofi_header ofi_header_to(const struct ofi_port *port, int member, enum of
 
 /* ---- Ports and links ---- */
 
-lmngr_status ofi_port_open(lmcoll_endpoint *base, uint32_t *id, int size, const int *ranks, const uint32_t *ids,
-                           lmcoll_port **opened)
+lmngr_status bcol_ofi_port_open(lmcoll_endpoint *base, uint32_t *id, int size, const int *ranks, const uint32_t *ids,
+                                lmcoll_port **opened)
 {
     struct ofi_endpoint *endpoint = (struct ofi_endpoint *)base;
     struct ofi_port *port = calloc(1, sizeof *port + (size_t)size * sizeof(struct ofi_link *));
@@ -87,12 +87,12 @@ static void free_link(struct ofi_endpoint *endpoint, struct ofi_link *link)
             packet->link = NULL;
     for (struct ofi_fragment *fragment = link->first, *next; fragment; fragment = next) {
         next = fragment->next;
-        ofi_fragment_free(endpoint, fragment);
+        bcol_ofi_fragment_free(endpoint, fragment);
     }
     free(link);
 }
 
-void ofi_port_close(lmcoll_port *base)
+void bcol_ofi_port_close(lmcoll_port *base)
 {
     struct ofi_port *port = (struct ofi_port *)base;
     struct ofi_endpoint *endpoint = port->endpoint;
@@ -105,12 +105,12 @@ void ofi_port_close(lmcoll_port *base)
     free(port);
 }
 
-lmngr_status ofi_link_open(lmcoll_port *base, int member, lmcoll_link **opened)
+lmngr_status bcol_ofi_link_open(lmcoll_port *base, int member, lmcoll_link **opened)
 {
     struct ofi_port *port = (struct ofi_port *)base;
     pthread_mutex_lock(&port->endpoint->lock);
     struct ofi_link *link = link_to(port, member);
-    lmngr_status status = link ? LMNGR_OK : ofi_check(port->endpoint);
+    lmngr_status status = link ? LMNGR_OK : bcol_ofi_check(port->endpoint);
     pthread_mutex_unlock(&port->endpoint->lock);
     if (link)
         *opened = &link->base;
@@ -118,7 +118,7 @@ lmngr_status ofi_link_open(lmcoll_port *base, int member, lmcoll_link **opened)
 }
 
 /* Packets may still come for it, so a link lasts as long as its port. */
-void ofi_link_close(lmcoll_link *base)
+void bcol_ofi_link_close(lmcoll_link *base)
 {
     (void)base;
 }
@@ -129,12 +129,12 @@ static void send_fragment(struct ofi_link *link, lmcoll_message *message)
 {
     if (link->send_position >= link->send_limit || link->peer->fragments_in_flight >= MOST_FRAGMENTS_TO_A_PEER)
         return;
-    struct ofi_header header = ofi_header_to(link->port, link->member, OFI_DATA);
+    struct ofi_header header = bcol_ofi_header_to(link->port, link->member, OFI_DATA);
     header.sequence = link->next_to_send;
     header.signature = message->signature;
     header.amount = message->len;
     size_t len = least(message->len - message->done, OFI_FRAGMENT);
-    if (!ofi_send(link->port->endpoint, link->peer, link, header, len ? message->data + message->done : NULL, len))
+    if (!bcol_ofi_send(link->port->endpoint, link->peer, link, header, len ? message->data + message->done : NULL, len))
         return;
     link->next_to_send++;
     link->send_position += len + FRAGMENT_COST;
@@ -143,7 +143,7 @@ static void send_fragment(struct ofi_link *link, lmcoll_message *message)
 }
 
 /* It ends only once the provider is done with every fragment, so that a process may end right after it. */
-lmngr_status ofi_link_send(lmcoll_message *message)
+lmngr_status bcol_ofi_link_send(lmcoll_message *message)
 {
     struct ofi_link *link = (struct ofi_link *)message->link;
     struct ofi_endpoint *endpoint = link->port->endpoint;
@@ -151,18 +151,18 @@ lmngr_status ofi_link_send(lmcoll_message *message)
     if (message->state == COPYING)
         send_fragment(link, message);
     if (message->state == COPYING || link->in_flight > 0)
-        ofi_progress(endpoint);
+        bcol_ofi_progress(endpoint);
     link->is_sending = message->state == COPYING || link->in_flight > 0;
     lmngr_status status = link->is_sending ? LMNGR_PENDING : LMNGR_OK;
     if (endpoint->error != LMNGR_OK)
-        status = ofi_check(endpoint);
+        status = bcol_ofi_check(endpoint);
     pthread_mutex_unlock(&endpoint->lock);
     return status;
 }
 
-void ofi_receive_credit(struct ofi_endpoint *endpoint, const struct ofi_header *header)
+void bcol_ofi_receive_credit(struct ofi_endpoint *endpoint, const struct ofi_header *header)
 {
-    struct ofi_link *link = ofi_link_of(endpoint, header);
+    struct ofi_link *link = bcol_ofi_link_of(endpoint, header);
     if (link && header->amount > link->send_limit)
         link->send_limit = header->amount;
 }
@@ -181,10 +181,10 @@ static void insert_in_sequence(struct ofi_link *link, struct ofi_fragment *fragm
         link->last = fragment;
 }
 
-void ofi_receive_data(struct ofi_endpoint *endpoint, const struct ofi_header *header, struct ofi_packet *receive)
+void bcol_ofi_receive_data(struct ofi_endpoint *endpoint, const struct ofi_header *header, struct ofi_packet *receive)
 {
-    struct ofi_link *link = ofi_link_of(endpoint, header);
-    struct ofi_fragment *fragment = link ? ofi_fragment_take(endpoint, receive) : NULL;
+    struct ofi_link *link = bcol_ofi_link_of(endpoint, header);
+    struct ofi_fragment *fragment = link ? bcol_ofi_fragment_take(endpoint, receive) : NULL;
     if (!fragment)
         return;
     fragment->sequence = header->sequence;
@@ -193,7 +193,7 @@ void ofi_receive_data(struct ofi_endpoint *endpoint, const struct ofi_header *he
     insert_in_sequence(link, fragment);
 }
 
-bool ofi_link_has_arrival(const struct ofi_link *link)
+bool bcol_ofi_link_has_arrival(const struct ofi_link *link)
 {
     return link->first && link->first->sequence == link->next_to_receive;
 }
@@ -204,32 +204,32 @@ static void grant_credit(struct ofi_link *link, size_t rest_of_message)
     uint64_t window = EAGER_WINDOW + least(rest_of_message, LONG_WINDOW);
     if (link->receive_limit >= link->receive_position + window / 2)
         return;
-    struct ofi_header header = ofi_header_to(link->port, link->member, OFI_CREDIT);
+    struct ofi_header header = bcol_ofi_header_to(link->port, link->member, OFI_CREDIT);
     header.amount = link->receive_limit = link->receive_position + window;
-    ofi_send(link->port->endpoint, link->peer, NULL, header, NULL, 0);
+    bcol_ofi_send(link->port->endpoint, link->peer, NULL, header, NULL, 0);
 }
 
-lmngr_status ofi_link_peek(lmcoll_message *message, const char **bytes, size_t *len)
+lmngr_status bcol_ofi_link_peek(lmcoll_message *message, const char **bytes, size_t *len)
 {
     struct ofi_link *link = (struct ofi_link *)message->link;
     struct ofi_endpoint *endpoint = link->port->endpoint;
     pthread_mutex_lock(&endpoint->lock);
-    if (!ofi_link_has_arrival(link))
-        ofi_progress(endpoint);
-    lmngr_status status = ofi_link_has_arrival(link) ? LMNGR_OK : LMNGR_PENDING;
+    if (!bcol_ofi_link_has_arrival(link))
+        bcol_ofi_progress(endpoint);
+    lmngr_status status = bcol_ofi_link_has_arrival(link) ? LMNGR_OK : LMNGR_PENDING;
     if (status == LMNGR_OK) {
         *bytes = link->first->bytes;
         *len = link->first->len;
         message->signature = link->first->signature;
         message->sent_len = link->first->message_len;
     } else if (endpoint->error != LMNGR_OK) {
-        status = ofi_check(endpoint);
+        status = bcol_ofi_check(endpoint);
     }
     pthread_mutex_unlock(&endpoint->lock);
     return status;
 }
 
-lmngr_status ofi_link_release(lmcoll_message *message)
+lmngr_status bcol_ofi_link_release(lmcoll_message *message)
 {
     struct ofi_link *link = (struct ofi_link *)message->link;
     struct ofi_endpoint *endpoint = link->port->endpoint;
@@ -239,13 +239,13 @@ lmngr_status ofi_link_release(lmcoll_message *message)
     link->next_to_receive++;
     link->receive_position += fragment->len + FRAGMENT_COST;
     grant_credit(link, fragment->message_len - least(message->done, fragment->message_len));
-    ofi_fragment_free(endpoint, fragment);
+    bcol_ofi_fragment_free(endpoint, fragment);
     pthread_mutex_unlock(&endpoint->lock);
     return LMNGR_OK;
 }
 
 /* Nothing refers to a message's data between calls. */
-void ofi_link_cancel(lmcoll_message *message)
+void bcol_ofi_link_cancel(lmcoll_message *message)
 {
     (void)message;
 }

@@ -9,16 +9,16 @@
 #define SILENCE_NS (OFI_SILENCE_S * OFI_SECOND)
 #define DRAIN_AFTER_FAILURE_NS (3 * OFI_SECOND)
 
-void ofi_check_peer(struct ofi_endpoint *endpoint, struct ofi_peer *peer, uint64_t now_ns)
+void bcol_ofi_check_peer(struct ofi_endpoint *endpoint, struct ofi_peer *peer, uint64_t now_ns)
 {
     if (peer->loss || !endpoint->trusts_lifelines || now_ns - peer->checked_ns < CHECK_EVERY_NS)
         return;
     peer->checked_ns = now_ns;
-    enum ofi_life life = ofi_lifeline_check(&peer->lifeline, &peer->address.lifeline, now_ns);
+    enum ofi_life life = bcol_ofi_lifeline_check(&peer->lifeline, &peer->address.lifeline, now_ns);
     if (life == OFI_LIFE_ENDED)
-        ofi_lose_peer(endpoint, peer, "its sockets are closed");
+        bcol_ofi_lose_peer(endpoint, peer, "its sockets are closed");
     else if (life == OFI_LIFE_SILENT)
-        ofi_lose_peer(endpoint, peer, "its node no longer answers");
+        bcol_ofi_lose_peer(endpoint, peer, "its node no longer answers");
 }
 
 /* ---- Probes ---- */
@@ -30,13 +30,13 @@ static void probe(struct ofi_endpoint *endpoint, struct ofi_peer *peer, struct o
     if (*probed_ns && (now_ns - *probed_ns < PROBE_AGAIN_NS || peer->outgoing))
         return;
     *probed_ns = now_ns;
-    ofi_send(endpoint, peer, NULL, header, NULL, 0);
+    bcol_ofi_send(endpoint, peer, NULL, header, NULL, 0);
 }
 
-void ofi_receive_probe(struct ofi_endpoint *endpoint, struct ofi_peer *peer, const struct ofi_header *header)
+void bcol_ofi_receive_probe(struct ofi_endpoint *endpoint, struct ofi_peer *peer, const struct ofi_header *header)
 {
     struct ofi_status status = {.sent = peer->sent, .port_state = OFI_PORT_CLOSED};
-    const struct ofi_link *link = ofi_link_of(endpoint, header);
+    const struct ofi_link *link = bcol_ofi_link_of(endpoint, header);
     if (link) {
         status.port_state = link->port->has_failed ? OFI_PORT_FAILED : OFI_PORT_OPEN;
         status.failure = link->port->failure;
@@ -44,7 +44,7 @@ void ofi_receive_probe(struct ofi_endpoint *endpoint, struct ofi_peer *peer, con
     }
     const struct ofi_header answer = {
         .kind = OFI_STATUS, .to_port = header->from_port, .from_member = header->to_member};
-    ofi_send(endpoint, peer, NULL, answer, &status, sizeof status);
+    bcol_ofi_send(endpoint, peer, NULL, answer, &status, sizeof status);
 }
 
 static void learn_failure(struct ofi_port *port, lmcoll_failure failure)
@@ -64,17 +64,17 @@ static void check_for_missing_packets(struct ofi_endpoint *endpoint, struct ofi_
         peer->owed = sent;
         peer->owed_since_ns = now_ns;
     } else if (now_ns - peer->owed_since_ns >= SILENCE_NS) {
-        ofi_lose_peer(endpoint, peer, "the network lost some of its messages");
+        bcol_ofi_lose_peer(endpoint, peer, "the network lost some of its messages");
     }
 }
 
-void ofi_receive_status(struct ofi_endpoint *endpoint, struct ofi_peer *peer, const struct ofi_header *header,
-                        const struct ofi_status *status)
+void bcol_ofi_receive_status(struct ofi_endpoint *endpoint, struct ofi_peer *peer, const struct ofi_header *header,
+                             const struct ofi_status *status)
 {
     check_for_missing_packets(endpoint, peer, status->sent);
     if (header->from_member == OFI_NO_MEMBER)
         peer->probed_ns = 0;
-    struct ofi_link *link = ofi_link_of(endpoint, header);
+    struct ofi_link *link = bcol_ofi_link_of(endpoint, header);
     if (!link)
         return;
     link->probed_ns = 0;
@@ -87,9 +87,9 @@ void ofi_receive_status(struct ofi_endpoint *endpoint, struct ofi_peer *peer, co
 
 /* ---- Failures ---- */
 
-void ofi_receive_failure(struct ofi_endpoint *endpoint, const struct ofi_header *header, lmcoll_failure failure)
+void bcol_ofi_receive_failure(struct ofi_endpoint *endpoint, const struct ofi_header *header, lmcoll_failure failure)
 {
-    struct ofi_link *link = ofi_link_of(endpoint, header);
+    struct ofi_link *link = bcol_ofi_link_of(endpoint, header);
     if (link)
         learn_failure(link->port, failure);
 }
@@ -108,13 +108,14 @@ static void announce(struct ofi_port *port, lmcoll_failure failure, bool to_all)
     for (int member = 0; member < port->size; member++) {
         if (member == port->me || port->ranks[member] == failure.rank || !(to_all || port->links[member]))
             continue;
-        struct ofi_peer *peer = ofi_peer_of(port->endpoint, port->ranks[member]);
+        struct ofi_peer *peer = bcol_ofi_peer_of(port->endpoint, port->ranks[member]);
         if (peer)
-            ofi_send(port->endpoint, peer, NULL, ofi_header_to(port, member, OFI_FAILURE), &failure, sizeof failure);
+            bcol_ofi_send(port->endpoint, peer, NULL, bcol_ofi_header_to(port, member, OFI_FAILURE), &failure,
+                          sizeof failure);
     }
 }
 
-void ofi_port_fail(lmcoll_port *base, lmcoll_failure failure)
+void bcol_ofi_port_fail(lmcoll_port *base, lmcoll_failure failure)
 {
     struct ofi_port *port = (struct ofi_port *)base;
     struct ofi_endpoint *endpoint = port->endpoint;
@@ -130,24 +131,25 @@ void ofi_port_fail(lmcoll_port *base, lmcoll_failure failure)
 static const char *find_absence(struct ofi_link *link)
 {
     struct ofi_peer *peer = link->peer;
-    ofi_check_peer(link->port->endpoint, peer, ofi_now_ns());
+    bcol_ofi_check_peer(link->port->endpoint, peer, ofi_now_ns());
     uint64_t now_ns = ofi_now_ns();
-    if (ofi_link_has_arrival(link) && !link->is_sending)
+    if (bcol_ofi_link_has_arrival(link) && !link->is_sending)
         return NULL;
     if (peer->loss)
         return now_ns - peer->lost_ns >= GRACE_NS ? peer->loss : NULL;
     if (link->closed_ns)
         return now_ns - link->closed_ns >= GRACE_NS ? "it has destroyed the team" : NULL;
-    probe(link->port->endpoint, peer, ofi_header_to(link->port, link->member, OFI_PROBE), &link->probed_ns, now_ns);
+    probe(link->port->endpoint, peer, bcol_ofi_header_to(link->port, link->member, OFI_PROBE), &link->probed_ns,
+          now_ns);
     return NULL;
 }
 
-bool ofi_link_broken(lmcoll_link *base, lmcoll_failure *failure)
+bool bcol_ofi_link_broken(lmcoll_link *base, lmcoll_failure *failure)
 {
     struct ofi_link *link = (struct ofi_link *)base;
     struct ofi_port *port = link->port;
     pthread_mutex_lock(&port->endpoint->lock);
-    ofi_progress(port->endpoint);
+    bcol_ofi_progress(port->endpoint);
     const char *absence = port->has_failed ? NULL : find_absence(link);
     bool is_broken = absence || port->has_failed;
     port->found_death |= absence != NULL;
@@ -159,7 +161,7 @@ bool ofi_link_broken(lmcoll_link *base, lmcoll_failure *failure)
     return is_broken;
 }
 
-uint64_t ofi_link_compare_calls(lmcoll_link *base, uint64_t call)
+uint64_t bcol_ofi_link_compare_calls(lmcoll_link *base, uint64_t call)
 {
     struct ofi_link *link = (struct ofi_link *)base;
     pthread_mutex_lock(&link->port->endpoint->lock);
@@ -178,7 +180,7 @@ static bool is_peer_drained(struct ofi_endpoint *endpoint, struct ofi_peer *peer
         return true;
     uint64_t waited_ns = now_ns - endpoint->draining_since_ns;
     if (waited_ns >= CHECK_EVERY_NS)
-        ofi_check_peer(endpoint, peer, now_ns);
+        bcol_ofi_check_peer(endpoint, peer, now_ns);
     const struct ofi_header header = {.kind = OFI_PROBE, .to_member = OFI_NO_MEMBER, .from_member = OFI_NO_MEMBER};
     if (peer->acknowledged != peer->sent)
         probe(endpoint, peer, header, &peer->probed_ns, now_ns);
@@ -186,11 +188,11 @@ static bool is_peer_drained(struct ofi_endpoint *endpoint, struct ofi_peer *peer
     return waited_ns >= SILENCE_NS && !(peer->lifeline.is_connected && peer->probed_ns);
 }
 
-bool ofi_drained(lmcoll_endpoint *base)
+bool bcol_ofi_drained(lmcoll_endpoint *base)
 {
     struct ofi_endpoint *endpoint = (struct ofi_endpoint *)base;
     pthread_mutex_lock(&endpoint->lock);
-    ofi_progress(endpoint);
+    bcol_ofi_progress(endpoint);
     uint64_t now_ns = ofi_now_ns();
     if (!endpoint->draining_since_ns)
         endpoint->draining_since_ns = now_ns;

@@ -137,64 +137,64 @@ static inline bool ofi_is_before(uint32_t a, uint32_t b)
 
 /* ---- packet.c; the caller holds the lock ---- */
 
-lmngr_status ofi_packets_open(struct ofi_endpoint *endpoint);
-void ofi_packets_close(struct ofi_endpoint *endpoint);
+lmngr_status bcol_ofi_packets_open(struct ofi_endpoint *endpoint);
+void bcol_ofi_packets_close(struct ofi_endpoint *endpoint);
 
-/* Ends the endpoint, with the last error as its reason. ofi_check() then repeats it. */
-void ofi_fail(struct ofi_endpoint *endpoint, lmngr_status status);
-lmngr_status ofi_check(const struct ofi_endpoint *endpoint);
+/* Ends the endpoint, with the last error as its reason. bcol_ofi_check() then repeats it. */
+void bcol_ofi_fail(struct ofi_endpoint *endpoint, lmngr_status status);
+lmngr_status bcol_ofi_check(const struct ofi_endpoint *endpoint);
 
 /* Zeroed. Without memory it ends the endpoint and gives NULL, and so do the functions that use it. */
-void *ofi_allocate(struct ofi_endpoint *endpoint, size_t size);
-struct ofi_peer *ofi_peer_of(struct ofi_endpoint *endpoint, int rank);
-void ofi_lose_peer(struct ofi_endpoint *endpoint, struct ofi_peer *peer, const char *why);
+void *bcol_ofi_allocate(struct ofi_endpoint *endpoint, size_t size);
+struct ofi_peer *bcol_ofi_peer_of(struct ofi_endpoint *endpoint, int rank);
+void bcol_ofi_lose_peer(struct ofi_endpoint *endpoint, struct ofi_peer *peer, const char *why);
 
 /* Copies a packet and sends it as soon as it can. Returns false if the peer is lost or no block is free. `link` is
  * given with OFI_DATA. */
-bool ofi_send(struct ofi_endpoint *endpoint, struct ofi_peer *peer, struct ofi_link *link, struct ofi_header header,
-              const void *body, size_t len);
-void ofi_progress(struct ofi_endpoint *endpoint);
+bool bcol_ofi_send(struct ofi_endpoint *endpoint, struct ofi_peer *peer, struct ofi_link *link,
+                   struct ofi_header header, const void *body, size_t len);
+void bcol_ofi_progress(struct ofi_endpoint *endpoint);
 
 /* Takes the body out of a finished receive. */
-struct ofi_fragment *ofi_fragment_take(struct ofi_endpoint *endpoint, struct ofi_packet *receive);
-void ofi_fragment_free(struct ofi_endpoint *endpoint, struct ofi_fragment *fragment);
+struct ofi_fragment *bcol_ofi_fragment_take(struct ofi_endpoint *endpoint, struct ofi_packet *receive);
+void bcol_ofi_fragment_free(struct ofi_endpoint *endpoint, struct ofi_fragment *fragment);
 
 /* ---- link.c ---- */
 
 /* The caller holds the lock. The link that a packet came by, or NULL if its port is closed. */
-struct ofi_link *ofi_link_of(struct ofi_endpoint *endpoint, const struct ofi_header *header);
-struct ofi_header ofi_header_to(const struct ofi_port *port, int member, enum ofi_kind kind);
-bool ofi_link_has_arrival(const struct ofi_link *link);
-void ofi_receive_data(struct ofi_endpoint *endpoint, const struct ofi_header *header, struct ofi_packet *receive);
-void ofi_receive_credit(struct ofi_endpoint *endpoint, const struct ofi_header *header);
+struct ofi_link *bcol_ofi_link_of(struct ofi_endpoint *endpoint, const struct ofi_header *header);
+struct ofi_header bcol_ofi_header_to(const struct ofi_port *port, int member, enum ofi_kind kind);
+bool bcol_ofi_link_has_arrival(const struct ofi_link *link);
+void bcol_ofi_receive_data(struct ofi_endpoint *endpoint, const struct ofi_header *header, struct ofi_packet *receive);
+void bcol_ofi_receive_credit(struct ofi_endpoint *endpoint, const struct ofi_header *header);
 
-lmngr_status ofi_port_open(lmcoll_endpoint *base, uint32_t *id, int size, const int *ranks, const uint32_t *ids,
-                           lmcoll_port **opened);
-void ofi_port_close(lmcoll_port *base);
-lmngr_status ofi_link_open(lmcoll_port *base, int member, lmcoll_link **opened);
-void ofi_link_close(lmcoll_link *base);
-lmngr_status ofi_link_send(lmcoll_message *message);
-lmngr_status ofi_link_peek(lmcoll_message *message, const char **bytes, size_t *len);
-lmngr_status ofi_link_release(lmcoll_message *message);
-void ofi_link_cancel(lmcoll_message *message);
+lmngr_status bcol_ofi_port_open(lmcoll_endpoint *base, uint32_t *id, int size, const int *ranks, const uint32_t *ids,
+                                lmcoll_port **opened);
+void bcol_ofi_port_close(lmcoll_port *base);
+lmngr_status bcol_ofi_link_open(lmcoll_port *base, int member, lmcoll_link **opened);
+void bcol_ofi_link_close(lmcoll_link *base);
+lmngr_status bcol_ofi_link_send(lmcoll_message *message);
+lmngr_status bcol_ofi_link_peek(lmcoll_message *message, const char **bytes, size_t *len);
+lmngr_status bcol_ofi_link_release(lmcoll_message *message);
+void bcol_ofi_link_cancel(lmcoll_message *message);
 
 /* ---- liveness.c ---- */
 
 /* The caller holds the lock. */
-void ofi_receive_probe(struct ofi_endpoint *endpoint, struct ofi_peer *peer, const struct ofi_header *header);
-void ofi_receive_status(struct ofi_endpoint *endpoint, struct ofi_peer *peer, const struct ofi_header *header,
-                        const struct ofi_status *status);
-void ofi_receive_failure(struct ofi_endpoint *endpoint, const struct ofi_header *header, lmcoll_failure failure);
-void ofi_check_peer(struct ofi_endpoint *endpoint, struct ofi_peer *peer, uint64_t now_ns);
+void bcol_ofi_receive_probe(struct ofi_endpoint *endpoint, struct ofi_peer *peer, const struct ofi_header *header);
+void bcol_ofi_receive_status(struct ofi_endpoint *endpoint, struct ofi_peer *peer, const struct ofi_header *header,
+                             const struct ofi_status *status);
+void bcol_ofi_receive_failure(struct ofi_endpoint *endpoint, const struct ofi_header *header, lmcoll_failure failure);
+void bcol_ofi_check_peer(struct ofi_endpoint *endpoint, struct ofi_peer *peer, uint64_t now_ns);
 
-void ofi_port_fail(lmcoll_port *base, lmcoll_failure failure);
-bool ofi_link_broken(lmcoll_link *base, lmcoll_failure *failure);
-uint64_t ofi_link_compare_calls(lmcoll_link *base, uint64_t call);
-bool ofi_drained(lmcoll_endpoint *base);
+void bcol_ofi_port_fail(lmcoll_port *base, lmcoll_failure failure);
+bool bcol_ofi_link_broken(lmcoll_link *base, lmcoll_failure *failure);
+uint64_t bcol_ofi_link_compare_calls(lmcoll_link *base, uint64_t call);
+bool bcol_ofi_drained(lmcoll_endpoint *base);
 
 /* ---- thread.c ---- */
 
-lmngr_status ofi_thread_start(struct ofi_endpoint *endpoint);
-void ofi_thread_stop(struct ofi_endpoint *endpoint);
+lmngr_status bcol_ofi_thread_start(struct ofi_endpoint *endpoint);
+void bcol_ofi_thread_stop(struct ofi_endpoint *endpoint);
 
 #endif

@@ -20,7 +20,7 @@ enum {
     COMPLETIONS_AT_ONCE = 8
 };
 
-void ofi_fail(struct ofi_endpoint *endpoint, lmngr_status status)
+void bcol_ofi_fail(struct ofi_endpoint *endpoint, lmngr_status status)
 {
     if (endpoint->error != LMNGR_OK)
         return;
@@ -28,7 +28,7 @@ void ofi_fail(struct ofi_endpoint *endpoint, lmngr_status status)
     snprintf(endpoint->error_text, sizeof endpoint->error_text, "%s", lmngr_last_error());
 }
 
-lmngr_status ofi_check(const struct ofi_endpoint *endpoint)
+lmngr_status bcol_ofi_check(const struct ofi_endpoint *endpoint)
 {
     return endpoint->error == LMNGR_OK ? LMNGR_OK : lmcoll_module_error(endpoint->error, "%s", endpoint->error_text);
 }
@@ -36,19 +36,19 @@ lmngr_status ofi_check(const struct ofi_endpoint *endpoint)
 static void *require_memory(struct ofi_endpoint *endpoint, void *memory)
 {
     if (!memory)
-        ofi_fail(endpoint, lmcoll_module_error(LMNGR_ERR_NOMEM, "no memory for the ofi module; free some"));
+        bcol_ofi_fail(endpoint, lmcoll_module_error(LMNGR_ERR_NOMEM, "no memory for the ofi module; free some"));
     return memory;
 }
 
-void *ofi_allocate(struct ofi_endpoint *endpoint, size_t size)
+void *bcol_ofi_allocate(struct ofi_endpoint *endpoint, size_t size)
 {
     return require_memory(endpoint, calloc(1, size));
 }
 
-struct ofi_peer *ofi_peer_of(struct ofi_endpoint *endpoint, int rank)
+struct ofi_peer *bcol_ofi_peer_of(struct ofi_endpoint *endpoint, int rank)
 {
     struct ofi_peer **peer = &endpoint->peers[rank];
-    if (!*peer && (*peer = ofi_allocate(endpoint, sizeof **peer))) {
+    if (!*peer && (*peer = bcol_ofi_allocate(endpoint, sizeof **peer))) {
         (*peer)->rank = rank;
         if (endpoint->addresses)
             (*peer)->address = endpoint->addresses[rank];
@@ -79,13 +79,13 @@ static void free_send(struct ofi_endpoint *endpoint, struct ofi_packet *packet)
     free(packet);
 }
 
-void ofi_lose_peer(struct ofi_endpoint *endpoint, struct ofi_peer *peer, const char *why)
+void bcol_ofi_lose_peer(struct ofi_endpoint *endpoint, struct ofi_peer *peer, const char *why)
 {
     if (peer->loss)
         return;
     peer->loss = why;
     peer->lost_ns = ofi_now_ns();
-    ofi_lifeline_close(&peer->lifeline);
+    bcol_ofi_lifeline_close(&peer->lifeline);
     for (struct ofi_packet *packet = peer->outgoing, *next; packet; packet = next) {
         next = packet->next;
         if (!packet->is_posted)
@@ -101,7 +101,7 @@ static bool find_handle(struct ofi_endpoint *endpoint, struct ofi_peer *peer)
     if (!peer->has_handle)
         peer->has_handle = fi_av_insert(endpoint->provider.av, peer->address.name, 1, &peer->handle, 0, NULL) == 1;
     if (!peer->has_handle)
-        ofi_lose_peer(endpoint, peer, "libfabric refuses its address");
+        bcol_ofi_lose_peer(endpoint, peer, "libfabric refuses its address");
     return peer->has_handle;
 }
 
@@ -120,7 +120,7 @@ static bool post_sends(struct ofi_endpoint *endpoint, struct ofi_peer *peer)
         if (code == -FI_EAGAIN)
             return false;
         if (code != 0) {
-            ofi_lose_peer(endpoint, peer, ofi_library.strerror((int)-code));
+            bcol_ofi_lose_peer(endpoint, peer, bcol_ofi_library.strerror((int)-code));
             return true;
         }
         packet->is_posted = true;
@@ -146,10 +146,10 @@ static struct ofi_packet *make_send(struct ofi_endpoint *endpoint, bool may_wait
     lmngr_status status = lmngr_alloc(len <= OFI_SHORT_PACKET ? endpoint->short_blocks : endpoint->long_blocks, &block);
     if (status != LMNGR_OK) {
         if (status != LMNGR_ERR_EXHAUSTED || !may_wait)
-            ofi_fail(endpoint, status);
+            bcol_ofi_fail(endpoint, status);
         return NULL;
     }
-    struct ofi_packet *packet = ofi_allocate(endpoint, sizeof *packet);
+    struct ofi_packet *packet = bcol_ofi_allocate(endpoint, sizeof *packet);
     if (!packet) {
         lmngr_free(block);
         return NULL;
@@ -159,8 +159,8 @@ static struct ofi_packet *make_send(struct ofi_endpoint *endpoint, bool may_wait
     return packet;
 }
 
-bool ofi_send(struct ofi_endpoint *endpoint, struct ofi_peer *peer, struct ofi_link *link, struct ofi_header header,
-              const void *body, size_t len)
+bool bcol_ofi_send(struct ofi_endpoint *endpoint, struct ofi_peer *peer, struct ofi_link *link,
+                   struct ofi_header header, const void *body, size_t len)
 {
     struct ofi_packet *packet = peer->loss ? NULL : make_send(endpoint, link != NULL, sizeof header + len);
     if (!packet)
@@ -212,12 +212,12 @@ static void post_receives(struct ofi_endpoint *endpoint)
             fi_trecv(endpoint->provider.ep, lmngr_block_addr(receive->block), OFI_LONG_PACKET,
                      descriptor_of(endpoint, receive->block), FI_ADDR_UNSPEC, endpoint->address.key, 0, receive);
         if (code != 0 && code != -FI_EAGAIN)
-            ofi_fail(endpoint, ofi_provider_error(&endpoint->provider, "fi_trecv", code));
+            bcol_ofi_fail(endpoint, bcol_ofi_provider_error(&endpoint->provider, "fi_trecv", code));
         receive->is_posted = code == 0;
     }
 }
 
-struct ofi_fragment *ofi_fragment_take(struct ofi_endpoint *endpoint, struct ofi_packet *receive)
+struct ofi_fragment *bcol_ofi_fragment_take(struct ofi_endpoint *endpoint, struct ofi_packet *receive)
 {
     const char *body = (const char *)lmngr_block_addr(receive->block) + sizeof(struct ofi_header);
     size_t len = receive->len - sizeof(struct ofi_header);
@@ -240,7 +240,7 @@ struct ofi_fragment *ofi_fragment_take(struct ofi_endpoint *endpoint, struct ofi
     return fragment;
 }
 
-void ofi_fragment_free(struct ofi_endpoint *endpoint, struct ofi_fragment *fragment)
+void bcol_ofi_fragment_free(struct ofi_endpoint *endpoint, struct ofi_fragment *fragment)
 {
     if (fragment->block) {
         lmngr_free(fragment->block);
@@ -255,7 +255,7 @@ static void dispatch(struct ofi_endpoint *endpoint, struct ofi_packet *receive)
     const void *body = header + 1;
     if (receive->len < sizeof *header || header->rank < 0 || header->rank >= endpoint->size)
         return;
-    struct ofi_peer *peer = ofi_peer_of(endpoint, header->rank);
+    struct ofi_peer *peer = bcol_ofi_peer_of(endpoint, header->rank);
     if (!peer)
         return;
     if (ofi_is_before(peer->acknowledged, header->received))
@@ -263,23 +263,23 @@ static void dispatch(struct ofi_endpoint *endpoint, struct ofi_packet *receive)
     switch (header->kind) {
     case OFI_DATA:
         peer->received++;
-        ofi_receive_data(endpoint, header, receive);
+        bcol_ofi_receive_data(endpoint, header, receive);
         break;
     case OFI_CREDIT:
-        ofi_receive_credit(endpoint, header);
+        bcol_ofi_receive_credit(endpoint, header);
         break;
     case OFI_HELLO:
         memcpy(&peer->address, body, sizeof peer->address);
         /* fall through */
     case OFI_PROBE:
-        ofi_receive_probe(endpoint, peer, header);
+        bcol_ofi_receive_probe(endpoint, peer, header);
         break;
     case OFI_STATUS:
-        ofi_receive_status(endpoint, peer, header, body);
+        bcol_ofi_receive_status(endpoint, peer, header, body);
         break;
     case OFI_FAILURE:
         peer->received++;
-        ofi_receive_failure(endpoint, header, *(const lmcoll_failure *)body);
+        bcol_ofi_receive_failure(endpoint, header, *(const lmcoll_failure *)body);
         break;
     default:
         break;
@@ -309,14 +309,14 @@ static void complete_with_error(struct ofi_endpoint *endpoint)
         return;
     struct ofi_packet *packet = entry.op_context;
     if (packet->peer) {
-        ofi_lose_peer(endpoint, packet->peer, ofi_library.strerror(abs(entry.err)));
+        bcol_ofi_lose_peer(endpoint, packet->peer, bcol_ofi_library.strerror(abs(entry.err)));
         free_send(endpoint, packet);
     } else {
         packet->is_posted = false;
     }
 }
 
-void ofi_progress(struct ofi_endpoint *endpoint)
+void bcol_ofi_progress(struct ofi_endpoint *endpoint)
 {
     struct fi_cq_msg_entry entries[COMPLETIONS_AT_ONCE];
     endpoint->polls++;
@@ -326,7 +326,7 @@ void ofi_progress(struct ofi_endpoint *endpoint)
     if (count == -FI_EAVAIL)
         complete_with_error(endpoint);
     else if (count < 0 && count != -FI_EAGAIN && count != -FI_EINTR)
-        ofi_fail(endpoint, ofi_provider_error(&endpoint->provider, "fi_cq_read", count));
+        bcol_ofi_fail(endpoint, bcol_ofi_provider_error(&endpoint->provider, "fi_cq_read", count));
     post_receives(endpoint);
     post_waiting_sends(endpoint);
 }
@@ -350,7 +350,7 @@ static lmngr_status open_pool(const struct ofi_endpoint *endpoint, size_t block_
     return status == LMNGR_OK ? lmngr_init(*pool) : status;
 }
 
-lmngr_status ofi_packets_open(struct ofi_endpoint *endpoint)
+lmngr_status bcol_ofi_packets_open(struct ofi_endpoint *endpoint)
 {
     const struct ofi_provider *provider = &endpoint->provider;
     const lmngr_fabric_params params = {.struct_size = sizeof params, .ep = provider->ep};
@@ -362,20 +362,21 @@ lmngr_status ofi_packets_open(struct ofi_endpoint *endpoint)
     if (status == LMNGR_OK)
         status = open_pool(endpoint, OFI_LONG_PACKET, FIRST_RECEIVES, MOST_RECEIVES + MOST_HELD_BLOCKS,
                            &endpoint->receive_blocks);
-    if (status == LMNGR_OK && !(endpoint->receives = ofi_allocate(endpoint, MOST_RECEIVES * sizeof(struct ofi_packet))))
-        status = ofi_check(endpoint);
+    if (status == LMNGR_OK &&
+        !(endpoint->receives = bcol_ofi_allocate(endpoint, MOST_RECEIVES * sizeof(struct ofi_packet))))
+        status = bcol_ofi_check(endpoint);
     endpoint->wanted_receives = FIRST_RECEIVES;
     while (status == LMNGR_OK && endpoint->receive_count < FIRST_RECEIVES)
         status = add_receive(endpoint);
     if (status != LMNGR_OK)
         return status;
     post_receives(endpoint);
-    return ofi_check(endpoint);
+    return bcol_ofi_check(endpoint);
 }
 
-void ofi_packets_close(struct ofi_endpoint *endpoint)
+void bcol_ofi_packets_close(struct ofi_endpoint *endpoint)
 {
-    ofi_provider_stop(&endpoint->provider);
+    bcol_ofi_provider_stop(&endpoint->provider);
     for (int rank = 0; endpoint->peers && rank < endpoint->size; rank++) {
         struct ofi_peer *peer = endpoint->peers[rank];
         for (struct ofi_packet *packet = peer ? peer->outgoing : NULL, *next; packet; packet = next) {
@@ -383,7 +384,7 @@ void ofi_packets_close(struct ofi_endpoint *endpoint)
             free_send(endpoint, packet);
         }
         if (peer)
-            ofi_lifeline_close(&peer->lifeline);
+            bcol_ofi_lifeline_close(&peer->lifeline);
         free(peer);
     }
     for (size_t i = 0; i < endpoint->receive_count; i++)

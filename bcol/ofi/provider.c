@@ -129,7 +129,7 @@ static lmngr_status explain_no_choice(const struct fi_info *all, const char *pro
 
 static struct fi_info *list_providers(size_t longest_message)
 {
-    struct fi_info *hints = ofi_library.dupinfo(NULL), *all = NULL;
+    struct fi_info *hints = bcol_ofi_library.dupinfo(NULL), *all = NULL;
     if (!hints)
         return NULL;
     hints->caps = FI_TAGGED;
@@ -140,9 +140,9 @@ static struct fi_info *list_providers(size_t longest_message)
     hints->domain_attr->data_progress = FI_PROGRESS_MANUAL;
     hints->domain_attr->resource_mgmt = FI_RM_ENABLED;
     hints->domain_attr->mr_mode = FI_MR_LOCAL | FI_MR_VIRT_ADDR | FI_MR_ALLOCATED | FI_MR_PROV_KEY | FI_MR_ENDPOINT;
-    if (ofi_library.getinfo(FI_VERSION(1, 9), NULL, NULL, 0, hints, &all) != 0)
+    if (bcol_ofi_library.getinfo(FI_VERSION(1, 9), NULL, NULL, 0, hints, &all) != 0)
         all = NULL;
-    ofi_library.freeinfo(hints);
+    bcol_ofi_library.freeinfo(hints);
     return all;
 }
 
@@ -160,17 +160,17 @@ static lmngr_status choose(size_t longest_message, struct fi_info **chosen)
         }
     }
     lmngr_status status = best ? LMNGR_OK : explain_no_choice(all, providers, interfaces);
-    if (best && !(*chosen = ofi_library.dupinfo(best)))
+    if (best && !(*chosen = bcol_ofi_library.dupinfo(best)))
         status = lmcoll_module_error(LMNGR_ERR_NOMEM, "no memory to describe a provider; free some");
-    ofi_library.freeinfo(all);
+    bcol_ofi_library.freeinfo(all);
     return status;
 }
 
-lmngr_status ofi_provider_error(const struct ofi_provider *provider, const char *call, long code)
+lmngr_status bcol_ofi_provider_error(const struct ofi_provider *provider, const char *call, long code)
 {
     return lmcoll_module_error(LMNGR_ERR_SYSTEM, "%s of provider %s on %s failed: %s; FI_LOG_LEVEL=warn shows more",
                                call, provider->info->fabric_attr->prov_name, provider->info->domain_attr->name,
-                               ofi_library.strerror((int)-code));
+                               bcol_ofi_library.strerror((int)-code));
 }
 
 static lmngr_status open_objects(struct ofi_provider *provider, size_t completions)
@@ -178,42 +178,42 @@ static lmngr_status open_objects(struct ofi_provider *provider, size_t completio
     struct fi_av_attr av = {.type = FI_AV_UNSPEC};
     struct fi_cq_attr cq = {.size = completions, .format = FI_CQ_FORMAT_MSG, .wait_obj = FI_WAIT_NONE};
     int code;
-    if ((code = ofi_library.fabric(provider->info->fabric_attr, &provider->fabric, NULL)))
-        return ofi_provider_error(provider, "fi_fabric", code);
+    if ((code = bcol_ofi_library.fabric(provider->info->fabric_attr, &provider->fabric, NULL)))
+        return bcol_ofi_provider_error(provider, "fi_fabric", code);
     if ((code = fi_domain(provider->fabric, provider->info, &provider->domain, NULL)))
-        return ofi_provider_error(provider, "fi_domain", code);
+        return bcol_ofi_provider_error(provider, "fi_domain", code);
     if ((code = fi_av_open(provider->domain, &av, &provider->av, NULL)))
-        return ofi_provider_error(provider, "fi_av_open", code);
+        return bcol_ofi_provider_error(provider, "fi_av_open", code);
     if ((code = fi_cq_open(provider->domain, &cq, &provider->cq, NULL)))
-        return ofi_provider_error(provider, "fi_cq_open", code);
+        return bcol_ofi_provider_error(provider, "fi_cq_open", code);
     if ((code = fi_endpoint(provider->domain, provider->info, &provider->ep, NULL)))
-        return ofi_provider_error(provider, "fi_endpoint", code);
+        return bcol_ofi_provider_error(provider, "fi_endpoint", code);
     if ((code = fi_ep_bind(provider->ep, &provider->av->fid, 0)) ||
         (code = fi_ep_bind(provider->ep, &provider->cq->fid, FI_TRANSMIT | FI_RECV)))
-        return ofi_provider_error(provider, "fi_ep_bind", code);
+        return bcol_ofi_provider_error(provider, "fi_ep_bind", code);
     if ((code = fi_enable(provider->ep)))
-        return ofi_provider_error(provider, "fi_enable", code);
+        return bcol_ofi_provider_error(provider, "fi_enable", code);
     return LMNGR_OK;
 }
 
-lmngr_status ofi_provider_open(struct ofi_provider *provider, size_t longest_message, size_t completions)
+lmngr_status bcol_ofi_provider_open(struct ofi_provider *provider, size_t longest_message, size_t completions)
 {
-    lmngr_status status = ofi_library_load();
+    lmngr_status status = bcol_ofi_library_load();
     if (status == LMNGR_OK)
         status = choose(longest_message, &provider->info);
     return status == LMNGR_OK ? open_objects(provider, completions) : status;
 }
 
-void ofi_provider_stop(struct ofi_provider *provider)
+void bcol_ofi_provider_stop(struct ofi_provider *provider)
 {
     if (provider->ep)
         fi_close(&provider->ep->fid);
     provider->ep = NULL;
 }
 
-void ofi_provider_close(struct ofi_provider *provider)
+void bcol_ofi_provider_close(struct ofi_provider *provider)
 {
-    ofi_provider_stop(provider);
+    bcol_ofi_provider_stop(provider);
     if (provider->cq)
         fi_close(&provider->cq->fid);
     if (provider->av)
@@ -223,7 +223,7 @@ void ofi_provider_close(struct ofi_provider *provider)
     if (provider->fabric)
         fi_close(&provider->fabric->fid);
     if (provider->info)
-        ofi_library.freeinfo(provider->info);
+        bcol_ofi_library.freeinfo(provider->info);
 }
 
 static void copy_ip_address(struct sockaddr_storage *to, const struct sockaddr *from)
@@ -231,7 +231,7 @@ static void copy_ip_address(struct sockaddr_storage *to, const struct sockaddr *
     memcpy(to, from, from->sa_family == AF_INET ? sizeof(struct sockaddr_in) : sizeof(struct sockaddr_in6));
 }
 
-bool ofi_provider_ip_address(const struct ofi_provider *provider, struct sockaddr_storage *address)
+bool bcol_ofi_provider_ip_address(const struct ofi_provider *provider, struct sockaddr_storage *address)
 {
     const struct sockaddr *own = ip_address_of(provider->info);
     if (own) {

@@ -17,16 +17,16 @@ struct ofi_provider {
 };
 
 /* `provider` starts zeroed, and is to be closed even after a failure. */
-lmngr_status ofi_provider_open(struct ofi_provider *provider, size_t longest_message, size_t completions);
+lmngr_status bcol_ofi_provider_open(struct ofi_provider *provider, size_t longest_message, size_t completions);
 
-/* Ends all transfers. Registrations are released between this and ofi_provider_close(). */
-void ofi_provider_stop(struct ofi_provider *provider);
-void ofi_provider_close(struct ofi_provider *provider);
+/* Ends all transfers. Registrations are released between this and bcol_ofi_provider_close(). */
+void bcol_ofi_provider_stop(struct ofi_provider *provider);
+void bcol_ofi_provider_close(struct ofi_provider *provider);
 
 /* Names a call that gave the negative `code`. */
-lmngr_status ofi_provider_error(const struct ofi_provider *provider, const char *call, long code);
+lmngr_status bcol_ofi_provider_error(const struct ofi_provider *provider, const char *call, long code);
 
 /* An IP address of this node: the provider's own if it has one. Returns false if there is none. */
-bool ofi_provider_ip_address(const struct ofi_provider *provider, struct sockaddr_storage *address);
+bool bcol_ofi_provider_ip_address(const struct ofi_provider *provider, struct sockaddr_storage *address);
 
 #endif

@@ -36,12 +36,12 @@ static bool stand_in(struct ofi_thread *thread)
     bool is_needed = endpoint->polls == thread->polls_seen;
     for (int polls = 0; is_needed && polls < MOST_POLLS; polls++) {
         uint64_t before = endpoint->completions;
-        ofi_progress(endpoint);
+        bcol_ofi_progress(endpoint);
         is_needed = endpoint->completions != before || polls == 0;
     }
     thread->polls_seen = endpoint->polls;
     for (struct ofi_peer *peer = endpoint->waiting; peer; peer = peer->next_waiting)
-        ofi_check_peer(endpoint, peer, ofi_now_ns());
+        bcol_ofi_check_peer(endpoint, peer, ofi_now_ns());
     bool found_work = endpoint->completions != at_first;
     pthread_mutex_unlock(&endpoint->lock);
     return found_work;
@@ -69,7 +69,7 @@ static void *run(void *arg)
         else if (nap_ns < LONGEST_NAP_NS)
             nap_ns *= 2;
         if (nap_ns == LONGEST_NAP_NS && thread->endpoint->listener)
-            ofi_listener_accept(thread->endpoint->listener);
+            bcol_ofi_listener_accept(thread->endpoint->listener);
     }
     return NULL;
 }
@@ -92,7 +92,7 @@ static void finish_at_exit(void)
     uint64_t start_ns = ofi_now_ns();
     pthread_mutex_lock(&lock);
     for (struct ofi_thread *thread = threads; thread; thread = thread->next)
-        while (!ofi_drained(&thread->endpoint->base) && ofi_now_ns() - start_ns < DRAIN_AT_EXIT_NS)
+        while (!bcol_ofi_drained(&thread->endpoint->base) && ofi_now_ns() - start_ns < DRAIN_AT_EXIT_NS)
             usleep(100);
     for (struct ofi_thread *thread = threads; thread; thread = thread->next)
         end_thread(thread);
@@ -121,7 +121,7 @@ static int create_with_signals_blocked(struct ofi_thread *thread)
     return error;
 }
 
-lmngr_status ofi_thread_start(struct ofi_endpoint *endpoint)
+lmngr_status bcol_ofi_thread_start(struct ofi_endpoint *endpoint)
 {
     static pthread_once_t once = PTHREAD_ONCE_INIT;
     pthread_once(&once, handle_exit_and_forks);
@@ -147,7 +147,7 @@ lmngr_status ofi_thread_start(struct ofi_endpoint *endpoint)
     return LMNGR_OK;
 }
 
-void ofi_thread_stop(struct ofi_endpoint *endpoint)
+void bcol_ofi_thread_stop(struct ofi_endpoint *endpoint)
 {
     pthread_mutex_lock(&lock);
     for (struct ofi_thread **at = &threads; *at; at = &(*at)->next) {

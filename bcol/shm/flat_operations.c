@@ -29,7 +29,7 @@ BCOL_INLINE lmngr_status receive_from(struct shm_group *group, lmcoll_task *task
 
 BCOL_INLINE void copy_own(struct bcol_span room, const char *own)
 {
-    if (room.at != own && room.len > 0)
+    if (own && room.at != own && room.len > 0)
         bcol_copy_short(room.at, own, room.len);
 }
 
@@ -87,9 +87,8 @@ static lmngr_status send_to_neighbors(struct shm_group *group, lmcoll_task *task
 }
 
 /* Several lines may have gone to a neighbour, so no receipt can be inferred from its answer. */
-static lmngr_status receive_block(lmcoll_task *task, int block, struct shm_link *link)
+static lmngr_status receive_block(lmcoll_task *task, int block, struct bcol_span room, struct shm_link *link)
 {
-    struct bcol_span room = bcol_block(task, &task->out, block);
     const struct shm_source source = {link, &link->in};
     struct shm_arrival arrival;
     BCOL_TRY(shm_await(source, task, room.len));
@@ -107,13 +106,16 @@ static lmngr_status receive_from_neighbors(struct shm_group *group, lmcoll_task 
     uint64_t pass = ++group->passes;
     for (int i = 0; i < (int)task->neighbors->source_count; i++) {
         int member = task->neighbors->sources[i];
-        if (!bcol_is_peer(task, member) || task->out.counts[i] == 0)
+        if (!bcol_is_peer(task, member))
+            continue;
+        struct bcol_span room = bcol_block(task, &task->out, i);
+        if (room.len == 0)
             continue;
         BCOL_TRY(shm_link_ready(group->port, member));
         struct shm_link *link = group->port->members[member].link;
         if (link->missed_in == pass || link->next_block > group->first_block + (uint64_t)i)
             continue;
-        lmngr_status status = receive_block(task, i, link);
+        lmngr_status status = receive_block(task, i, room, link);
         if (status < 0)
             return status;
         if (status == LMNGR_OK) {

@@ -41,7 +41,9 @@ static uint32_t hash_of(const lmcoll_module *module)
     const size_t facts[] = {(size_t)module->priority, module->flags,    module->address_len,
                             module->short_len,        !module->send,    !module->group_open,
                             !module->port_join,       !module->carriers};
-    return (uint32_t)coll_hash(hash, facts, sizeof facts) | 1;
+    for (size_t i = 0; i < sizeof facts / sizeof *facts; i++)
+        hash = coll_mix(hash, facts[i]);
+    return (uint32_t)(hash >> 32) | 1;
 }
 
 static lmngr_status introduce(struct coll_creation *creation, const lmcoll_team_params *params)

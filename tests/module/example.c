@@ -37,8 +37,10 @@ static void run_with_switch(struct job job, rank_body *body)
 
 static void sum(struct rank *self, lmcoll_team *team, lmcoll_type type, size_t count)
 {
-    const struct shape shape = {
-        .collective = LMCOLL_ALLREDUCE, .ranks = self->size, .element = {type, LMCOLL_SUM, 8}, .count = count};
+    const struct shape shape = {.collective = LMCOLL_ALLREDUCE,
+                                .ranks = self->size,
+                                .element = {type, LMCOLL_SUM, 8, BUILT_IN},
+                                .count = count};
     trial_run(team, &shape, self->rank, 1);
 }
 

@@ -24,8 +24,10 @@ static void between_nodes(void)
 
 static void beside_shared_memory(void)
 {
-    probe_job((struct job){.ranks = 6, .layout = {"3,1,2", ORDER_SHUFFLED}, .seed = 2, .arg = "shm,network"},
-              with_the_mix);
+    probe_job(
+        (struct job){
+            .ranks = 6, .layout = {.nodes = "3,1,2", .order = ORDER_SHUFFLED}, .seed = 2, .arg = "shm,network"},
+        with_the_mix);
 }
 
 static void in_place_of_shared_memory(void)
