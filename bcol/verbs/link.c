@@ -198,6 +198,8 @@ __attribute__((noinline)) static void take_note(struct verbs_peer *peer, unsigne
         return;
     if (note->header.kind == VERBS_OFFER)
         file_fragment(link, rail, slot, note->offer.len);
+    else if (note->header.kind == VERBS_TAKEN)
+        link->taken[(note->header.consumed - 1) % VERBS_WINDOW] = true;
     else if (note->header.kind == VERBS_WITHDRAW)
         link->withdrawn = true;
     else

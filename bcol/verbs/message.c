@@ -113,22 +113,25 @@ static bool send_offer(struct verbs_link *link, lmcoll_message *message)
     struct verbs_note note = {.header = header_for(link, VERBS_OFFER, message->signature, message->len - message->done),
                               .offer = {.addr = (uintptr_t)bytes, .len = len, .key = mr->rkey}};
     bcol_verbs_post_note(peer, rail, &note, NULL);
-    link->sent++;
+    link->taken[link->sent++ % VERBS_WINDOW] = false;
     link->offers++;
     message->done += len;
     return true;
 }
 
-/* Credit for an offer says that it has been read. */
+/* Credit by another rail is not enough. The peer's device may have repeated a read that it thought lost, and if that
+ * finds its key gone, the queue pair breaks. */
 static void retire_offers(struct verbs_link *link)
 {
     for (; link->offers && link->retired != link->credited; link->retired++) {
         lmngr_reg **reg = &link->offered[link->retired % VERBS_WINDOW];
-        if (*reg) {
-            lmngr_rcache_put(*reg);
-            *reg = NULL;
-            link->offers--;
-        }
+        if (!*reg)
+            continue;
+        if (!link->taken[link->retired % VERBS_WINDOW])
+            return;
+        lmngr_rcache_put(*reg);
+        *reg = NULL;
+        link->offers--;
     }
     link->retired = link->credited;
 }
@@ -321,10 +324,13 @@ lmngr_status bcol_verbs_release(lmcoll_message *message)
     struct verbs_endpoint *ep = link->endpoint;
     verbs_lock(&ep->lock);
     struct verbs_fragment **entry = &link->inbox[link->consumed++ % VERBS_WINDOW], *fragment = *entry;
-    bool awaited = !fragment->bytes;
+    bool was_offer = !fragment->bytes;
+    unsigned rail = fragment->rail;
     *entry = NULL;
     verbs_fragment_free(ep, fragment);
-    if (LMI_UNLIKELY(awaited || link->consumed - link->reported >= VERBS_WINDOW / 2))
+    if (LMI_UNLIKELY(was_offer))
+        send_note(link, rail, VERBS_TAKEN, NULL);
+    else if (LMI_UNLIKELY(link->consumed - link->reported >= VERBS_WINDOW / 2))
         send_note(link, link->peer->home_rail, VERBS_CREDIT, NULL);
     verbs_unlock(&ep->lock);
     return LMNGR_OK;

@@ -133,6 +133,7 @@ struct verbs_link {
     uint32_t sent, credited, retired;
     unsigned offers, sends_busy;
     lmngr_reg *offered[VERBS_WINDOW];
+    bool taken[VERBS_WINDOW];
     /* reported <= consumed */
     uint32_t consumed, reported;
     unsigned reads_busy;

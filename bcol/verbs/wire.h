@@ -5,7 +5,7 @@
 #include "bcol/modules.h"
 #include "bcol/verbs/choose.h"
 
-enum { VERBS_LAYOUT = 0x4c02 };
+enum { VERBS_LAYOUT = 0x4c03 };
 
 /* A queue pair, and the way to its port. */
 struct verbs_route {
@@ -83,6 +83,7 @@ enum verbs_kind {
     VERBS_DATA = 1, /* a fragment whose bytes follow */
     VERBS_OFFER,    /* a fragment for the receiver to read, on the rail by which the offer came */
     VERBS_CREDIT,
+    VERBS_TAKEN,    /* credit that ends with an offer, sent behind its reads on their rail */
     VERBS_WITHDRAW, /* whatever is read from now on may no longer be the message */
     VERBS_FAREWELL
 };

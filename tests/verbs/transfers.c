@@ -129,6 +129,54 @@ static void blocks_are_sent_in_place(void)
     finish_team(&team);
 }
 
+static const struct ibv_qp *last_reader;
+static struct verbs_note held_back;
+
+/* Keeps back the note that follows the last stripe's reads, and lets its credit through. */
+static bool hold_back_last_note(const struct ibv_qp *qp, const struct ibv_send_wr *request)
+{
+    static unsigned notes;
+    if (request->opcode == IBV_WR_RDMA_READ)
+        last_reader = qp;
+    if (qp->qp_type != IBV_QPT_RC || request->opcode != IBV_WR_SEND)
+        return true;
+    struct verbs_note *note = (struct verbs_note *)(uintptr_t)request->sg_list[0].addr;
+    if (note->header.kind == VERBS_TAKEN && ++notes == 2) {
+        CHECK(qp == last_reader);
+        held_back = *note;
+        note->header.kind = VERBS_CREDIT;
+    }
+    return true;
+}
+
+static void keys_outlive_repeated_reads(void)
+{
+    static char data[40 * KIB];
+    struct team team;
+    start_team(&team);
+    exchange(&team, !rank, !rank, 8);
+    lmcoll_message message = message_for(&team, !rank, data, sizeof data);
+    const struct verbs_link *link = (const struct verbs_link *)message.link;
+    if (rank == 0) {
+        do
+            CHECK(bcol_verbs.send(&message) == LMNGR_PENDING);
+        while (link->credited != link->sent);
+        CHECK(bcol_verbs.send(&message) == LMNGR_PENDING && link->offers == 1);
+    } else {
+        spy_on_posts(hold_back_last_note);
+        CHECK(run(&team, &message, 0, 1) == LMNGR_OK && held_back.header.kind == VERBS_TAKEN);
+    }
+    barrier();
+    if (rank == 0) {
+        CHECK(run(&team, &message, 1, 1) == LMNGR_OK);
+    } else {
+        verbs_lock(&inside()->lock);
+        bcol_verbs_post_note(link->peer, link->peer->paths[1].qp == last_reader, &held_back, NULL);
+        verbs_unlock(&inside()->lock);
+    }
+    finish_team(&team);
+}
+
 static void application_holds_every_block(void)
 {
     struct team team;
@@ -349,6 +397,7 @@ const struct job_case transfer_cases[] = {{"envelopes come by verbs", 2, envelop
                                           {"both rails carry a staged message", 2, carry_a_staged_mebibyte},
                                           {"new pages and odd memory", 2, new_pages_and_odd_memory},
                                           {"blocks are sent in place", 2, blocks_are_sent_in_place},
+                                          {"keys outlive repeated reads", 2, keys_outlive_repeated_reads},
                                           {"the application holds every block", 2, application_holds_every_block},
                                           {"a rank pins half of the lock limit", 2, pins_half_of_the_lock_limit},
                                           {"absent teams block nobody", 2, absent_teams_block_nobody},
