@@ -1,7 +1,12 @@
 /* The steps of whole operations, for all that is not one line which is already there. */
 #include "bcol/shm/group.h"
 
-enum { PREFETCH_ARRIVING_UP_TO = 512, PREFETCH_SENT_FROM = 2048 };
+enum {
+    PREFETCH_ARRIVING_UP_TO = 512,
+    /* Between these, a sender that asks for lines early loses them to its polling reader before it has filled them. */
+    PREFETCH_SENT_UP_TO = 256,
+    PREFETCH_SENT_FROM = 2048
+};
 
 /* Takes the lines of the next message, if it is as long as the last, from their reader's cache while there is time. */
 static void prefetch_for_sending(const struct shm_port *port, size_t len)
@@ -23,12 +28,15 @@ static lmngr_status try_posting(struct shm_port *port, struct shm_sender *sender
     struct shm_room room;
     lmngr_status status = shm_staging_room(port, &port->spare, len, &room);
     BCOL_TRY(status == LMNGR_PENDING ? bcol_shm_reserve(port, sender, &room) : status);
+    /* The flag's line then comes while the payload is written, and not after it. */
+    if (len <= PREFETCH_SENT_UP_TO)
+        bcol_prefetch_to_write(sender->next);
     if (len < SHM_SHORTEST_TIMED)
         bcol_copy_short(room.at, data, len);
     else
         bcol_shm_write_staging(port, &sender->short_writing, room.at, data, len);
     shm_post_staged(port, sender, room, len, len, signature);
-    if (len >= PREFETCH_SENT_FROM && bcol_shm_prefetches_next(&sender->short_writing))
+    if (len <= PREFETCH_SENT_UP_TO || (len >= PREFETCH_SENT_FROM && bcol_shm_prefetches_next(&sender->short_writing)))
         prefetch_for_sending(port, len);
     return LMNGR_OK;
 }
