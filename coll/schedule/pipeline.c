@@ -1,6 +1,7 @@
 #include "coll/schedule/pipeline.h"
 
 #include "coll/schedule/run.h"
+#include <string.h>
 
 void coll_pipeline_init(struct coll_pipeline *pipeline, lmcoll_team *team)
 {
@@ -78,7 +79,7 @@ static int next_stage(const struct coll_pipeline *pipeline, enum coll_lane lane)
     return next > 0 && done[next - 1] > done[next] ? next : -1;
 }
 
-static bool takes(const lmcoll_operation *operation, const lmcoll_task *task)
+BCOL_INLINE bool takes(const lmcoll_operation *operation, const lmcoll_task *task)
 {
     /* A segment has whole elements, however long they are. */
     if (!operation->run ||
@@ -111,14 +112,21 @@ static lmngr_status start_algorithm(struct coll_pipeline *pipeline, struct coll_
                              &round->scratch);
 }
 
+_Static_assert(offsetof(lmcoll_task, neighbors) + sizeof(void *) == sizeof(lmcoll_task),
+               "start_task() must copy a task's new fields");
+
 /* Leaves lane->stage NULL if there is nothing to run. */
-static lmngr_status start_task(struct coll_pipeline *pipeline, struct coll_lane_state *lane, int index)
+BCOL_INLINE lmngr_status start_task(struct coll_pipeline *pipeline, struct coll_lane_state *lane, int index)
 {
     const struct coll_stage *stage = &pipeline->schedule->stages[index];
     lmcoll_task *task = &lane->task;
-    *task = pipeline->call->task;
+    const lmcoll_task *whole = &pipeline->call->task;
+    /* A wide load over the call's progress, just written, would wait for every store before it to reach its reader. */
+    memcpy(task, whole, offsetof(lmcoll_task, polls));
     task->progress = 0;
     task->signature = pipeline->signature;
+    task->receipts = whole->receipts;
+    task->neighbors = whole->neighbors;
     if (stage->group) {
         task->collective = stage->collective;
         task->size = stage->group->size;
@@ -131,11 +139,12 @@ static lmngr_status start_task(struct coll_pipeline *pipeline, struct coll_lane_
     lane->is_operation = takes(&stage->operation, task);
     if (!lane->is_operation)
         return start_algorithm(pipeline, lane, pipeline->done[index]);
-    task->exact |= !(coll_module_of(stage->port->endpoint)->flags & LMCOLL_MODULE_ENVELOPES);
+    if (!stage->has_envelopes)
+        task->exact = true;
     return LMNGR_OK;
 }
 
-static lmngr_status advance_task(struct coll_pipeline *pipeline, struct coll_lane_state *lane, lmcoll_task *call)
+BCOL_INLINE lmngr_status advance_task(struct coll_pipeline *pipeline, struct coll_lane_state *lane, lmcoll_task *call)
 {
     const struct coll_stage *stage = lane->stage;
     lmcoll_task *task = &lane->task;
@@ -150,7 +159,7 @@ static lmngr_status advance_task(struct coll_pipeline *pipeline, struct coll_lan
         pipeline->failed_peer = lane->executor.failed_peer;
     else if (LMI_UNLIKELY(status < 0 && task->receipts->unusual & BCOL_REJECTED))
         pipeline->failed_peer = coll_member(stage->group, task->receipts->block);
-    else if (lane->is_operation)
+    else if (LMI_UNLIKELY(status != LMNGR_OK) && lane->is_operation)
         status = bcol_judge_poll(coll_module_of(stage->port->endpoint), "an operation", status);
     BCOL_TRY(status);
     /* What a short broadcast's next stage passes on is what this one has brought. */
@@ -162,19 +171,42 @@ static lmngr_status advance_task(struct coll_pipeline *pipeline, struct coll_lan
     return LMNGR_OK;
 }
 
-/* LMNGR_OK if a task has ended. */
-static lmngr_status advance_lane(struct coll_pipeline *pipeline, enum coll_lane which, lmcoll_task *call)
+/* LMNGR_OK if its task has ended. */
+BCOL_INLINE lmngr_status advance_stage(struct coll_pipeline *pipeline, int index, lmcoll_task *call)
 {
-    struct coll_lane_state *lane = &pipeline->lanes[which];
-    int index = lane->stage ? (int)(lane->stage - pipeline->schedule->stages) : next_stage(pipeline, which);
-    if (index < 0)
-        return LMNGR_PENDING;
+    struct coll_lane_state *lane = &pipeline->lanes[pipeline->schedule->stages[index].lane];
     if (!lane->stage)
         BCOL_TRY(start_task(pipeline, lane, index));
     if (lane->stage)
         BCOL_TRY(advance_task(pipeline, lane, call));
     pipeline->done[index]++;
     call->progress += 2;
+    return LMNGR_OK;
+}
+
+/* Each lane in turn goes on for as long as its tasks end. */
+static __attribute__((noinline)) lmngr_status overlap_stages(struct coll_pipeline *pipeline, lmcoll_task *call)
+{
+    const struct coll_schedule *schedule = pipeline->schedule;
+    enum coll_lane lane = COLL_NODE_LANE;
+    for (int idle_lanes = 0; pipeline->done[schedule->count - 1] < pipeline->segments;) {
+        const struct coll_stage *running = pipeline->lanes[lane].stage;
+        int index = running ? (int)(running - schedule->stages) : next_stage(pipeline, lane);
+        lmngr_status status = index < 0 ? LMNGR_PENDING : advance_stage(pipeline, index, call);
+        if (status < 0 || (status != LMNGR_OK && (++idle_lanes == COLL_LANES || schedule->count == 1)))
+            return status;
+        idle_lanes = status == LMNGR_OK ? 0 : idle_lanes;
+        lane = lane == COLL_NODE_LANE && schedule->count > 1 ? COLL_NETWORK_LANE : COLL_NODE_LANE;
+    }
+    return LMNGR_OK;
+}
+
+/* With one segment there is nothing to overlap. */
+BCOL_INLINE lmngr_status follow_stages(struct coll_pipeline *pipeline, lmcoll_task *call)
+{
+    for (int index = 0; index < pipeline->schedule->count; index++)
+        if (pipeline->done[index] == 0)
+            BCOL_TRY(advance_stage(pipeline, index, call));
     return LMNGR_OK;
 }
 
@@ -187,16 +219,7 @@ lmngr_status coll_run_pipeline(void *state, lmcoll_task *task)
         task->progress = 1;
         BCOL_TRY(start(pipeline, schedule, task));
     }
-    /* Each lane in turn goes on for as long as its tasks end. */
-    enum coll_lane lane = COLL_NODE_LANE;
-    for (int idle_lanes = 0; pipeline->done[schedule->count - 1] < pipeline->segments;) {
-        lmngr_status status = advance_lane(pipeline, lane, task);
-        if (status < 0 || (status != LMNGR_OK && (++idle_lanes == COLL_LANES || schedule->count == 1)))
-            return status;
-        idle_lanes = status == LMNGR_OK ? 0 : idle_lanes;
-        if (status != LMNGR_OK || pipeline->segments > 1)
-            lane = lane == COLL_NODE_LANE && schedule->count > 1 ? COLL_NETWORK_LANE : COLL_NODE_LANE;
-    }
+    BCOL_TRY(pipeline->segments == 1 ? follow_stages(pipeline, task) : overlap_stages(pipeline, task));
     task->len = task->collective == LMCOLL_BCAST ? lmi_min(task->len, pipeline->len) : task->len;
     end(pipeline);
     return LMNGR_OK;

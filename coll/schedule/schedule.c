@@ -93,6 +93,7 @@ static void find_operation(const struct builder *builder, struct coll_stage *sta
         stage->operation = *operation;
         stage->port = port;
         stage->state = offer->group;
+        stage->has_envelopes = coll_module_of(port->endpoint)->flags & LMCOLL_MODULE_ENVELOPES;
     }
 }
 
@@ -215,8 +216,7 @@ static void build_flat(struct builder *builder)
     const struct coll_stage *stage = add_stage(builder, coll_bind_whole, builder->collective, all, 0, builder->len);
     const lmcoll_operation *operation = &stage->operation;
     schedule->segment_len = operation->run ? SIZE_MAX : coll_flat_segment(builder->collective, stage->method, &shape);
-    if (operation->run && coll_module_of(stage->port->endpoint)->flags & LMCOLL_MODULE_ENVELOPES &&
-        (operation->types & operation->ops) == UINT64_MAX) {
+    if (stage->has_envelopes && (operation->types & operation->ops) == UINT64_MAX) {
         schedule->run = operation->run;
         schedule->state = stage->state;
     } else if (builder->collective == LMCOLL_BCAST && builder->len <= BCOL_SHORT_BYTES) {

@@ -31,6 +31,7 @@ struct coll_stage {
     lmcoll_operation operation;
     const struct coll_port *port;
     void *state;
+    bool has_envelopes;
 
     enum bcol_method method;
     int radix;
