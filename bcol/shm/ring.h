@@ -143,6 +143,8 @@ BCOL_INLINE void shm_take(const struct shm_link *link, struct shm_receiver *rece
 {
     uint64_t taken = ++receiver->taken;
     receiver->next = &receiver->ring[(taken + 1) & receiver->ring_mask];
+    /* For a writer that runs ahead. If it does not, that line is still in our cache from the last lap. */
+    __builtin_prefetch(&receiver->ring[(taken + 4) & receiver->ring_mask]);
     /* Pairs with bcol_shm_read_receipts(): our reads come before the owner overwrites. */
     atomic_store_explicit(&receiver->receipt->taken, (uint32_t)taken, memory_order_release);
     shm_notify(link->reader.area);
