@@ -28,4 +28,4 @@ lmngr_test(verbs LABELS guest TIMEOUT 900 ENVIRONMENT GUEST_TIMEOUT=880
 
 set(guest ${PROJECT_SOURCE_DIR}/tests/guest-run --guest)
 add_test(NAME verbs-outages CONFIGURATIONS ship COMMAND ${guest} $<TARGET_FILE:test-verbs-seam> outage)
-set_tests_properties(verbs-outages PROPERTIES LABELS guest TIMEOUT 330 SKIP_RETURN_CODE 77)
+set_tests_properties(verbs-outages PROPERTIES LABELS "guest;ship" TIMEOUT 330 SKIP_RETURN_CODE 77)
