@@ -7,7 +7,12 @@
 #include "hosts/mpi/predefined.h"
 #include "hosts/mpi/shapes.h"
 
+/* Instrumenting a copy for each entry point would take minutes. */
+#ifdef __SANITIZE_ADDRESS__
+#define DROPIN_INLINE static inline
+#else
 #define DROPIN_INLINE static inline __attribute__((always_inline))
+#endif
 
 /* Nothing was done, and the call takes the general path. */
 enum { DROPIN_NOT_SHORT = DROPIN_FORWARD + 1 };
