@@ -62,8 +62,7 @@ static struct shm_mapping *attach(struct shm_endpoint *endpoint, struct shm_peer
 {
     struct shm_mapping wanted = {.key = peer->address.beacon,
                                  .start = lmi_align_down(buffer->region_offset, GRAIN),
-                                 .end = lmi_min(lmi_align_up(buffer->region_offset + len, GRAIN), buffer->region_len),
-                                 .next = peer->mappings};
+                                 .end = lmi_min(lmi_align_up(buffer->region_offset + len, GRAIN), buffer->region_len)};
     wanted.key.id = buffer->region_id;
     wanted.key.len = buffer->region_len;
     struct shm_mapping *mapping = make_room(endpoint, wanted.end - wanted.start) ? malloc(sizeof *mapping) : NULL;
@@ -74,6 +73,7 @@ static struct shm_mapping *attach(struct shm_endpoint *endpoint, struct shm_peer
         return NULL;
     }
     wanted.at = at;
+    wanted.next = peer->mappings;
     *mapping = wanted;
     endpoint->mapped_bytes += wanted.end - wanted.start;
     return peer->mappings = mapping;

@@ -79,6 +79,7 @@ case_test(faults "")
 case_test(restricted "")
 case_test(semantics asan)
 case_test(many_ranks "")
+case_test(mappings asan)
 case_test(room asan)
 case_test(neighbors asan)
 
