@@ -8,6 +8,9 @@
 
 enum { ROUNDS_PER_LAP = 100, WARM_UP_LAPS = 3, SECONDS_PER_REPORT = 60 };
 
+/* A rank maps its peers' pools and shared buffers as it first reads them, up to a bound of 128 parts of buffers. */
+enum { MAPPINGS_PER_PEER = 8 };
+
 /* Some stops outlast the interval at which peers ask whether a rank is alive. */
 void soak_interrupt(const struct job *job, const pid_t *pids)
 {
@@ -35,8 +38,10 @@ void soak_run(struct mix *mix, size_t rounds, size_t seconds)
         MUST(lmcoll_bcast(mix->teams[0].team, &more, sizeof more, 0));
         malloc_trim(0);
         struct usage usage = usage_now();
-        if (lap <= WARM_UP_LAPS)
+        if (lap <= WARM_UP_LAPS) {
             warm = usage;
+            warm.mappings += MAPPINGS_PER_PEER * (size_t)(mix->self->size - 1);
+        }
         usage_require_flat(&warm, slack);
         REQUIRE(usage.heap <= warm.heap + MIB + 4 * mix->most_bytes, "the heap grew from %zu to %zu KiB",
                 warm.heap / KIB, usage.heap / KIB);
