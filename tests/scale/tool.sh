@@ -21,6 +21,16 @@ run --run -m 65536 16
 # 4 partners, 2 neighbours and datagrams make 7 queue pairs.
 has_row 'allreduce 8 4 4 4 32 7 0 1.6'
 
+# Up to what a leader may hold for its node, one step crosses the network. Beyond that, ranks send for themselves.
+run --run -m 128 2x256
+has_row 'alltoall 128 1 1 1 .*'
+run --run -m 256 2x256
+has_row 'alltoall 256 5 [0-9]* 13 .*'
+run --run -m 2097152 2x2
+has_row 'allgather 2097152 1 1 1 .*'
+run --run -m 4194304 2x2
+has_row 'allgather 4194304 3 .*'
+
 # Enough ranks to fill every rank's share of the queue pairs.
 run 80x128
 has_row 'Run: nothing.'
