@@ -110,6 +110,7 @@ def main() -> None:
         compare("tensor-parallel token", decode, groups, args.seconds)
     if "train" in parts:
         compare("DDP step", train, groups, args.seconds)
+    dist.barrier()  # Gloo aborts if its threads still hold a tensor when Python exits
     dist.destroy_process_group()
 
 

@@ -67,6 +67,7 @@ def main() -> None:
     if dist.get_rank() == 0:
         print("tokens:", *tokens)
         print(f"{(time.perf_counter() - start) / args.tokens * 1e3:.1f} ms per token")
+    dist.barrier()  # Gloo aborts if its threads still hold a tensor when Python exits
     dist.destroy_process_group()
 
 

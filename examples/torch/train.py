@@ -50,6 +50,7 @@ def main() -> None:
                 print(f"step {step}: loss {mean:.3f}")
     if dist.get_rank() == 0:
         print(f"{(time.perf_counter() - start) / args.steps * 1e3:.1f} ms per step")
+    dist.barrier()  # Gloo aborts if its threads still hold a tensor when Python exits
     dist.destroy_process_group()
 
 
