@@ -23,8 +23,11 @@ try() {
     [[ -e $prefix/bin/ompi_info ]] && family=openmpi
     local job=("$here/../mpi/launch.sh" "$family" "$prefix/bin/mpiexec")
     "${compile[@]}" "$here/programs/sum.c" "${link[@]}"
-    output=$("${job[@]}" 2 -e '^probed$' "$run" "$program" probe)
-    if grep 'is wrong about' <<<"$output"; then return 1; fi
+    if ! output=$("${job[@]}" 2 -e '^rank 0 probed$' -e '^rank 1 probed$' "$run" "$program" probe) ||
+        [[ $output == *'is wrong about'* ]]; then
+        echo "$output"
+        return 1
+    fi
     "${compile[@]}" "$here/requests.c" "${link[@]}"
     "${job[@]}" 2 "$run" "$program" single
     "${job[@]}" 2 "$run" "$program" multiple

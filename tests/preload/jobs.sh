@@ -49,7 +49,7 @@ serves_a_renamed_mpich() {
 probes_find_what_the_mpi_has() {
     job 1 "${handled[@]}" "$run" "$sum" probe : \
         -np 1 env LD_PRELOAD="$TEST_LIBRARIES/liblmngr-mpi-$TEST_MPI.so" "$sum" probe
-    lines 2 2 '^probed$'
+    lines 2 2 '^rank [01] probed$'
     lines 0 0 'is wrong about'
 }
 

@@ -17,7 +17,7 @@ static void compare_probe(void *host, const char *way, const char *name, const v
 }
 
 /* Functions of MPI 4.0 and 4.1, and an extension of Open MPI 4. */
-static void compare_probes(void)
+static void compare_probes(int rank)
 {
     static const char *const names[] = {"MPI_Bcast_c", "MPI_Barrier_init", "PMPI_Buffer_flush", "MPIX_Barrier_init"};
     Dl_info file;
@@ -28,7 +28,8 @@ static void compare_probes(void)
     compare_probe(host, "a weak reference", "MPI_Bcast_c", large_bcast);
     compare_probe(host, "a weak reference", "MPI_Buffer_flush", buffer_flush);
     compare_probe(host, "a weak reference", "MPI_Barrier_init", barrier_init);
-    puts("probed");
+    /* MPICH leaves stdout unbuffered, where puts writes its newline apart and the ranks' lines run together. */
+    printf("rank %d probed\n", rank);
 }
 
 static int count_mpi(struct dl_phdr_info *library, size_t size, void *count)
@@ -69,7 +70,7 @@ int main(int argc, char **argv)
     if (rank == 0 && strcmp(task, "list") == 0)
         list_libraries();
     if (strcmp(task, "probe") == 0)
-        compare_probes();
+        compare_probes(rank);
     fflush(stdout);
     if (strcmp(task, "late") == 0)
         keep_others_waiting(rank);
