@@ -125,8 +125,14 @@ function(semantics_tests)
     mpi_test(nodes-${name} ${nodes} EXPECT "6 ranks on 3 nodes, transports: shm,p2p$"
              ENVIRONMENT LMNGR_TRANSPORTS=shm,p2p TEST_STEPS=150 ${sparing} COMMAND ${cases} ${on_nodes})
   endforeach()
-  mpi_test(check 3 ENVIRONMENT LMNGR_CHECK=1 LMNGR_FORWARD=auto TEST_STEPS=200 ${sparing}
-           COMMAND ${cases} disagreement_is_named random_mix)
+  set(checking LMNGR_CHECK=1 TEST_STEPS=200 ${sparing})
+  # Under auto, Open MPI 5's component forwards the v-forms with which the mix may begin a new communicator.
+  if(front STREQUAL component AND HOST_openmpi_VERSION VERSION_GREATER_EQUAL 5)
+    mpi_test(check 3 ENVIRONMENT ${checking} LMNGR_FORWARD=auto COMMAND ${cases} disagreement_is_named)
+    mpi_test(check-mix 3 ENVIRONMENT ${checking} COMMAND ${cases} random_mix)
+  else()
+    mpi_test(check 3 ENVIRONMENT ${checking} LMNGR_FORWARD=auto COMMAND ${cases} disagreement_is_named random_mix)
+  endif()
 
   # What goes wrong on one rank alone must send every rank to the host.
   mpi_test(failed-start 2 EXPECT "all collectives go to the host MPI: .*LMNGR_BLOCK_SIZE" "lmngr could not start"
