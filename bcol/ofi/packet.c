@@ -342,8 +342,8 @@ static lmngr_status open_pool(const struct ofi_endpoint *endpoint, size_t block_
                                  .max_list_size = most,
                                  .alignment = 64,
                                  .huge_pages = LMNGR_HUGE_OFF,
-                                 /* Providers fetch a long message by reading its sender's block. */
-                                 .access = LMNGR_ACCESS_READ | LMNGR_ACCESS_WRITE | LMNGR_ACCESS_REMOTE_READ};
+                                 /* A provider that fetches long messages by reading adds that right itself. */
+                                 .access = LMNGR_ACCESS_READ | LMNGR_ACCESS_WRITE};
     lmngr_status status = lmngr_create(&params, pool);
     if (status == LMNGR_OK)
         status = lmngr_append_nc(*pool, endpoint->nc);

@@ -3,12 +3,14 @@
 #include "lmngr/nc/nc.h"
 #include "lmngr/nc/place.h"
 #include <dlfcn.h>
+#include <errno.h>
 #include <lmngr/fabric.h>
 #include <rdma/fi_domain.h>
 #include <rdma/fi_endpoint.h>
 #include <rdma/fi_errno.h>
 #include <stdio.h>
 #include <stdlib.h>
+#include <sys/random.h>
 
 enum {
     /* FI_MR_BASIC and FI_MR_SCALABLE, whose names later releases deprecate. */
@@ -35,22 +37,20 @@ static uint64_t access_of(unsigned access)
            (access & (LMNGR_ACCESS_REMOTE_WRITE | LMNGR_ACCESS_REMOTE_ATOMIC) ? FI_REMOTE_WRITE : 0);
 }
 
-/* Programs count their own keys from 0, so ours count down from the top, below FI_KEY_NOTAVAIL. A key comes again only
- * after all the others, so a peer's old key does not open a new region. */
-static uint64_t next_key(const struct domain *domain)
-{
-    static _Atomic uint64_t made;
-    return domain->mode & FI_MR_PROV_KEY ? 0 : domain->largest_key - 1 - made++ % domain->largest_key;
-}
-
+/* Some providers serve anyone who connects and knows a key, so the key is random. One that is in use is passed over,
+ * and so is the largest, which is FI_KEY_NOTAVAIL. */
 static int fabric_reg(void *arg, const lmngr_region *region, void **handle)
 {
     const struct domain *domain = arg;
     struct fid_mr *mr = NULL;
+    uint64_t key = 0;
+    if (!(domain->mode & FI_MR_PROV_KEY) && getrandom(&key, sizeof key, 0) < 0)
+        return errno;
     int result = -FI_ENOKEY;
-    for (int tries = 0; result == -FI_ENOKEY && tries < KEY_TRIES; tries++)
-        result = fi_mr_reg(domain->fid, region->addr, region->len, access_of(region->access), 0, next_key(domain), 0,
-                           &mr, NULL);
+    for (int tries = 0; result == -FI_ENOKEY && tries < KEY_TRIES; tries++, key++) {
+        key %= domain->largest_key;
+        result = fi_mr_reg(domain->fid, region->addr, region->len, access_of(region->access), 0, key, 0, &mr, NULL);
+    }
     if (result == 0 && domain->ep &&
         ((result = fi_mr_bind(mr, &domain->ep->fid, 0)) != 0 || (result = fi_mr_enable(mr)) != 0))
         fi_close(&mr->fid);
