@@ -28,6 +28,7 @@ endif()
 option(LMNGR_BUILD_TESTS "Build the tests and examples" ${tests_by_default})
 
 add_subdirectory(lmngr)
+add_subdirectory(net)
 add_subdirectory(bcol)
 add_subdirectory(coll)
 add_subdirectory(hosts)

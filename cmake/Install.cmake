@@ -1,7 +1,7 @@
 # Everything installed finds the rest by relative paths, so the prefix can be chosen late and moved later.
 include(CMakePackageConfigHelpers)
 
-lmngr_install($ORIGIN lmngr lmcoll lmngr_static lmcoll_static EXPORT lmngr)
+lmngr_install($ORIGIN lmngr lmnet lmcoll lmngr_static lmnet_static lmcoll_static EXPORT lmngr)
 lmngr_install($ORIGIN/${LMNGR_BIN_TO_LIB} lmngr-run lmngr-info lmngr-bench lmcoll-bench lmcoll-bench-mpich)
 
 install(DIRECTORY include/lmngr TYPE INCLUDE)
@@ -17,7 +17,7 @@ install(FILES cmake/lmngr-config.cmake ${PROJECT_BINARY_DIR}/lmngr-config-versio
 
 file(RELATIVE_PATH pc_to_include ${CMAKE_INSTALL_FULL_LIBDIR}/pkgconfig ${CMAKE_INSTALL_FULL_INCLUDEDIR})
 list(JOIN LMNGR_STATIC_LIBS " " pc_static_libs)
-foreach(name lmngr lmcoll)
+foreach(name lmngr lmngr-transfer lmcoll)
   configure_file(cmake/${name}.pc.in ${name}.pc @ONLY)
   install(FILES ${PROJECT_BINARY_DIR}/${name}.pc DESTINATION ${CMAKE_INSTALL_LIBDIR}/pkgconfig)
 endforeach()

@@ -9,6 +9,7 @@ function(lmngr_add_objects name)
 endfunction()
 
 # Makes of <name>_objects the shared library <name>, with the symbol versions in <name>.map, and <name>_static.
+# A second argument names the library that it builds on.
 function(lmngr_add_library name)
   add_library(${name} SHARED)
   target_link_libraries(${name} PRIVATE ${name}_objects)
@@ -20,11 +21,11 @@ function(lmngr_add_library name)
   add_library(${name}_static STATIC $<TARGET_OBJECTS:${name}_objects>
                                     $<TARGET_PROPERTY:${name}_objects,INTERFACE_SOURCES>)
   set_target_properties(${name}_static PROPERTIES OUTPUT_NAME ${name})
-  if(name STREQUAL lmngr)
-    target_link_libraries(lmngr_static INTERFACE ${LMNGR_STATIC_LIBS})
+  if(ARGN)
+    target_link_libraries(${name} PUBLIC ${ARGN})
+    target_link_libraries(${name}_static INTERFACE ${ARGN}_static)
   else()
-    target_link_libraries(${name} PUBLIC lmngr)
-    target_link_libraries(${name}_static INTERFACE lmngr_static)
+    target_link_libraries(${name}_static INTERFACE ${LMNGR_STATIC_LIBS})
   endif()
 
   foreach(target ${name} ${name}_static)

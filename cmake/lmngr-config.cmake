@@ -1,2 +1,2 @@
-# Defines lmngr::lmngr and lmngr::lmcoll, and the same with _static.
+# Defines lmngr::lmngr, lmngr::lmnet and lmngr::lmcoll, and the same with _static.
 include("${CMAKE_CURRENT_LIST_DIR}/lmngr-targets.cmake")

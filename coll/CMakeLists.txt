@@ -7,4 +7,4 @@ target_sources(lmcoll_objects PRIVATE
   progress/wait.c)
 target_compile_options(lmcoll_objects PRIVATE -fno-plt)
 lmngr_add_subdirectories()
-lmngr_add_library(lmcoll)
+lmngr_add_library(lmcoll lmnet)

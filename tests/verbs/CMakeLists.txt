@@ -3,7 +3,7 @@ if(NOT LMNGR_WITH_VERBS)
 endif()
 
 lmngr_criterion_program(test-verbs-choose choose.c)
-target_link_libraries(test-verbs-choose PRIVATE lmcoll_objects lmngr)
+target_link_libraries(test-verbs-choose PRIVATE lmcoll_objects lmnet)
 lmngr_test(verbs-choose LABELS asan COMMAND test-verbs-choose)
 
 add_executable(test-verbs-lock lock.c ${PROJECT_SOURCE_DIR}/bcol/verbs/lock.c)
@@ -11,7 +11,7 @@ target_link_libraries(test-verbs-lock PRIVATE Threads::Threads)
 lmngr_test(verbs-lock LABELS asan tsan COMMAND test-verbs-lock)
 
 add_executable(test-verbs-seam cost.c failures.c faults.c host.c job.c needs.c outages.c setup.c teams.c transfers.c)
-target_link_libraries(test-verbs-seam PRIVATE lmcoll_objects lmngr)
+target_link_libraries(test-verbs-seam PRIVATE lmcoll_objects lmnet)
 set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS faults.c)
 file(STRINGS faults.c faulty REGEX "^(FAULTY|WRAP)")
 list(TRANSFORM faulty REPLACE "^[^,]*, ([a-z_]+),.*" "LINKER:--wrap=\\1")
