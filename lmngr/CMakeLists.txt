@@ -1,5 +1,5 @@
 lmngr_add_objects(lmngr)
-foreach(part core nc pool rcache mpool)
+foreach(part core nc rcache pool mpool)
   add_subdirectory(${part})
 endforeach()
 lmngr_add_library(lmngr)

@@ -1,6 +1,6 @@
 #include "coll/schedule/huge_pages.h"
 
-#include "lmngr/mpool/collapse.h"
+#include "lmngr/core/collapse.h"
 
 enum {
     HUGE_PAGE_LOG = 21,

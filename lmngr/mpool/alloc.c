@@ -1,8 +1,8 @@
 /* Allocating and freeing. Small allocations are slots in slabs, one power of two to a slab, and larger ones are runs of
  * their own. A freed run waits in a bin for the next request of its size, and is joined to its neighbours only when a
  * request finds no room. */
+#include "lmngr/core/collapse.h"
 #include "lmngr/mpool/allocator.h"
-#include "lmngr/mpool/collapse.h"
 #include <sys/sysinfo.h>
 
 /* Below 2 MiB, lengths are rounded up to one of eight in each doubling. */

@@ -1,6 +1,6 @@
 #include "lmngr/mpool/arena.h"
 
-#include "lmngr/mpool/collapse.h"
+#include "lmngr/core/collapse.h"
 #include "lmngr/nc/nc.h"
 #include "lmngr/rcache/mappings.h"
 #include "lmngr/rcache/releases.h"

@@ -1,6 +1,6 @@
 /* The built-in kinds of memory. */
+#include "lmngr/core/collapse.h"
 #include "lmngr/core/numa.h"
-#include "lmngr/mpool/collapse.h"
 #include "lmngr/mpool/mpool.h"
 #include "lmngr/pool/memory.h"
 #include <errno.h>

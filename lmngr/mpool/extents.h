@@ -3,7 +3,7 @@
 #ifndef LMI_EXTENTS_H
 #define LMI_EXTENTS_H
 
-#include "lmngr/rcache/ranges.h"
+#include "lmngr/core/ranges.h"
 
 enum { SLAB_BYTES = 64 * 1024, SMALLEST_SLOT = 64, SLAB_WORDS = SLAB_BYTES / SMALLEST_SLOT / 64 };
 

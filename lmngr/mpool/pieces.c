@@ -1,7 +1,7 @@
 /* Registering pieces, and giving them back. */
 #include "lmngr/core/budget.h"
+#include "lmngr/core/collapse.h"
 #include "lmngr/mpool/allocator.h"
-#include "lmngr/mpool/collapse.h"
 #include "lmngr/rcache/lend.h"
 #include "lmngr/rcache/mappings.h"
 #include <stdlib.h>

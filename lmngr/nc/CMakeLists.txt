@@ -1,4 +1,4 @@
-target_sources(lmngr_objects PRIVATE nc.c absent.c advice.c share.c shm.c shm_link.c shm_attach.c)
+target_sources(lmngr_objects PRIVATE nc.c absent.c advice.c shm.c shm_link.c shm_attach.c)
 if(LMNGR_WITH_VERBS)
   target_sources(lmngr_objects PRIVATE verbs.c verbs_keys.c)
 endif()

@@ -1,8 +1,8 @@
 #include "lmngr/pool/memory.h"
 
+#include "lmngr/core/collapse.h"
 #include "lmngr/core/numa.h"
 #include "lmngr/core/process.h"
-#include "lmngr/mpool/collapse.h"
 #include <errno.h>
 #include <fcntl.h>
 #include <stdlib.h>

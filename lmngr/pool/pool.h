@@ -10,9 +10,9 @@
 #ifndef LMI_POOL_H
 #define LMI_POOL_H
 
-#include "lmngr/nc/share.h"
 #include "lmngr/pool/memory.h"
 #include "lmngr/rcache/owned.h"
+#include "lmngr/rcache/share.h"
 
 enum { LMI_IDLE, LMI_STASHED, LMI_RETURNING, LMI_FIRST_EPOCH };
 #define LMI_NO_EPOCH UINT64_MAX

@@ -11,8 +11,8 @@
 #ifndef LMI_CACHE_H
 #define LMI_CACHE_H
 
-#include "lmngr/nc/share.h"
-#include "lmngr/rcache/ranges.h"
+#include "lmngr/core/ranges.h"
+#include "lmngr/rcache/share.h"
 #include "lmngr/rcache/spans.h"
 #include <lmngr/rcache.h>
 #include <pthread.h>

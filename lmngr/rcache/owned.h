@@ -2,7 +2,7 @@
 #ifndef LMI_OWNED_H
 #define LMI_OWNED_H
 
-#include "lmngr/rcache/ranges.h"
+#include "lmngr/core/ranges.h"
 
 struct lmi_owned {
     struct lmi_range range;

@@ -4,7 +4,7 @@
 #define LMI_RELEASES_H
 
 #include "lmngr/core/process.h"
-#include "lmngr/rcache/ranges.h"
+#include "lmngr/core/ranges.h"
 #include <semaphore.h>
 #include <stdatomic.h>
 

@@ -2,7 +2,7 @@
 #ifndef LMI_SPANS_H
 #define LMI_SPANS_H
 
-#include "lmngr/rcache/ranges.h"
+#include "lmngr/core/ranges.h"
 
 /* Whether memory is watched, or why it is not. */
 enum lmi_verdict {

@@ -1,5 +1,5 @@
 /* The registry of memory pools, and the allocator. */
-#include "lmngr/mpool/collapse.h"
+#include "lmngr/core/collapse.h"
 #include "tests/cache/rig.h"
 #include <errno.h>
 #include <linux/filter.h>

@@ -2,8 +2,8 @@
 #ifndef LMI_SHARE_H
 #define LMI_SHARE_H
 
+#include "lmngr/core/ranges.h"
 #include "lmngr/nc/nc.h"
-#include "lmngr/rcache/ranges.h"
 
 /* Borrowers may read the first four fields, which are fixed while they have it. */
 struct lmi_share {

@@ -1,4 +1,4 @@
-#include "lmngr/mpool/collapse.h"
+#include "lmngr/core/collapse.h"
 
 #include "lmngr/core/options.h"
 #include "lmngr/core/process.h"

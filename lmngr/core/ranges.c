@@ -1,5 +1,5 @@
 /* A treap: a search tree by (start, address of the node), and a heap by a hash of that address. */
-#include "lmngr/rcache/ranges.h"
+#include "lmngr/core/ranges.h"
 
 static uint64_t priority(const struct lmi_range *range)
 {
