@@ -2,15 +2,19 @@
 #ifndef BCOL_MODULES_H
 #define BCOL_MODULES_H
 
+#include "bcol/built_in.h"
 #include "lmngr/core/error.h"
-#include <lmngr/bcol.h>
 
-enum { BCOL_BUILT_IN_MODULES = 4, BCOL_MOST_MODULES = BCOL_BUILT_IN_MODULES + 8 };
+enum { BCOL_BUILT_IN_MODULES = 5, BCOL_MOST_MODULES = BCOL_BUILT_IN_MODULES + 8 };
+
+/* The bounds of lmcoll_module.short_len. */
+enum { BCOL_SHORTEST_FRAME = 64, BCOL_LONGEST_FRAME = 1024 };
 
 /* In the order of LMNGR_SHM_COPY's words. */
 enum { BCOL_COPY_AUTO, BCOL_COPY_STAGED, BCOL_COPY_SINGLE };
 
-extern const lmcoll_module bcol_shm, bcol_verbs, bcol_p2p, bcol_ofi;
+extern const struct bcol_built_in bcol_shm;
+extern const lmcoll_module bcol_verbs, bcol_p2p, bcol_ofi, bcol_tcp;
 
 /* Loads the libraries that LMNGR_MODULES names. Then lists the modules that a team may use, the highest priority
  * first, and ends the list with NULL. `transports` has a bit for each word of LMNGR_TRANSPORTS. */

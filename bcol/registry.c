@@ -1,6 +1,5 @@
 #include "bcol/modules.h"
 
-#include "bcol/executor/framing.h"
 #include "bcol/task.h"
 #include "lmngr/core/fork.h"
 #include "lmngr/core/options.h"
@@ -16,13 +15,12 @@
 
 enum { LONGEST_NAME = 15, LONGEST_ADDRESS = 1 << 16 };
 
-#if !defined(BCOL_HAS_VERBS) || !defined(BCOL_HAS_OFI)
 static lmngr_status not_built(const lmcoll_setup *setup, void *address, lmcoll_endpoint **endpoint)
 {
     (void)setup, (void)address, (void)endpoint;
     return LMI_FAIL(LMNGR_ERR_UNSUPPORTED, "lmngr was built without it");
 }
-#endif
+const lmcoll_module bcol_tcp = {.priority = 10, .name = "tcp", .open = not_built};
 #ifndef BCOL_HAS_VERBS
 const lmcoll_module bcol_verbs = {.priority = 60, .name = "verbs", .open = not_built};
 #endif
@@ -35,7 +33,8 @@ static struct {
     pthread_mutex_t lock;
     size_t count;
     const lmcoll_module *modules[BCOL_MOST_MODULES];
-} registry = {PTHREAD_MUTEX_INITIALIZER, BCOL_BUILT_IN_MODULES, {&bcol_shm, &bcol_verbs, &bcol_p2p, &bcol_ofi}};
+} registry = {
+    PTHREAD_MUTEX_INITIALIZER, BCOL_BUILT_IN_MODULES, {&bcol_shm.module, &bcol_verbs, &bcol_p2p, &bcol_ofi, &bcol_tcp}};
 
 /* Those that LMNGR_MODULES has named. None is ever unloaded, since its modules stay registered. */
 static struct {

@@ -6,6 +6,7 @@
 #ifndef BCOL_ROUND_H
 #define BCOL_ROUND_H
 
+#include "bcol/built_in.h"
 #include "bcol/task.h"
 
 /* Where a team's ranks are. */
@@ -28,7 +29,10 @@ struct bcol_group {
 enum bcol_step_kind { BCOL_SEND, BCOL_RECEIVE, BCOL_FOLD, BCOL_COPY, BCOL_LOCAL_FOLD };
 
 struct bcol_step {
-    lmcoll_message message;
+    union {
+        lmcoll_message message;
+        struct bcol_message hints;
+    };
     enum bcol_step_kind kind;
     int peer;
     int block; /* of a receive: its index among the task's blocks */
@@ -88,7 +92,7 @@ static inline struct bcol_step *bcol_add_step(struct bcol_round *round, enum bco
     if (len == 0 || (round->count == round->capacity && !bcol_round_grow(round)))
         return &round->discarded;
     struct bcol_step *step = &round->steps[round->count++];
-    step->message = (lmcoll_message){.len = len};
+    step->hints = (struct bcol_message){.base.len = len};
     step->kind = kind;
     step->peer = step->block = peer;
     step->begun = step->accepted = step->finished = false;
@@ -112,7 +116,7 @@ static inline struct bcol_step *bcol_receive(struct bcol_round *round, int peer,
 /* A receive from a sender that has time to copy 1/sender_share of it. */
 static inline void bcol_receive_helped(struct bcol_round *round, int peer, char *out, size_t len, int sender_share)
 {
-    bcol_receive(round, peer, out, len)->message.sender_share = (unsigned)sender_share;
+    bcol_receive(round, peer, out, len)->hints.sender_share = (unsigned)sender_share;
 }
 
 /* out = left op right, where a NULL operand is what the peer sends. With neither NULL, the peer is not involved. */

@@ -29,11 +29,11 @@ static void prepare_receive(const struct bcol_executor *executor, struct bcol_st
 {
     lmcoll_message *message = &step->message;
     if (step->kind == BCOL_FOLD) {
-        message->is_operand = true;
+        step->hints.is_operand = true;
         /* The operand may land where the result goes, unless the other operand is there. */
         message->data = step->out == step->left || step->out == step->right ? executor->round.scratch : step->out;
     } else if (executor->copying.pushed) {
-        message->sender_share = 1;
+        step->hints.sender_share = 1;
     }
 }
 
@@ -51,18 +51,18 @@ static lmngr_status prepare_round(struct bcol_executor *executor)
         BCOL_TRY(bcol_route_ready(executor->routes, step->peer));
         lmcoll_message *message = &step->message;
         message->link = executor->routes->to[step->peer].link;
-        message->streaming = executor->copying.streaming;
+        step->hints.streaming = executor->copying.streaming;
         message->by_carrier = executor->copying.by_carrier;
         if (step->kind != BCOL_SEND) {
             prepare_receive(executor, step);
             continue;
         }
         message->signature = executor->task->signature;
-        message->via_memory = executor->copying.via_memory;
-        message->single_copy = message->len >= executor->copying.single_copy_from;
+        step->hints.via_memory = executor->copying.via_memory;
+        step->hints.single_copy = message->len >= executor->copying.single_copy_from;
         if (has_twins && last_send && last_send->data == message->data && last_send->len == message->len &&
             last_send->link->module == message->link->module)
-            last_send->twin = message;
+            bcol_hints(last_send)->twin = message;
         last_send = message;
     }
     return LMNGR_OK;

@@ -38,15 +38,8 @@ static bool fits(const struct framed_link *link, size_t len)
 
 static lmcoll_message body_of(const lmcoll_message *message, char *data, size_t len)
 {
-    return (lmcoll_message){.link = link_of(message)->inner,
-                            .data = data,
-                            .len = len,
-                            .sender_share = message->sender_share,
-                            .is_operand = message->is_operand,
-                            .streaming = message->streaming,
-                            .single_copy = message->single_copy,
-                            .by_carrier = message->by_carrier,
-                            .via_memory = message->via_memory};
+    return (lmcoll_message){
+        .link = link_of(message)->inner, .data = data, .len = len, .by_carrier = message->by_carrier};
 }
 
 static lmngr_status send_inner(struct framed_link *link)
@@ -60,8 +53,7 @@ static lmngr_status peek_inner(struct framed_link *link, const char **bytes, siz
     BCOL_TRY(bcol_judge_poll(link->inner->module, "peek", link->inner->module->peek(in, bytes, len)));
     BCOL_TRY(bcol_check_lent(in, in->len, *bytes, *len));
     /* A module may lend from any address, and an operation may need its operands aligned. */
-    if (in->is_operand && ((uintptr_t)*bytes - in->done) % _Alignof(struct header) != 0 &&
-        *bytes != in->data + in->done)
+    if (((uintptr_t)*bytes - in->done) % _Alignof(struct header) != 0 && *bytes != in->data + in->done)
         *bytes = memcpy(in->data + in->done, *bytes, *len);
     return LMNGR_OK;
 }

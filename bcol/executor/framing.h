@@ -5,8 +5,6 @@
 
 #include <lmngr/bcol.h>
 
-enum { BCOL_SHORTEST_FRAME = 64, BCOL_LONGEST_FRAME = 1024 };
-
 /* The new link owns `inner`, which is closed if this fails. */
 lmngr_status bcol_frame_link(lmcoll_link *inner, lmcoll_link **framed);
 

@@ -109,7 +109,7 @@ static lmngr_status shm_open_endpoint(const lmcoll_setup *setup, void *address, 
     struct shm_endpoint *endpoint = calloc(1, sizeof *endpoint + (size_t)count * sizeof endpoint->peers[0]);
     if (!endpoint)
         return LMI_FAIL(LMNGR_ERR_NOMEM, "no memory for the %d ranks of this node; free some", count);
-    endpoint->base.module = &bcol_shm;
+    endpoint->base.module = &bcol_shm.module;
     endpoint->segment.fd = -1;
     endpoint->setup = *setup;
     endpoint->count = count;
@@ -204,39 +204,40 @@ static bool shm_has_single_copy(lmcoll_endpoint *base)
     return !has_lost(base, SHM_NO_SINGLE_COPY);
 }
 
-static bool shm_claim(lmcoll_endpoint *base, unsigned number)
+static bool shm_is_first_to_warn(lmcoll_endpoint *base, unsigned number)
 {
     struct shm_segment_header *header = ((struct shm_endpoint *)base)->segment.header;
     return !header || !(atomic_fetch_or(&header->claims, 1U << number) & 1U << number);
 }
 
-const lmcoll_module bcol_shm = {.struct_size = sizeof bcol_shm,
-                                .version = LMCOLL_MODULE_VERSION,
-                                .priority = 100,
-                                .name = "shm",
-                                .flags = LMCOLL_MODULE_WITHIN_NODE | LMCOLL_MODULE_ENVELOPES,
-                                .address_len = sizeof(struct shm_address),
-                                .open = shm_open_endpoint,
-                                .join = shm_join,
-                                .describe = shm_describe,
-                                .drained = bcol_shm_drained,
-                                .close = shm_close,
-                                .port_open = bcol_shm_port_open,
-                                .port_join = bcol_shm_port_join,
-                                .port_close = bcol_shm_port_close,
-                                .fail = bcol_shm_fail,
-                                .sleep = bcol_shm_sleep,
-                                .link_open = bcol_shm_link_open,
-                                .link_close = bcol_shm_link_close,
-                                .send = bcol_shm_send,
-                                .peek = bcol_shm_peek,
-                                .release = bcol_shm_release,
-                                .cancel = bcol_shm_cancel,
-                                .broken = bcol_shm_broken,
-                                .compare_calls = bcol_shm_compare_calls,
-                                .group_open = bcol_shm_group_open,
-                                .group_close = bcol_shm_group_close,
-                                .awaited = bcol_shm_awaited,
-                                .has_arrival = bcol_shm_has_arrival,
-                                .has_single_copy = shm_has_single_copy,
-                                .claim = shm_claim};
+const struct bcol_built_in bcol_shm = {
+    .module = {.struct_size = sizeof bcol_shm.module,
+               .version = LMCOLL_MODULE_VERSION,
+               .priority = 100,
+               .name = "shm",
+               .flags = LMCOLL_MODULE_WITHIN_NODE | LMCOLL_MODULE_ENVELOPES | BCOL_MODULE_BUILT_IN,
+               .address_len = sizeof(struct shm_address),
+               .open = shm_open_endpoint,
+               .join = shm_join,
+               .describe = shm_describe,
+               .drained = bcol_shm_drained,
+               .close = shm_close,
+               .port_open = bcol_shm_port_open,
+               .port_join = bcol_shm_port_join,
+               .port_close = bcol_shm_port_close,
+               .fail = bcol_shm_fail,
+               .sleep = bcol_shm_sleep,
+               .link_open = bcol_shm_link_open,
+               .link_close = bcol_shm_link_close,
+               .send = bcol_shm_send,
+               .peek = bcol_shm_peek,
+               .release = bcol_shm_release,
+               .cancel = bcol_shm_cancel,
+               .broken = bcol_shm_broken,
+               .compare_calls = bcol_shm_compare_calls,
+               .group_open = bcol_shm_group_open,
+               .group_close = bcol_shm_group_close,
+               .awaited = bcol_shm_awaited,
+               .has_arrival = bcol_shm_has_arrival},
+    .has_single_copy = shm_has_single_copy,
+    .is_first_to_warn = shm_is_first_to_warn};

@@ -13,7 +13,7 @@ static struct shm_link *link_of(const lmcoll_message *message)
 
 static lmcoll_message *next_reader(const lmcoll_message *first, const lmcoll_message *reader)
 {
-    return first->state == SHM_STAGING_FOR_TWINS ? reader->twin : NULL;
+    return first->state == SHM_STAGING_FOR_TWINS ? bcol_hints(reader)->twin : NULL;
 }
 
 static bool maps_our_blocks(const struct shm_link *link)
@@ -33,7 +33,7 @@ static lmngr_status use_reserve(lmcoll_message *message, struct shm_room *room)
     for (lmcoll_message *reader = message; reader; reader = next_reader(message, reader))
         if (!shm_is_taken(&link_of(reader)->out, link_of(reader)->out.sent))
             return LMNGR_PENDING;
-    for (lmcoll_message *reader = next_reader(message, message); reader; reader = reader->twin)
+    for (lmcoll_message *reader = next_reader(message, message); reader; reader = bcol_hints(reader)->twin)
         reader->state = SHM_STAGING;
     message->state = SHM_STAGING;
     return bcol_shm_reserve(link_of(message)->port, &link_of(message)->out, room);
@@ -53,7 +53,7 @@ static lmngr_status stage_chunk(lmcoll_message *message, struct shm_staging *sta
     }
     BCOL_TRY(status);
     struct shm_sender *sender = &link_of(message)->out;
-    if (message->via_memory)
+    if (bcol_hints(message)->via_memory)
         bcol_copy_streaming(room.at, message->data + message->done, len);
     else
         bcol_shm_write_staging(port, len > BCOL_SHORT_BYTES ? &sender->long_writing : &sender->short_writing, room.at,
@@ -89,16 +89,16 @@ static lmngr_status begin_send(struct shm_link *link, lmcoll_message *message)
         return LMNGR_OK;
     }
     /* Where the caches are slow to hand lines over, so is any copy from this rank's buffer. */
-    bool is_staged = message->via_memory || link->out.long_writing.way == SHM_STREAMED;
+    bool is_staged = bcol_hints(message)->via_memory || link->out.long_writing.way == SHM_STREAMED;
     if (message->len > BCOL_SHORT_BYTES && !is_staged && bcol_shm_offer(link, message))
         return LMNGR_PENDING;
     /* Twins that went ahead while this link had no room stay on their own. */
-    for (lmcoll_message *reader = message; reader->twin; reader = reader->twin) {
-        if (reader->twin->state != SHM_NEW) {
-            reader->twin = NULL;
+    for (lmcoll_message *reader = message; bcol_hints(reader)->twin; reader = bcol_hints(reader)->twin) {
+        if (bcol_hints(reader)->twin->state != SHM_NEW) {
+            bcol_hints(reader)->twin = NULL;
             break;
         }
-        reader->twin->state = SHM_STAGED_BY_TWIN;
+        bcol_hints(reader)->twin->state = SHM_STAGED_BY_TWIN;
     }
     message->state = SHM_STAGING_FOR_TWINS;
     return stage(message);

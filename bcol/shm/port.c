@@ -159,7 +159,7 @@ lmngr_status bcol_shm_make_link(struct shm_port *port, int member)
     if (!link)
         return LMI_FAIL(LMNGR_ERR_NOMEM, "no memory for a link to a rank of this node; free some");
     struct shm_endpoint *endpoint = port->endpoint;
-    link->base.module = &bcol_shm;
+    link->base.module = &bcol_shm.module;
     link->port = port;
     link->peer = &endpoint->peers[endpoint->setup.places[port->ranks[port->members[member].rank]].local_rank];
     link->reader = (struct shm_reader){.area = area, .member = member};

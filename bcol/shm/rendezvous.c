@@ -32,7 +32,7 @@ static bool change_answer(struct shm_receipt *receipt, uint64_t offer, enum shm_
 bool bcol_shm_offer(struct shm_link *link, lmcoll_message *message)
 {
     bool by_single_copy =
-        message->single_copy && !atomic_load_explicit(&link->peer->refuses_private, memory_order_relaxed);
+        bcol_hints(message)->single_copy && !atomic_load_explicit(&link->peer->refuses_private, memory_order_relaxed);
     if (!by_single_copy && message->len < SHORTEST_MAPPED_OFFER)
         return false;
     struct shm_buffer source = bcol_shm_describe_buffer(message->data, message->len);
@@ -53,7 +53,7 @@ static bool write_range(struct shm_link *link, const lmcoll_message *message, si
     char *mapped = bcol_shm_map(link->port->endpoint, link->peer, &target, message->len, &mapping);
     if (!mapped)
         return bcol_shm_write_peer(link->peer, target.address + from, message->data + from, len);
-    bcol_copy_bytes(mapped + from, message->data + from, len, message->streaming);
+    bcol_copy_bytes(mapped + from, message->data + from, len, bcol_hints(message)->streaming);
     bcol_shm_unmap(link->port->endpoint, mapping);
     return true;
 }
@@ -111,7 +111,7 @@ static lmngr_status refuse(struct shm_link *link, lmcoll_message *message)
 static bool read_range(struct shm_link *link, const lmcoll_message *message, size_t from, size_t len)
 {
     if (link->mapped_source)
-        bcol_copy_bytes(message->data + from, link->mapped_source + from, len, message->streaming);
+        bcol_copy_bytes(message->data + from, link->mapped_source + from, len, bcol_hints(message)->streaming);
     return link->mapped_source || len == 0 ||
            bcol_shm_read_peer(link->peer, message->data + from, link->source.address + from, len);
 }
@@ -119,7 +119,7 @@ static bool read_range(struct shm_link *link, const lmcoll_message *message, siz
 /* The bytes that the receiver copies when the sender helps. */
 static size_t own_share(const lmcoll_message *message)
 {
-    return lmi_align_down(message->sent_len - message->sent_len / message->sender_share, PAGE_BYTES);
+    return lmi_align_down(message->sent_len - message->sent_len / bcol_hints(message)->sender_share, PAGE_BYTES);
 }
 
 static void ask_for_help(struct shm_link *link, lmcoll_message *message)
@@ -142,7 +142,7 @@ static void accept(struct shm_link *link, lmcoll_message *message)
     link->mapped_source =
         bcol_shm_map(link->port->endpoint, link->peer, &link->source, message->sent_len, &link->mapping);
     message->state = SHM_READING;
-    if (message->sender_share > 0)
+    if (bcol_hints(message)->sender_share > 0)
         ask_for_help(link, message);
 }
 
@@ -178,7 +178,7 @@ lmngr_status bcol_shm_peek_rendezvous(struct shm_link *link, lmcoll_message *mes
         return LMNGR_OK;
     }
     /* An operand is folded while it is still in cache. */
-    *len = lmi_min(*len, message->is_operand ? SLICE_BYTES : LONGEST_READ);
+    *len = lmi_min(*len, bcol_hints(message)->is_operand ? SLICE_BYTES : LONGEST_READ);
     return read_range(link, message, message->done, *len) ? LMNGR_OK : refuse(link, message);
 }
 

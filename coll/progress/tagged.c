@@ -23,7 +23,10 @@ struct unexpected {
 struct flow {
     enum { IDLE, IN_HEADER, IN_DATA } stage;
     struct header header;
-    lmcoll_message message;
+    union {
+        lmcoll_message message;
+        struct bcol_message hints;
+    };
 };
 
 struct peer {
@@ -173,7 +176,8 @@ static void start(struct flow *flow, lmcoll_link *link, char *data, size_t len)
 {
     enum { SINGLE_COPY_FROM = 32 * 1024 };
     flow->stage = flow->stage == IDLE ? IN_HEADER : IN_DATA;
-    flow->message = (lmcoll_message){.link = link, .data = data, .len = len, .single_copy = len >= SINGLE_COPY_FROM};
+    flow->hints =
+        (struct bcol_message){.base = {.link = link, .data = data, .len = len}, .single_copy = len >= SINGLE_COPY_FROM};
 }
 
 static lmngr_status move_out(struct coll_tagged *tagged, lmcoll_message *message)

@@ -161,8 +161,9 @@ static bool should_warn(struct coll_context *context, size_t waited_ms)
         (waited_ms >> 2 * number) / lmi_max(node, 1) < context->settings.stall_warning_ms ||
         !atomic_compare_exchange_strong(&context->stall_warnings, &number, number + 1))
         return false;
-    const lmcoll_module *module = context->within_node ? coll_module_of(context->within_node) : NULL;
-    return !module || !module->claim || module->claim(context->within_node->endpoint, number);
+    const struct bcol_built_in *module =
+        context->within_node ? bcol_built_in(coll_module_of(context->within_node)) : NULL;
+    return !module || !module->is_first_to_warn || module->is_first_to_warn(context->within_node->endpoint, number);
 }
 
 static lmngr_status check_clock(lmcoll_team *team, uint64_t waited_ns)

@@ -52,7 +52,7 @@ static void add_variants(struct coll_trials *trials, const lmcoll_team *team, lm
                          enum bcol_method method, const struct coll_shape *shape, bool streaming)
 {
     const struct coll_endpoint *endpoint = team->context->within_node;
-    const lmcoll_module *module = coll_module_of(endpoint);
+    const struct bcol_built_in *module = bcol_built_in(coll_module_of(endpoint));
     struct coll_variant variant = {
         {.single_copy_from = SIZE_MAX, .streaming = streaming}, coll_flat_segment(collective, method, shape), method};
     trials->variants[trials->count++] = variant;
@@ -60,7 +60,7 @@ static void add_variants(struct coll_trials *trials, const lmcoll_team *team, lm
     if (BCOL_HAS_STREAMING)
         trials->variants[trials->count++] = variant;
     variant.copying.via_memory = false;
-    if (!module->has_single_copy || !module->has_single_copy(endpoint->endpoint))
+    if (!module || !module->has_single_copy || !module->has_single_copy(endpoint->endpoint))
         return;
     variant.copying.single_copy_from = 0;
     trials->variants[trials->count++] = variant;

@@ -56,6 +56,9 @@ lmngr_status coll_context_prepare(struct coll_context *context, const lmcoll_tea
     BCOL_TRY(coll_read_settings(&context->settings));
     if (params->timeout_ms)
         context->settings.timeout_ms = params->timeout_ms;
+    context->setup.timeout_ms = context->settings.timeout_ms;
+    if (params->interfaces && !(context->setup.interfaces = strdup(params->interfaces)))
+        return LMI_FAIL(LMNGR_ERR_NOMEM, "no memory for the names of the interfaces; free some");
     context->kernels = bcol_kernels((enum bcol_simd)context->settings.simd);
     BCOL_TRY(read_p2p(context, params->p2p));
     if (!(context->setup.places = context->places = calloc((size_t)params->size, sizeof *context->places)))
@@ -121,6 +124,7 @@ static __attribute__((noinline)) void destroy(struct coll_context *context)
         free(atomic_load(&context->idle_scratch[i]));
     free(atomic_load(&context->spare_records));
     free(context->places);
+    free((char *)context->setup.interfaces);
     pthread_mutex_destroy(&context->lock);
     free(context);
     lmi_set_error("%s", reason);

@@ -60,9 +60,11 @@ typedef struct lmcoll_setup {
     /** The team's pool, initialised. A module may append contexts, for lmcoll_module_drop_nc() in close(), and take
      *  blocks, but must never wait for one. Any block may hold a message's data. */
     struct lmngr_pool *pool;
-    const lmcoll_p2p *p2p; /**< NULL if the host has none, or LMNGR_TRANSPORTS does not allow it. */
-    size_t team_flags;     /**< lmcoll_team_params.flags. */
-    void *arg;             /**< The module's own. */
+    const lmcoll_p2p *p2p;  /**< NULL if the host has none, or LMNGR_TRANSPORTS does not allow it. */
+    size_t team_flags;      /**< lmcoll_team_params.flags. */
+    void *arg;              /**< The module's own. */
+    const char *interfaces; /**< lmcoll_team_params.interfaces; NULL if the caller gave none. */
+    size_t timeout_ms;      /**< The first team's, as it was made; 0 for none. */
 } lmcoll_setup;
 
 /** Ports of one endpoint that are open at once differ in these low bits of their ids. The rest change on reuse. */
@@ -90,14 +92,8 @@ typedef struct lmcoll_message {
     uint32_t signature;
     size_t sent_len;
 
-    /* Hints, which a module may ignore. */
-    struct lmcoll_message *twin; /**< The next send of the same bytes. A module may do both, and set its `done`. */
-    unsigned sender_share;       /**< Of a receive: the sender has time to copy 1/sender_share of it, unless it is 0. */
-    bool is_operand;             /**< Of a receive: its bytes are reduced, not kept. */
-    bool streaming;              /**< The result is too large to stay in cache. */
-    bool single_copy;            /**< Of a send: copying straight between the two buffers is likely to be faster. */
-    bool by_carrier;             /**< The node's other carriers are sending as much at the same time. */
-    bool via_memory; /**< Of a send: staging it with stores that bypass the caches is likely to be faster. */
+    uint8_t reserved[15];
+    bool by_carrier; /**< A hint: the node's other carriers are sending as much at the same time. */
 } lmcoll_message;
 
 /* ---- Whole operations ---- */
@@ -178,7 +174,7 @@ typedef struct lmcoll_group_setup {
 struct lmcoll_module {
     size_t struct_size;
     int version; /**< LMCOLL_MODULE_VERSION. */
-    /** Higher ones are asked first. The built-in ones have: shm 100, verbs 60, p2p 40 and ofi 20. */
+    /** Higher ones are asked first. The built-in ones have: shm 100, verbs 60, p2p 40, ofi 20 and tcp 10. */
     int priority;
     const char *name; /**< Up to 15 letters, digits and underscores. */
     size_t flags;
@@ -248,14 +244,8 @@ struct lmcoll_module {
      *  Without it, only the module can notice that one has died. */
     size_t (*awaited)(void *group, const lmcoll_task *task, int *members, size_t room);
 
-    /* For a module with LMCOLL_MODULE_WITHIN_NODE. */
     /** Optional. Whether the link's next message has begun to arrive. It tells a late rank from one that is not. */
     bool (*has_arrival)(lmcoll_link *link);
-    /** Optional. Whether a message's `single_copy` can make a difference. All of a node's ranks must say the same. */
-    bool (*has_single_copy)(lmcoll_endpoint *endpoint);
-    /** Optional. True for only the first of a node's ranks that asks with this number, which is below 32. It keeps a
-     *  warning from being printed by all of them. */
-    bool (*claim)(lmcoll_endpoint *endpoint, unsigned number);
 };
 
 /** Adds a module for the first teams made from now on. It must last until the process ends. A team uses the modules

@@ -8,6 +8,7 @@
 
 #include <lmngr/status.h>
 #include <stddef.h>
+#include <stdint.h>
 
 #ifdef __cplusplus
 extern "C" {
@@ -76,6 +77,7 @@ typedef struct lmcoll_team_params {
     const char *cpus;    /**< Overrides LMNGR_CPUS. */
     size_t timeout_ms;   /**< Overrides LMNGR_TIMEOUT: a collective that makes no progress for so long fails. */
     size_t flags;
+    const char *interfaces; /**< Overrides LMNGR_TCP_INTERFACES. */
 } lmcoll_team_params;
 
 /** Every rank calls it, and either all succeed or all fail with the reason of the first rank that could not go on.
@@ -91,9 +93,24 @@ LMNGR_API lmngr_status lmcoll_team_create(const lmcoll_team_params *params, lmco
 LMNGR_API lmngr_status lmcoll_team_create_subset(lmcoll_team *parent, const int *ranks, int size,
                                                  const lmcoll_bootstrap *bootstrap, lmcoll_team **team);
 
-/* The same two without waiting for any rank. The team can be given requests and blocking calls at once: its creation is
- * the first of its requests, and moves as they do. If the creation fails, or a collective behind it reaches the team's
- * timeout, they all fail and the team can only be destroyed. Ranks may differ in which form they call.
+/** Makes the same subteam with no exchange and no waiting, in about a microsecond. Its members pass the same parent,
+ *  list and `number`, and never that combination again; any value will do, such as a count of the teams derived so far.
+ *  Nothing can check that, and members that differ wait for each other until their timeout.
+ *
+ *  Each member calls it when it likes, on any thread: also after the others have sent to it, aborted the team or
+ *  destroyed it. One that would neither send nor receive need not call it. The team outlives its parent if need be.
+ *  A failure is this rank's alone, and the others are not told. A message that is never received, or an abort that a
+ *  member never sees, keeps a little memory until the first team and all its subteams are gone.
+ *  @retval LMNGR_ERR_UNSUPPORTED The first team uses a module from outside, whose ranks must exchange ids. All ranks
+ *  get this for every subteam; use lmcoll_team_create_subset().
+ *  @retval LMNGR_ERR_ARG The list repeats a rank, names one that the parent lacks, or leaves the caller out. */
+LMNGR_API lmngr_status lmcoll_team_derive(lmcoll_team *parent, const int *ranks, int size, uint64_t number,
+                                          lmcoll_team **team);
+
+/* lmcoll_team_create() and lmcoll_team_create_subset() without waiting for any rank. The team can be given requests and
+ * blocking calls at once: its creation is the first of its requests, and moves as they do. If the creation fails, or a
+ * collective behind it reaches the team's timeout, they all fail and the team can only be destroyed. Ranks may differ
+ * in which form they call.
  *
  * A subteam of several ranks starts its one allgather before the call returns, so a host may keep that in order with
  * its own collectives. More follow only to share why a rank has failed.
@@ -106,6 +123,10 @@ LMNGR_API lmngr_status lmcoll_team_post_subset(lmcoll_team *parent, const int *r
 
 /** LMNGR_PENDING while a posted team is being made, and then what lmcoll_team_create() would have returned. */
 LMNGR_API lmngr_status lmcoll_team_test(lmcoll_team *team);
+
+/** Sets this rank's timeout for the team's collectives, those in flight included; 0 means none. Any thread may call it
+ *  at any time. Subteams start with their parent's. */
+LMNGR_API lmngr_status lmcoll_team_set_timeout(lmcoll_team *team, size_t timeout_ms);
 
 /** Fails the team: its calls and requests end with LMNGR_ERR_ABORTED. Any thread may call it, also while another waits
  *  on the team, and it may call the team's callbacks. `reason` may be NULL.
