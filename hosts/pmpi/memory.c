@@ -1,12 +1,12 @@
 #include "hosts/pmpi/memory.h"
 
 #include "hosts/pmpi/export.h"
-#include "lmngr/rcache/shmat.h"
+#include "lmngr/rcache/wrappers.h"
 #include <lmngr/mpool.h>
 #include <pthread.h>
 #include <stdlib.h>
 
-LMI_DEFINE_SHMAT()
+LMI_DEFINE_WRAPPERS(lmi_pages_replaced)
 
 static bool started;
 

@@ -78,7 +78,8 @@ LMNGR_API lmngr_status lmngr_rcache_get_with(lmngr_rcache *cache, const void *ad
                                              const lmngr_get_params *params, lmngr_reg **reg);
 
 /** A get with LMNGR_GET_STABLE of a range that the caller describes: device memory, or memory with a descriptor that
- *  a context needs. The region's access is the get's. Ordinary gets inside it are then hits. */
+ *  a context needs. The region's access is the get's. Ordinary gets inside it are then hits. While device memory
+ *  is held, any other get that overlaps it gives LMNGR_ERR_STATE: one that crosses its end, or follows a flush. */
 LMNGR_API lmngr_status lmngr_rcache_get_region(lmngr_rcache *cache, const lmngr_region *region,
                                                const lmngr_get_params *params, lmngr_reg **reg);
 
@@ -138,8 +139,8 @@ typedef struct lmngr_rcache_stats {
     uint64_t overflows;             /**< Times that releases came too fast to record, and every entry went. */
     uint64_t uncached;              /**< Misses that left no entry: the sum of the reasons below. */
     uint64_t uncached_asked;        /**< LMNGR_GET_UNCACHED. */
-    uint64_t uncached_no_monitor;   /**< userfaultfd is denied or too old, or LMNGR_MONITOR is 0. */
-    uint64_t uncached_not_private;  /**< A shared or file mapping. */
+    uint64_t uncached_no_monitor;   /**< lmngr_monitor_available() is false. */
+    uint64_t uncached_not_private;  /**< A shared, file or PROT_NONE mapping. */
     uint64_t uncached_other_owner;  /**< Another userfaultfd has the range. */
     uint64_t uncached_watch_failed; /**< The kernel refused to watch it, as at vm.max_map_count. */
     uint64_t uncached_busy;         /**< Other threads' releases never paused for long enough to trust the cache. */

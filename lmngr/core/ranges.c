@@ -1,4 +1,4 @@
-/* A treap: a search tree by (start, address of the node), and a heap by a hash of that address. */
+/* A treap: a search tree by (start, end, address of the node), and a heap by a hash of that address. */
 #include "lmngr/core/ranges.h"
 
 static uint64_t priority(const struct lmi_range *range)
@@ -9,7 +9,9 @@ static uint64_t priority(const struct lmi_range *range)
 
 static bool precedes(const struct lmi_range *a, const struct lmi_range *b)
 {
-    return a->start != b->start ? a->start < b->start : (uintptr_t)a < (uintptr_t)b;
+    if (a->start != b->start)
+        return a->start < b->start;
+    return a->end != b->end ? a->end < b->end : (uintptr_t)a < (uintptr_t)b;
 }
 
 static struct lmi_range *measured(struct lmi_range *tree)

@@ -19,12 +19,23 @@ struct lmi_ranges {
 void lmi_ranges_insert(struct lmi_ranges *set, struct lmi_range *range);
 void lmi_ranges_remove(struct lmi_ranges *set, struct lmi_range *range);
 
-/* The first range, by start, that overlaps [start, end) and follows `after`, which may be NULL or just removed. */
+/* The first range, by start and then by end, that overlaps [start, end) and follows `after`, which may be NULL or just
+ * removed. */
 struct lmi_range *lmi_ranges_next(const struct lmi_ranges *set, uintptr_t start, uintptr_t end,
                                   const struct lmi_range *after);
 
 #define LMI_EACH_OVERLAP(range, set, start, end)                                                                       \
     for (struct lmi_range * (range) = NULL; ((range) = lmi_ranges_next(set, start, end, range)) != NULL;)
+
+/* The same for those that contain all of [start, end). Ranges that merely overlap it cost nothing. */
+static inline struct lmi_range *lmi_ranges_next_containing(const struct lmi_ranges *set, uintptr_t start, uintptr_t end,
+                                                           const struct lmi_range *after)
+{
+    return lmi_ranges_next(set, end - 1, start + 1, after);
+}
+
+#define LMI_EACH_CONTAINING(range, set, start, end)                                                                    \
+    for (struct lmi_range * (range) = NULL; ((range) = lmi_ranges_next_containing(set, start, end, range)) != NULL;)
 
 static inline struct lmi_range *lmi_ranges_at(const struct lmi_ranges *set, uintptr_t address)
 {

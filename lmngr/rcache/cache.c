@@ -25,7 +25,7 @@ static lmngr_status read_limit(size_t given, enum lmi_option option, size_t *lim
 static lmngr_status configure(lmngr_rcache *cache, const lmngr_rcache_params *theirs)
 {
     lmngr_rcache_params params;
-    size_t monitor = 0, leave_pinned = 0;
+    size_t leave_pinned = 0;
     lmngr_status status = lmi_read_struct(&params, sizeof params, theirs, "lmngr_rcache_params");
     if (status == LMNGR_OK && (params.flags & ~(size_t)(LMNGR_RCACHE_BY_HAND | LMNGR_RCACHE_UNPIN)))
         return LMI_FAIL(LMNGR_ERR_ARG, "lmngr_rcache_params.flags is %#zx; use only LMNGR_RCACHE_ bits", params.flags);
@@ -34,12 +34,11 @@ static lmngr_status configure(lmngr_rcache *cache, const lmngr_rcache_params *th
     if (status == LMNGR_OK)
         status = read_limit(params.max_entries, LMI_OPT_RCACHE_MAX_ENTRIES, &cache->max_entries);
     if (status == LMNGR_OK)
-        status = lmi_option(LMI_OPT_MONITOR, &monitor);
+        status = lmi_monitor_wanted(&cache->monitor_wanted);
     if (status == LMNGR_OK)
         status = lmi_option(LMI_OPT_LEAVE_PINNED, &leave_pinned);
     cache->by_hand = params.flags & LMNGR_RCACHE_BY_HAND;
     cache->leave_pinned = leave_pinned && !(params.flags & LMNGR_RCACHE_UNPIN);
-    cache->monitor_wanted = monitor;
     return status;
 }
 

@@ -16,6 +16,7 @@
 #include "lmngr/rcache/spans.h"
 #include <lmngr/rcache.h>
 #include <pthread.h>
+#include <sys/queue.h>
 
 enum { CACHE_LANES = 64 };
 
@@ -34,8 +35,8 @@ struct pin {
     struct lmi_share *shares[];
 };
 
-/* Who tells the cache that an entry's memory has been released. A lender recalls what the entry borrowed, and a
- * promise ends with a put. */
+/* Who tells the cache that an entry's memory has been released. An entry that uses a pool's registration is dropped
+ * when the pool deregisters. A stable hold lasts until its put. */
 enum guard { BY_MONITOR, BY_OWNER, BY_HAND, BY_LENDER, BY_PROMISE };
 
 /* Building and ready entries are in the index. Only ready ones are handed out. A retired one dies at its last put. */
@@ -65,13 +66,20 @@ struct view {
     struct entry entry;  /* first, so that it is freed as an entry */
     lmngr_reg *base;     /* held */
     struct view *parent; /* a ready view with no parent, whose pages contain this one; or NULL */
-    bool has_children;
-    lmngr_region memory; /* as its holder described it; addr is NULL if it did not */
+    LIST_HEAD(, view) children;
+    LIST_ENTRY(view) sibling;
+    lmngr_region memory;           /* as its holder described it; addr is NULL if it did not */
+    struct lmi_range device_place; /* among the cache's `devices`, if that is device memory */
 };
 
 static inline struct view *view_of(struct entry *entry)
 {
     return entry->guard == BY_PROMISE ? (struct view *)entry : NULL;
+}
+
+static inline bool is_device_view(const struct view *view)
+{
+    return view && view->memory.kind != LMNGR_MEMORY_HOST;
 }
 
 #define EACH_TICKET(ticket, entry) for (lmngr_reg * (ticket) = (entry)->tickets; (ticket); (ticket) = (ticket)->next)
@@ -128,6 +136,7 @@ struct lmngr_rcache {
     unsigned epoch;
     uint64_t seen; /* the journal's clock, as far as it has been applied */
     struct lmi_ranges index, ages;
+    struct lmi_ranges devices;  /* the views of device memory, retired ones too while they are held */
     struct entry *dead_entries; /* these two await lmi_cache_unlock_and_reap() */
     struct pin *dead_pins;
     size_t retired_held, views;
@@ -251,7 +260,7 @@ void lmi_cache_evict(lmngr_rcache *cache);
 /* views.c; all are called under the lock */
 /* Retires the view if nothing vouches for it any more, and otherwise makes sure of hearing when that is so. */
 void lmi_view_review(lmngr_rcache *cache, struct view *view);
-void lmi_view_retired(lmngr_rcache *cache, const struct view *view);
+void lmi_view_retired(lmngr_rcache *cache, struct view *view);
 void lmi_views_retire_over(lmngr_rcache *cache, const struct entry *base);
 
 /* caches.c: the process's caches */

@@ -118,7 +118,9 @@ static void bury(lmngr_rcache *cache, struct entry *entry)
     }
     entry->next_dead = cache->dead_entries;
     cache->dead_entries = entry;
-    const struct view *view = view_of(entry);
+    struct view *view = view_of(entry);
+    if (is_device_view(view))
+        lmi_ranges_remove(&cache->devices, &view->device_place);
     uint64_t state = view ? lmi_ticket_end_hold(view->base) : 0;
     if (lmi_was_last_hold(state))
         lmi_ticket_idle(cache, view->base, state);
@@ -263,7 +265,7 @@ static void forget_parents_entries(lmngr_rcache *cache)
 {
     LMI_EACH_OVERLAP (place, &cache->index, 0, UINTPTR_MAX)
         close_tickets(LMI_CONTAINER(place, struct entry, place));
-    cache->index.root = cache->ages.root = NULL;
+    cache->index.root = cache->ages.root = cache->devices.root = NULL;
     cache->dead_entries = NULL;
     cache->dead_pins = NULL;
     cache->retired_held = cache->views = 0;

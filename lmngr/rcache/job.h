@@ -32,6 +32,9 @@ lmngr_status lmi_job_get(struct job *job, lmngr_reg **reg);
 /* Hands out a view of a held entry, or the entry itself if it needs none. A failure ends the hold. */
 lmngr_status lmi_job_view(struct job *job, lmngr_reg *base, lmngr_reg **reg);
 
+/* Under the lock, for a job that describes device memory: drops the entries that take its range for anything else. */
+void lmi_job_claim_device_range(const struct job *job);
+
 /* miss.c */
 /* These two are entered as lmi_job_get() is. */
 lmngr_status lmi_job_hit(const struct job *job, struct entry *entry, lmngr_reg **reg);

@@ -17,11 +17,11 @@ struct map_query {
     uint64_t unused[3];
 };
 #define MAP_QUERY _IOWR('f', 17, struct map_query)
-enum { QUERY_SHARED = 8, QUERY_OR_NEXT = 16, DEFAULT_MAX_MAP_COUNT = 65530 };
+enum { QUERY_READ_WRITE = 3, QUERY_SHARED = 8, QUERY_OR_NEXT = 16, DEFAULT_MAX_MAP_COUNT = 65530 };
 
 struct mapping {
     uintptr_t start, end;
-    bool private_anonymous;
+    bool private_anonymous, accessible;
 };
 
 struct reader {
@@ -77,6 +77,7 @@ static bool parse_mapping(const char *line, struct mapping *mapping)
     mapping->end = strtoull(rest + 1, &rest, 16);
     const char *device = strlen(rest) > 6 ? strchr(rest + 6, ' ') : NULL;
     mapping->private_anonymous = device && rest[4] == 'p' && strncmp(device, " 00:00 0 ", 9) == 0;
+    mapping->accessible = device && (rest[1] == 'r' || rest[2] == 'w');
     return true;
 }
 
@@ -86,7 +87,8 @@ static bool next_mapping(struct reader *maps, uintptr_t address, struct mapping 
     struct map_query query = {.size = sizeof query, .query_flags = QUERY_OR_NEXT, .address = address};
     if (!maps->no_query && ioctl(maps->fd, MAP_QUERY, &query) == 0) {
         bool has_file = query.inode || query.major || query.minor;
-        *mapping = (struct mapping){query.start, query.end, !has_file && !(query.flags & QUERY_SHARED)};
+        *mapping = (struct mapping){query.start, query.end, !has_file && !(query.flags & QUERY_SHARED),
+                                    query.flags & QUERY_READ_WRITE};
         return true;
     }
     maps->no_query = true;
@@ -125,15 +127,16 @@ lmngr_status lmi_check_mapped(uintptr_t start, uintptr_t end)
 bool lmi_widen_to_private_mappings(uintptr_t *start, uintptr_t *end, bool *known)
 {
     struct reader maps;
-    struct mapping mapping = {.end = *start, .private_anonymous = true};
+    struct mapping mapping = {.end = *start, .private_anonymous = true, .accessible = true};
     *known = open_maps(&maps);
     if (!*known)
         return false;
-    while (mapping.private_anonymous && mapping.end < *end && (*known = find_mapping(&maps, mapping.end, &mapping)))
+    while (mapping.private_anonymous && mapping.accessible && mapping.end < *end &&
+           (*known = find_mapping(&maps, mapping.end, &mapping)))
         *start = lmi_min(*start, mapping.start);
     close(maps.fd);
     *end = lmi_max(*end, mapping.end);
-    return *known && mapping.private_anonymous;
+    return *known && mapping.private_anonymous && mapping.accessible;
 }
 
 uintptr_t lmi_mapping_end(uintptr_t address)

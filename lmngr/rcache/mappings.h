@@ -21,7 +21,8 @@ lmngr_status lmi_check_range(const void *addr, size_t len);
 /* LMNGR_ERR_ARG if the range has a hole. */
 lmngr_status lmi_check_mapped(uintptr_t start, uintptr_t end);
 
-/* If all of the range is private anonymous memory, widens it to whole mappings. *known is false if /proc cannot say. */
+/* If all of the range is private anonymous memory, widens it to whole mappings. *known is false if /proc cannot say.
+ * PROT_NONE does not count: that is how accelerators' drivers reserve addresses, whose memory goes with no event. */
 bool lmi_widen_to_private_mappings(uintptr_t *start, uintptr_t *end, bool *known);
 
 /* Where the mapping that holds `address` ends, or 0. */

@@ -120,7 +120,12 @@ static struct entry *look_up(const struct job *job)
 {
     const struct request *request = &job->request;
     struct entry *partial = NULL;
-    LMI_EACH_OVERLAP (place, &job->cache->index, request->start, request->start + 1) {
+    bool exact = request->flags & LMNGR_GET_EXACT;
+    const struct lmi_range before = {.start = exact ? request->start : 0}, *after = &before;
+    for (struct lmi_range *place;
+         (place = lmi_ranges_next_containing(&job->cache->index, request->start, request->end, after)) &&
+         (!exact || place->end == request->end);
+         after = place) {
         struct entry *entry = LMI_CONTAINER(place, struct entry, place);
         bool is_lent = entry->guard == BY_LENDER;
         if (entry->stage != READY || !(is_lent || (entry->guard == job->guard && job->verdict == LMI_WATCHED)) ||
@@ -181,7 +186,7 @@ static lmngr_status complete(struct job *job, lmngr_reg *ticket, uint32_t contex
         lmi_entry_attach(cache, entry, pins);
         cache->misses += registers;
         cache->verdicts[job->viewed ? LMI_WATCHED : job->verdict] += registers;
-        if (entry->stage == READY && is_new && !entry->exact)
+        if (entry->stage == READY && is_new && !entry->exact && !is_stable(&job->request))
             absorb(job, entry);
         if (entry->stage == READY)
             lmi_hint_add(cache, &job->request, ticket);
@@ -285,7 +290,8 @@ static lmngr_status make_entry(struct job *job, lmngr_reg **reg)
         return status;
     if (job->verdict == LMI_WATCHED && job->guard == BY_MONITOR)
         job->verdict = prepare_to_watch(job);
-    bool widened = job->verdict == LMI_WATCHED && !shaped.exact && job->guard != BY_LENDER;
+    /* Stable holds may overlap by the thousand, and each keeps its own entry whatever is merged. */
+    bool widened = job->verdict == LMI_WATCHED && !shaped.exact && job->guard != BY_LENDER && !is_stable(&job->request);
     status = build(job, &shaped, &widened, reg);
     if (status != LMNGR_OK && widened) {
         widened = false;
@@ -380,6 +386,8 @@ lmngr_status lmngr_rcache_get_region(lmngr_rcache *cache, const lmngr_region *re
         return status;
     if (memory.kind != LMNGR_MEMORY_HOST || memory.fd >= 0)
         lmi_job_describe(&job, &memory);
+    if (memory.kind != LMNGR_MEMORY_HOST)
+        lmi_job_claim_device_range(&job);
     return lmi_job_get(&job, reg);
 }
 
@@ -425,12 +433,14 @@ static lmngr_status insert(lmngr_rcache *cache, const lmngr_region *region, cons
         status = lock_for(&job, &given->nc, 1);
     if (status != LMNGR_OK)
         return status;
-    lmi_cache_unlock_and_reap(cache);
     job.viewed = is_stable(&job.request);
-    if (memory.kind != LMNGR_MEMORY_HOST)
+    if (memory.kind != LMNGR_MEMORY_HOST) {
         lmi_job_describe(&job, &memory);
-    else if (job.viewed) /* so that a failure leaves no entry with the handle */
+        lmi_job_claim_device_range(&job);
+    } else if (job.viewed) { /* so that a failure leaves no entry with the handle */
         job.verdict = LMI_NOT_WANTED;
+    }
+    lmi_cache_unlock_and_reap(cache);
     lmngr_reg *made;
     status = adopt(&job, &memory, given, &made);
     if (status == LMNGR_OK)

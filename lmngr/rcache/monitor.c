@@ -5,8 +5,8 @@
 #include "lmngr/core/process.h"
 #include "lmngr/rcache/mappings.h"
 #include "lmngr/rcache/releases.h"
-#include "lmngr/rcache/shmat.h"
 #include "lmngr/rcache/userfaultfd.h"
+#include "lmngr/rcache/wrappers.h"
 #include <errno.h>
 #include <fcntl.h>
 #include <lmngr/rcache.h>
@@ -30,8 +30,8 @@ static struct {
     atomic_int usable_fd; /* fd while events are sure to be read, or -1 */
 } monitor = {.lock = PTHREAD_MUTEX_INITIALIZER, .usable_fd = -1};
 
-/* Here, so that a static link that takes the monitor takes the wrapper too. */
-LMI_DEFINE_SHMAT()
+/* Here, so that a static link that takes the monitor takes the wrappers too. */
+LMI_DEFINE_WRAPPERS(lmi_pages_replaced)
 
 /* Before Linux 5.15 the kernel kept a flag, not a count, of unread events, so lmi_monitor_quiet() could be wrong. A
  * feature of 5.18 vouches for a vendor's older kernel. */
@@ -61,10 +61,20 @@ static int open_userfaultfd(void)
     return -1;
 }
 
+lmngr_status lmi_monitor_wanted(bool *wanted)
+{
+    size_t on = 0, even_late = 0;
+    lmngr_status status = lmi_option(LMI_OPT_MONITOR, &on);
+    if (status == LMNGR_OK)
+        status = lmi_option(LMI_OPT_MONITOR_LATE, &even_late);
+    *wanted = on && (lmi_wrappers_are_reached() || even_late);
+    return status;
+}
+
 bool lmngr_monitor_available(void)
 {
-    size_t wanted;
-    if (lmi_option(LMI_OPT_MONITOR, &wanted) != LMNGR_OK || !wanted || !lmi_mapping_end((uintptr_t)&wanted))
+    bool wanted;
+    if (lmi_monitor_wanted(&wanted) != LMNGR_OK || !wanted || !lmi_mapping_end((uintptr_t)&wanted))
         return false;
     int fd = open_userfaultfd();
     if (fd >= 0)
@@ -213,8 +223,6 @@ LMI_ON_FORK(LMI_FORK_MONITOR, lock, unlock, forget_in_child)
 
 bool lmi_monitor_acquire(void)
 {
-    static pthread_once_t once = PTHREAD_ONCE_INIT;
-    pthread_once(&once, lmi_shmat_listen_to_ucx);
     lock();
     if (!monitor.pid && !monitor.unloading)
         start();

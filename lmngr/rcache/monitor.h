@@ -2,7 +2,10 @@
 #ifndef LMI_MONITOR_H
 #define LMI_MONITOR_H
 
-#include "lmngr/core/base.h"
+#include "lmngr/core/error.h"
+
+/* Whether the options let memory be watched, and every way of releasing it would be seen. */
+lmngr_status lmi_monitor_wanted(bool *wanted);
 
 /* The monitor runs while it has users. False if it cannot run here. A forked child starts with no users. */
 bool lmi_monitor_acquire(void);

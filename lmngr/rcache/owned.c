@@ -37,9 +37,7 @@ void lmi_owned_remove(struct lmi_owned *owned)
 bool lmi_owned_find(uintptr_t start, uintptr_t end, struct lmi_owned *found)
 {
     lock();
-    struct lmi_range *range = lmi_ranges_at(&set, start);
-    while (range && range->end < end)
-        range = lmi_ranges_next(&set, start, start + 1, range);
+    struct lmi_range *range = lmi_ranges_next_containing(&set, start, end, NULL);
     bool holds = range;
     if (holds)
         *found = *LMI_CONTAINER(range, struct lmi_owned, range);

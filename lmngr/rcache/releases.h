@@ -1,4 +1,4 @@
-/* The process's journal of released memory. The monitor, the shmat wrapper and allocators write it, and each cache
+/* The process's journal of released memory. The monitor, the wrappers and allocators write it, and each cache
  * reads it at its own pace. A writer waits only for other writers, and none of them allocates, frees or unmaps. */
 #ifndef LMI_RELEASES_H
 #define LMI_RELEASES_H

@@ -74,9 +74,9 @@ struct lmi_share *lmi_share_find(const lmngr_nc *nc, uintptr_t start, uintptr_t 
 {
     struct lmi_share *found = NULL;
     lock();
-    LMI_EACH_OVERLAP (range, &listed, start, start + 1) {
+    LMI_EACH_CONTAINING (range, &listed, start, end) {
         struct lmi_share *share = LMI_CONTAINER(range, struct lmi_share, range);
-        if (share->nc == nc && end <= range->end && !(access & ~share->region.access) &&
+        if (share->nc == nc && !(access & ~share->region.access) &&
             !(share->watch && lmngr_watch_released(share->watch))) {
             found = share;
             found->holders++;

@@ -3,6 +3,9 @@
 #include "lmngr/rcache/mappings.h"
 #include <stdlib.h>
 
+/* How many of the views around a request are tried, so that a get costs the same among thousands. */
+enum { MOST_CANDIDATES = 32 };
+
 /* The views that contain a request. */
 struct survey {
     struct view *serving; /* one to hand out as it is */
@@ -43,14 +46,17 @@ static bool can_serve(const struct job *job, const struct view *view)
            (!is_stable(request) || touches_every_page(job->cache, request, place->start, place->end));
 }
 
-/* A view that an earlier request for the same pages left. */
+/* A view that an earlier request for the same pages left. Missing it only costs another view. */
 static struct view *find_twin(const struct job *job)
 {
     const struct request *request = &job->request;
-    const struct lmi_range before = {.start = lmi_page_down(request->start) - 1};
+    const struct lmi_range before = {.start = request->flags & LMNGR_GET_EXACT ? request->start
+                                                                               : lmi_page_down(request->start)};
     const struct lmi_range *after = &before;
-    for (struct lmi_range *place;
-         (place = lmi_ranges_next(&job->cache->index, request->start, request->start + 1, after)); after = place) {
+    struct lmi_range *place;
+    for (int seen = 0; seen < MOST_CANDIDATES &&
+                       (place = lmi_ranges_next_containing(&job->cache->index, request->start, request->end, after));
+         seen++, after = place) {
         struct view *view = view_of(LMI_CONTAINER(place, struct entry, place));
         if (view && can_serve(job, view))
             return view;
@@ -58,7 +64,8 @@ static struct view *find_twin(const struct job *job)
     return NULL;
 }
 
-/* Inner views may be many and overlap, so it stops at the first donor, which is nearly always the outermost. */
+/* Inner views may be many and overlap, so it stops at the first donor, which is nearly always the outermost. Only a
+ * find, which cannot register instead, goes through them all. */
 static struct survey survey(const struct job *job)
 {
     const struct request *request = &job->request;
@@ -68,15 +75,40 @@ static struct survey survey(const struct job *job)
     bool may_reuse = !(request->flags & LMNGR_GET_UNCACHED);
     if (may_reuse && (found.around = found.serving = find_twin(job)))
         return found;
-    LMI_EACH_OVERLAP (place, &job->cache->index, request->start, request->start + 1) {
+    size_t seen = 0;
+    LMI_EACH_CONTAINING (place, &job->cache->index, request->start, request->end) {
         struct view *view = view_of(LMI_CONTAINER(place, struct entry, place));
-        if (!view || place->end < request->end)
+        if (!view)
             continue;
         found.around = found.around ? found.around : view;
         if (may_reuse && can_donate(view, request))
             return (struct survey){can_serve(job, view) ? view : NULL, view, view};
+        if (++seen == MOST_CANDIDATES && !(request->flags & LMNGR_GET_FIND))
+            break;
     }
     return found;
+}
+
+static bool is_same_device_memory(const struct view *view, const lmngr_region *memory)
+{
+    if (!view || view->memory.kind != memory->kind)
+        return false;
+    return memory->kind != LMNGR_MEMORY_DMABUF ||
+           (view->memory.fd == memory->fd &&
+            (uintptr_t)view->memory.addr - view->memory.offset == (uintptr_t)memory->addr - memory->offset);
+}
+
+void lmi_job_claim_device_range(const struct job *job)
+{
+    lmngr_rcache *cache = job->cache;
+    const struct request *request = &job->request;
+    if (is_same_device_memory(survey(job).around, &job->memory))
+        return;
+    LMI_EACH_OVERLAP (place, &cache->index, request->start, request->end) {
+        struct entry *entry = LMI_CONTAINER(place, struct entry, place);
+        if (entry->stage == READY && !is_same_device_memory(view_of(entry), &job->memory))
+            lmi_entry_retire(cache, entry);
+    }
 }
 
 static bool describes(const lmngr_region *memory, const struct request *request)
@@ -114,7 +146,11 @@ static lmngr_reg *open_view(const struct job *job, struct view *view, lmngr_reg 
     *view = (struct view){.base = base, .parent = parent, .memory = job->described ? job->memory : (lmngr_region){0}};
     shape(job, view, around);
     if (parent)
-        parent->has_children = true;
+        LIST_INSERT_HEAD(&parent->children, view, sibling);
+    if (is_device_view(view)) {
+        view->device_place = view->entry.place;
+        lmi_ranges_insert(&cache->devices, &view->device_place);
+    }
     cache->views++;
     lmngr_reg *ticket = lmi_entry_begin(cache, &view->entry, &job->request);
     lmi_entry_attach(cache, &view->entry, NULL);
@@ -152,6 +188,14 @@ lmngr_status lmi_job_get(struct job *job, lmngr_reg **reg)
         return lmi_job_hit(job, &found.serving->entry, reg);
     if (found.around && !job->described && describes(&found.around->memory, &job->request))
         lmi_job_describe(job, &found.around->memory);
+    if (job->memory.kind == LMNGR_MEMORY_HOST &&
+        lmi_ranges_next(&cache->devices, job->request.start, job->request.end, NULL)) {
+        lmi_cache_unlock_and_reap(cache);
+        return LMI_FAIL(LMNGR_ERR_STATE,
+                        "the %zu bytes at %p overlap device memory that is held, and lie in no one hold that the cache "
+                        "still trusts; split the range, or describe it with lmngr_rcache_get_region()",
+                        (size_t)(job->request.end - job->request.start), (void *)job->request.start);
+    }
     job->viewed = is_stable(&job->request) || (found.around && !(job->request.flags & LMNGR_GET_UNCACHED));
     if (!job->viewed)
         return lmi_job_find_or_register(job, reg);

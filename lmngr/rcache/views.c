@@ -4,7 +4,6 @@
  * cached. It is trusted while a stable hold has one of its promise tickets, or while it lies in a view that is trusted,
  * its parent. Of its promise tickets one that is held does not linger, so the last of them comes here. */
 #include "lmngr/rcache/cache.h"
-#include "lmngr/rcache/mappings.h"
 
 /* Beyond this many, a view goes with its last stable hold even inside another. */
 enum { MOST_LINGERING_VIEWS = 65536 };
@@ -37,18 +36,15 @@ void lmi_view_review(lmngr_rcache *cache, struct view *view)
         atomic_fetch_or(&ticket->state, TICKET_USABLE | (ticket == anchor ? 0 : TICKET_LINGERS));
 }
 
-void lmi_view_retired(lmngr_rcache *cache, const struct view *view)
+void lmi_view_retired(lmngr_rcache *cache, struct view *view)
 {
     cache->views--;
-    if (!view->has_children)
-        return;
-    LMI_EACH_OVERLAP (place, &cache->index, lmi_page_down(view->entry.place.start),
-                      lmi_page_up(view->entry.place.end)) {
-        struct view *child = view_of(LMI_CONTAINER(place, struct entry, place));
-        if (child && child->parent == view) {
-            child->parent = NULL;
-            lmi_view_review(cache, child);
-        }
+    if (view->parent)
+        LIST_REMOVE(view, sibling);
+    for (struct view *child; (child = LIST_FIRST(&view->children));) {
+        LIST_REMOVE(child, sibling);
+        child->parent = NULL;
+        lmi_view_review(cache, child);
     }
 }
 

@@ -1,6 +1,5 @@
 /* Watches. The monitor only marks them; hooks run on a second thread, where they are free to release memory. */
 #include "lmngr/core/fork.h"
-#include "lmngr/core/options.h"
 #include "lmngr/rcache/mappings.h"
 #include "lmngr/rcache/monitor.h"
 #include "lmngr/rcache/releases.h"
@@ -137,8 +136,10 @@ static lmngr_status refuse(const void *addr, enum lmi_verdict verdict)
 {
     static const char *const reasons[LMI_VERDICTS] = {
         [LMI_NO_MONITOR] =
-            "there is no monitor; it needs LMNGR_MONITOR=1, Linux 5.15 (6.10 on Arm) and leave to call userfaultfd",
-        [LMI_NOT_PRIVATE] = "it is a shared or file mapping; only private anonymous memory can be watched",
+            "there is no monitor; it needs LMNGR_MONITOR=1, Linux 5.15 (6.10 on Arm), leave to call userfaultfd, "
+            "and liblmngr linked with the program or preloaded (or else LMNGR_MONITOR_LATE=1)",
+        [LMI_NOT_PRIVATE] =
+            "it is a shared, file or inaccessible mapping; only private anonymous memory can be watched",
         [LMI_OTHER_OWNER] = "another userfaultfd has it",
         [LMI_WATCH_FAILED] = "the kernel refused; mount /proc, or raise vm.max_map_count"};
     return LMI_FAIL(LMNGR_ERR_UNSUPPORTED, "cannot watch the memory at %p: %s", addr, reasons[verdict]);
@@ -165,12 +166,12 @@ static enum lmi_verdict arm(lmngr_watch *watch)
 
 static lmngr_status check_watchable(const void *addr, size_t len)
 {
-    size_t monitor_wanted = 0;
+    bool monitor_wanted = false;
     lmngr_status status = lmi_check_range(addr, len);
     if (status == LMNGR_OK)
         status = lmi_check_mapped((uintptr_t)addr, (uintptr_t)addr + len);
     if (status == LMNGR_OK)
-        status = lmi_option(LMI_OPT_MONITOR, &monitor_wanted);
+        status = lmi_monitor_wanted(&monitor_wanted);
     return status == LMNGR_OK && !monitor_wanted ? refuse(addr, LMI_NO_MONITOR) : status;
 }
 

@@ -75,6 +75,92 @@ Test(regions, a_dma_buf_is_held_without_being_touched_and_gets_inside_it_hit)
     end();
 }
 
+/* As an accelerator's driver reserves addresses. */
+static char *reserve_addresses(size_t pages)
+{
+    char *addresses = mmap(NULL, pages * PAGE, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+    CHECK(addresses != MAP_FAILED);
+    return addresses;
+}
+
+static lmngr_reg *hold_dma_buf(char *addr, int fd)
+{
+    lmngr_reg *held;
+    lmngr_region region = {sizeof region, addr, 2 * PAGE, READ, fd, 0, LMNGR_MEMORY_DMABUF};
+    OK(lmngr_rcache_get_region(cache, &region, NULL, &held));
+    CHECK(((lmngr_region *)lmngr_reg_handle(held, mock.nc))->fd == fd);
+    return held;
+}
+
+Test(regions, held_device_memory_is_never_taken_for_host_memory)
+{
+    start(0, LMNGR_NC_DEVICE_MEMORY);
+    char *addr = reserve_addresses(4);
+    int first_fd = memfd_create("first", 0), second_fd = memfd_create("second", 0);
+    lmngr_reg *first = hold_dma_buf(addr, first_fd), *second = hold_dma_buf(addr + 2 * PAGE, second_fd), *reg;
+    FAILS(LMNGR_ERR_STATE, lmngr_rcache_get(cache, addr + PAGE, 2 * PAGE, READ, &reg), "device memory");
+    OK(lmngr_rcache_flush(cache));
+    FAILS(LMNGR_ERR_STATE, lmngr_rcache_get(cache, addr, PAGE, READ, &reg), "lmngr_rcache_get_region");
+    lmngr_reg *again = hold_dma_buf(addr, first_fd);
+    lmngr_rcache_put(first);
+    CHECK(serving(addr, PAGE, READ, 0).fd == first_fd);
+    lmngr_rcache_put(again);
+    lmngr_rcache_put(second);
+    CHECK(serving(addr, PAGE, READ, 0).kind == LMNGR_MEMORY_HOST && stats_of(cache).entries == 0);
+    end();
+}
+
+Test(regions, the_latest_description_of_an_address_serves_its_gets)
+{
+    start(0, LMNGR_NC_DEVICE_MEMORY);
+    char *addr = map_pages(2);
+    int first_fd = memfd_create("first", 0), second_fd = memfd_create("second", 0);
+    CHECK(serving(addr, PAGE, READ, 0).kind == LMNGR_MEMORY_HOST);
+    lmngr_reg *first = hold_dma_buf(addr, first_fd);
+    CHECK(serving(addr, PAGE, READ, 0).fd == first_fd);
+    lmngr_reg *second = hold_dma_buf(addr, second_fd);
+    CHECK(serving(addr, PAGE, READ, 0).fd == second_fd);
+    lmngr_rcache_put(first);
+    CHECK(serving(addr, PAGE, READ, 0).fd == second_fd);
+    lmngr_rcache_put(second);
+    end();
+}
+
+enum { HOLDS = 6000 };
+enum layout { DISJOINT, SLIDING, GROWING, SHRINKING };
+
+/* This thread's own time, so that a busy machine does not count. */
+static double seconds_to_hold_and_put(char *pages, enum layout layout, size_t flags)
+{
+    static lmngr_reg *holds[HOLDS];
+    struct timespec from, to;
+    clock_gettime(CLOCK_THREAD_CPUTIME_ID, &from);
+    for (size_t i = 0; i < HOLDS; i++) {
+        const size_t first[] = {i, i, 0, 0}, count[] = {1, HOLDS, i + 1, HOLDS - i};
+        OK(lmngr_rcache_get_with(cache, pages + first[layout] * PAGE, count[layout] * PAGE, READ,
+                                 WITH(.flags = LMNGR_GET_STABLE | flags), &holds[i]));
+    }
+    for (size_t i = 0; i < HOLDS; i++)
+        lmngr_rcache_put(holds[i]);
+    clock_gettime(CLOCK_THREAD_CPUTIME_ID, &to);
+    OK(lmngr_rcache_flush(cache));
+    return (double)(to.tv_sec - from.tv_sec) + (double)(to.tv_nsec - from.tv_nsec) / 1e9;
+}
+
+/* A cost that grew with the number of holds would be some hundred times that of disjoint ones. */
+Test(regions, thousands_of_holds_that_overlap_cost_about_what_disjoint_ones_do)
+{
+    start(0, 0);
+    char *kinds[] = {map_file(NULL, 2 * HOLDS), map_pages(2 * HOLDS)};
+    for (size_t variant = 0; variant < 4; variant++) {
+        size_t flags = variant / 2 * LMNGR_GET_EXACT;
+        double disjoint = seconds_to_hold_and_put(kinds[variant % 2], DISJOINT, flags);
+        for (enum layout layout = SLIDING; layout <= SHRINKING; layout++)
+            CHECK(seconds_to_hold_and_put(kinds[variant % 2], layout, flags) < 10 * disjoint + 0.05);
+    }
+    end();
+}
+
 Test(regions, a_bad_region_or_a_context_that_cannot_take_it_says_so)
 {
     start(0, 0);

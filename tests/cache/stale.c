@@ -132,6 +132,23 @@ Test(stale, a_segment_attached_over_an_entry_is_noticed)
     check_case(attach_over, true);
 }
 
+static size_t guard_and_reuse(void)
+{
+    enum { GUARD_INSTALL = 102, GUARD_REMOVE = 103 };
+    char *buffer = map_apart(PAGES);
+    size_t stale = is_stale(buffer, PAGES * PAGE);
+    if (madvise(buffer, PAGE, GUARD_INSTALL) == 0)
+        CHECK(madvise(buffer, PAGE, GUARD_REMOVE) == 0);
+    else /* before Linux 6.13 */
+        by_dontneed(buffer, PAGE);
+    return stale + is_stale(buffer, PAGES * PAGE);
+}
+
+Test(stale, pages_that_a_guard_region_dropped_are_noticed)
+{
+    check_case(guard_and_reuse, true);
+}
+
 static void purge_heap(void)
 {
     int (*mallctl)(const char *, void *, size_t *, void *, size_t) = dlsym(RTLD_DEFAULT, "mallctl");

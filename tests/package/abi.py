@@ -102,7 +102,7 @@ def library_facts(library):
 
 
 def export_faults(facts):
-    """Each declared function is exported with a version, and nothing else is but the unversioned shmat."""
+    """Each declared function is exported with a version, and nothing else is but the unversioned wrappers."""
     names = [fact.split(":")[0].split(" ", 1) for fact in facts]
     declared = {name for kind, name in names if kind in ("function", "var")}
     declared.discard("lmcoll_module_init")  # a module's library defines it
@@ -110,7 +110,7 @@ def export_faults(facts):
     versioned = {symbol.split("@")[0] for symbol in symbols if "@" in symbol}
     yield from (f"{name} is declared but not exported with a version; see cmake/*.map" for name in declared - versioned)
     yield from (f"{name} is exported but not declared" for name in symbols
-                if name.split("@")[0] not in declared and name != "shmat")
+                if name.split("@")[0] not in declared and name not in ("madvise", "shmat"))
 
 
 def main():

@@ -4,12 +4,11 @@
 #include "tools/run/select.h"
 
 #include "hosts/pmpi/words.h"
-#include "lmngr/core/base.h"
+#include "lmngr/rcache/wrappers.h"
 #include <dlfcn.h>
 #include <stdatomic.h>
 #include <stdio.h>
 #include <stdlib.h>
-#include <sys/shm.h>
 
 const char *const select_symbols[] = {
 #define SYMBOL(symbol, arity) #symbol, "P" #symbol,
@@ -57,17 +56,15 @@ static void *require_target(const char *symbol)
 #define INIT(symbol, arity) STAND_IN_FOR_INIT(symbol, arity) STAND_IN_FOR_INIT(P##symbol, arity)
 #include "hosts/pmpi/symbols.def"
 
-/* A library that is loaded late comes after libc, so liblmngr's own wrapper (lmngr/rcache/shmat.h) would be missed. */
-LMI_SHARED void *shmat(int shmid, const void *shmaddr, int shmflg)
+static void tell_liblmngr(void *addr, size_t len)
 {
-    void *attached = ((__typeof__(&shmat))dlsym(RTLD_NEXT, "shmat"))(shmid, shmaddr, shmflg);
-    if (attached != (void *)-1 && (shmflg & SHM_REMAP)) {
-        void (*replaced)(int, void *) = (void (*)(int, void *))select_own_symbol("lmi_shmat_replaced");
-        if (replaced)
-            replaced(shmid, attached);
-    }
-    return attached;
+    void (*replaced)(void *, size_t) = (void (*)(void *, size_t))select_own_symbol("lmi_pages_replaced");
+    if (replaced)
+        replaced(addr, len);
 }
+
+/* A library that is loaded late comes after libc, so liblmngr's own wrappers would be missed. */
+LMI_DEFINE_WRAPPERS(tell_liblmngr)
 
 /* AddressSanitizer wants to be loaded first, for fear of libraries that replace malloc. This one does not. */
 LMI_SHARED const char *__asan_default_options(void)
