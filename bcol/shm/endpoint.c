@@ -170,9 +170,8 @@ static lmngr_status shm_join(lmcoll_endpoint *base, const void *addresses)
     if (endpoint->me > 0) {
         struct lmi_shm_grant grant;
         int fd;
-        errno = 0;
         lmngr_status status = lmi_shm_ask(&endpoint->peers[0].address.beacon, ASKING_MS, &grant, &fd);
-        if (status == LMNGR_ERR_SYSTEM && errno == EAGAIN)
+        if (status == LMNGR_ERR_TIMEOUT)
             return LMNGR_PENDING;
         if (status == LMNGR_OK)
             status = bcol_shm_segment_open(&endpoint->segment, fd);

@@ -10,10 +10,11 @@
 extern "C" {
 #endif
 
-/** Names one registered region to other processes. Plain bytes: send it by any means. */
+/** Names one registered region to other processes. Plain bytes, and a secret: this user's processes can map the region
+ *  only if they were given its key. */
 typedef struct lmngr_shm_key {
     uint64_t owner[2]; /**< The same for every region of one process. */
-    uint64_t id;       /**< Never used twice by one owner. */
+    uint64_t id;       /**< Random, so one region's key opens no other. */
     uint64_t len;
 } lmngr_shm_key;
 
@@ -25,7 +26,9 @@ LMNGR_API lmngr_status lmngr_nc_create_shm(lmngr_nc **nc);
  *  @retval LMNGR_ERR_NOT_FOUND There is none. This is quick, and leaves lmngr_last_error() alone. */
 LMNGR_API lmngr_status lmngr_shm_find(const void *addr, size_t len, lmngr_shm_key *key, size_t *offset);
 
-/** Maps the key's whole region. Its owner need not be in a call to lmngr, and may be this process.
+/** Maps the key's whole region. Its owner need not be in a call to lmngr, and may be this process. The mapping
+ *  has the owner's huge pages, and is read-only if the region's descriptor is.
+ *  @retval LMNGR_ERR_TIMEOUT The owner, which may be stopped, did not answer within LMNGR_TIMEOUT, or else 30 s.
  *  @retval LMNGR_ERR_PEER The owner is gone, out of reach or another user, or no longer has the region. */
 LMNGR_API lmngr_status lmngr_shm_attach(const lmngr_shm_key *key, void **addr);
 LMNGR_API lmngr_status lmngr_shm_detach(const lmngr_shm_key *key, void *addr);

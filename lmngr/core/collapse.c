@@ -87,3 +87,17 @@ bool lmi_commit_huge(void *addr, size_t len)
     errno = saved_errno;
     return done;
 }
+
+char *lmi_reserve_aligned(size_t len, size_t alignment)
+{
+    size_t slack = alignment - lmi_page_size();
+    char *start = mmap(NULL, len + slack, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
+    if (start == MAP_FAILED)
+        return NULL;
+    size_t before = lmi_align_up((uintptr_t)start, alignment) - (uintptr_t)start;
+    if (before > 0)
+        munmap(start, before);
+    if (slack > before)
+        munmap(start + before + len, slack - before);
+    return start + before;
+}

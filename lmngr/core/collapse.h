@@ -1,9 +1,13 @@
+/* Huge pages. */
 #ifndef LMI_COLLAPSE_H
 #define LMI_COLLAPSE_H
 
 #include "lmngr/core/base.h"
 
 enum { LMI_HUGE_PAGE = 2 << 20 };
+
+/* Inaccessible address space, to be mapped over, or NULL. Both arguments are multiples of a page. */
+char *lmi_reserve_aligned(size_t len, size_t alignment);
 
 /* False where transparent huge pages are "never" or LMNGR_COLLAPSE is 0. */
 LMI_SHARED bool lmi_collapse_allowed(void);

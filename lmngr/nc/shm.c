@@ -11,9 +11,9 @@
 #include <sys/socket.h>
 #include <unistd.h>
 
-enum { RETRY_US = 10000, RETRIES = 100 };
+enum { RETRY_US = 10000, RETRIES = 100, MOST_WAITING = 32, REQUEST_PATIENCE_MS = 200 };
 
-/* A handle is the region's id. */
+/* A handle is the region's id, which is random. */
 struct region {
     uintptr_t start, end;
     uintptr_t reach; /* the greatest end up to here, since regions may overlap */
@@ -29,15 +29,20 @@ static pthread_mutex_t serving = PTHREAD_MUTEX_INITIALIZER;
 static pthread_rwlock_t lock = PTHREAD_RWLOCK_WRITER_NONRECURSIVE_INITIALIZER_NP;
 static struct region *regions; /* by start */
 static size_t count, capacity;
-static uint64_t owner[2], last_id;
+static uint64_t owner[2];
 static pthread_t server;
 static int listener = -1;
 static int spare = -1; /* given up for a connection when the process has no other descriptor free */
+/* The listener, and then the clients that have yet to ask, oldest first. */
+static struct pollfd polled[1 + MOST_WAITING];
+static size_t waiting;
 
 /* ---- The server ---- */
 
 static void close_sockets(void)
 {
+    for (; waiting > 0; waiting--)
+        close(polled[waiting].fd);
     if (spare >= 0)
         close(spare);
     if (listener >= 0)
@@ -62,24 +67,52 @@ static struct region *region_with_id(uint64_t id)
     return NULL;
 }
 
-static bool serve_one(void)
+/* False if the client has yet to ask. */
+static bool answer(int connection)
 {
     uint64_t id;
-    int connection = lmi_shm_accept(listener, &id);
-    if (connection < 0 && errno == EMFILE && spare >= 0) {
-        close(spare);
-        spare = -1;
-        connection = lmi_shm_accept(listener, &id);
-    }
-    bool healthy = connection >= 0 || errno == EAGAIN;
-    if (connection >= 0) {
-        const struct region *region = region_with_id(id);
-        if (region)
-            lmi_shm_answer(connection, (struct lmi_shm_grant){region->offset, region->end - region->start}, region->fd);
+    if (!lmi_shm_read_request(connection, &id))
+        return false;
+    const struct region *region = region_with_id(id);
+    if (region)
+        lmi_shm_grant(connection, owner, (struct lmi_shm_grant){region->offset, region->end - region->start},
+                      region->fd);
+    else
+        lmi_shm_refuse(connection);
+    return true;
+}
+
+/* Answers the waiting clients that have asked, and turns away the oldest `unwanted` if they have not. */
+static void answer_waiting(size_t unwanted)
+{
+    size_t kept = 0;
+    for (size_t i = 1; i <= waiting; i++) {
+        if (answer(polled[i].fd))
+            continue;
+        if (i <= unwanted)
+            lmi_shm_turn_away(polled[i].fd);
         else
-            lmi_shm_answer(connection, (struct lmi_shm_grant){0}, -1);
-        close(connection);
+            polled[++kept] = polled[i];
     }
+    waiting = kept;
+}
+
+/* The server never waits for a client. False if one could not be accepted. */
+static bool serve_clients(bool timed_out)
+{
+    answer_waiting(timed_out ? waiting : waiting == MOST_WAITING);
+    int connection = accept4(listener, NULL, NULL, SOCK_CLOEXEC);
+    if (connection < 0 && errno == EMFILE && polled[0].revents && (spare >= 0 || waiting > 0)) {
+        if (spare >= 0)
+            close(spare);
+        else
+            answer_waiting(1);
+        spare = -1;
+        connection = accept4(listener, NULL, NULL, SOCK_CLOEXEC);
+    }
+    bool healthy = connection >= 0 || errno == EAGAIN || !polled[0].revents;
+    if (connection >= 0 && !answer(connection))
+        polled[++waiting] = (struct pollfd){.fd = connection, .events = POLLIN};
     if (spare < 0)
         spare = fcntl(listener, F_DUPFD_CLOEXEC, 0);
     return healthy;
@@ -91,11 +124,12 @@ static void *serve(void *unused)
     (void)unused;
     pthread_setname_np(pthread_self(), "lmngr-shm");
     for (unsigned failures = 0; listener >= 0;) {
-        poll(&(struct pollfd){.fd = listener, .events = POLLIN}, 1, -1);
+        polled[0] = (struct pollfd){.fd = listener, .events = POLLIN};
+        bool timed_out = poll(polled, 1 + waiting, waiting ? REQUEST_PATIENCE_MS : -1) == 0;
         pthread_mutex_lock(&serving);
         pthread_rwlock_rdlock(&lock);
         bool stop = count == 0;
-        failures = stop || serve_one() ? 0 : failures + 1;
+        failures = stop || serve_clients(timed_out) ? 0 : failures + 1;
         /* Closing the listener is the only way to turn away clients that cannot be accepted. */
         if (failures == RETRIES) {
             close_sockets();
@@ -152,7 +186,7 @@ static void free_table(void)
     count = capacity = 0;
 }
 
-static int insert(const lmngr_region *region)
+static int insert(const lmngr_region *region, uint64_t id)
 {
     if (count == capacity) {
         struct region *larger = realloc(regions, (2 * capacity + 4) * sizeof *regions);
@@ -173,7 +207,7 @@ static int insert(const lmngr_region *region)
         place--;
     memmove(&regions[place + 1], &regions[place], (count++ - place) * sizeof *regions);
     regions[place] = (struct region){
-        .start = start, .end = start + region->len, .id = ++last_id, .offset = region->offset, .fd = region->fd};
+        .start = start, .end = start + region->len, .id = id, .offset = region->offset, .fd = region->fd};
     update_reach(place);
     return 0;
 }
@@ -195,9 +229,13 @@ static int shm_reg(void *arg, const lmngr_region *region, void **handle)
     (void)arg;
     if (region->fd < 0)
         return EBADF;
+    uint64_t id = 0;
+    while (id == 0)
+        if (getrandom(&id, sizeof id, 0) < 0 && errno != EINTR)
+            return errno;
     lock_all();
-    int error = insert(region);
-    *handle = (void *)(uintptr_t)last_id;
+    int error = insert(region, id);
+    *handle = (void *)(uintptr_t)id;
     unlock_all();
     return error;
 }
@@ -253,6 +291,14 @@ lmngr_status lmngr_nc_create_shm(lmngr_nc **nc)
     static const lmngr_nc_ops ops = {
         .struct_size = sizeof ops, .name = "shm", .reg = shm_reg, .dereg = shm_dereg, .flags = LMNGR_NC_NO_PIN};
     return lmngr_nc_create(&ops, NULL, nc);
+}
+
+lmngr_shm_key lmi_shm_key_of(const void *handle, size_t len)
+{
+    pthread_rwlock_rdlock(&lock);
+    lmngr_shm_key key = {{owner[0], owner[1]}, (uintptr_t)handle, len};
+    pthread_rwlock_unlock(&lock);
+    return key;
 }
 
 lmngr_status lmngr_shm_find(const void *addr, size_t len, lmngr_shm_key *key, size_t *offset)

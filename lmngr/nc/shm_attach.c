@@ -1,7 +1,10 @@
 /* Mapping other processes' regions. */
+#include "lmngr/core/collapse.h"
 #include "lmngr/core/fork.h"
 #include "lmngr/core/process.h"
 #include "lmngr/nc/shm_link.h"
+#include <errno.h>
+#include <fcntl.h>
 #include <linux/magic.h>
 #include <stdlib.h>
 #include <string.h>
@@ -19,7 +22,7 @@ struct attachment {
     struct attachment *next;
 };
 
-enum { BUCKETS = 251 };
+enum { BUCKETS = 251, WRITE_SEALS = F_SEAL_WRITE | 0x10 /* F_SEAL_FUTURE_WRITE */ };
 
 static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
 static struct attachment *buckets[BUCKETS];
@@ -41,6 +44,28 @@ static struct attachment **bucket_of(const void *addr)
     return &buckets[(uintptr_t)addr % BUCKETS];
 }
 
+/* The owner's huge pages can be mapped as such only where addresses and offsets in the file are aligned alike. */
+static char *map_file(int fd, size_t start, size_t len, size_t page)
+{
+    char *place = NULL;
+    size_t lead = start % LMI_HUGE_PAGE;
+    if (page < LMI_HUGE_PAGE && len >= LMI_HUGE_PAGE && (place = lmi_reserve_aligned(lead + len, LMI_HUGE_PAGE))) {
+        if (lead > 0)
+            munmap(place, lead);
+        place += lead;
+    }
+    int flags = MAP_SHARED | MAP_NORESERVE | (place ? MAP_FIXED : 0);
+    int seals = fcntl(fd, F_GET_SEALS);
+    bool read_only = (fcntl(fd, F_GETFL) & O_ACCMODE) == O_RDONLY || (seals > 0 && (seals & WRITE_SEALS));
+    char *mapping = mmap(place, len, read_only ? PROT_READ : PROT_READ | PROT_WRITE, flags, fd, (off_t)start);
+    if (mapping == MAP_FAILED && place) {
+        int error = errno;
+        munmap(place, len);
+        errno = error;
+    }
+    return mapping;
+}
+
 static lmngr_status map_grant(int fd, struct lmi_shm_grant grant, size_t offset, size_t part_len,
                               struct attachment *attachment)
 {
@@ -49,16 +74,18 @@ static lmngr_status map_grant(int fd, struct lmi_shm_grant grant, size_t offset,
     if (fstat(fd, &file) != 0 || fstatfs(fd, &system) != 0)
         return LMI_FAIL(LMNGR_ERR_SYSTEM, "cannot examine a peer's shared memory: %m");
     uint64_t size = (uint64_t)file.st_size;
-    if (grant.len != attachment->key.len || grant.len == 0 || grant.offset > size || grant.len > size - grant.offset)
+    if (grant.len != attachment->key.len || grant.len == 0 || grant.offset > size ||
+        grant.len > lmi_align_up(size, lmi_page_size()) - grant.offset)
         return LMI_FAIL(LMNGR_ERR_PEER,
                         "the key says %ju bytes, but its owner offers %ju at offset %ju of a file of %ju",
                         (uintmax_t)attachment->key.len, (uintmax_t)grant.len, (uintmax_t)grant.offset, (uintmax_t)size);
     size_t page = system.f_type == HUGETLBFS_MAGIC ? (size_t)system.f_bsize : lmi_page_size();
     size_t first = grant.offset + offset;
     size_t start = lmi_align_down(first, page), len = lmi_align_up(first + part_len, page) - start;
-    char *mapping = mmap(NULL, len, PROT_READ | PROT_WRITE, MAP_SHARED | MAP_NORESERVE, fd, (off_t)start);
+    char *mapping = map_file(fd, start, len, page);
     if (mapping == MAP_FAILED)
-        return LMI_FAIL(LMNGR_ERR_NOMEM, "cannot map %zu bytes of a peer's shared memory: %m", len);
+        return LMI_FAIL(errno == ENOMEM ? LMNGR_ERR_NOMEM : LMNGR_ERR_SYSTEM,
+                        "cannot map %zu bytes of a peer's shared memory: %m", len);
     /* A core dump would fill in every hole of every peer's sparse regions. */
     madvise(mapping, len, MADV_DONTDUMP);
     if (madvise(mapping, len, MADV_DONTFORK) != 0) {

@@ -21,21 +21,6 @@
 
 #define HUGE_REMEDY "set more aside with `sysctl vm.nr_hugepages=N`, or prefer huge pages instead of requiring them"
 
-/* Inaccessible address space, to be mapped over. */
-static char *reserve_aligned(size_t len, size_t alignment)
-{
-    size_t slack = alignment - lmi_page_size();
-    char *start = mmap(NULL, len + slack, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
-    if (start == MAP_FAILED)
-        return NULL;
-    size_t before = lmi_align_up((uintptr_t)start, alignment) - (uintptr_t)start;
-    if (before > 0)
-        munmap(start, before);
-    if (slack > before)
-        munmap(start + before + len, slack - before);
-    return start + before;
-}
-
 /* The seals let a peer that maps the file trust its size. */
 static lmngr_status size_file(int fd, size_t len)
 {
@@ -64,7 +49,7 @@ static lmngr_status open_file(struct lmi_memory *memory)
 
 static lmngr_status map_range(struct lmi_memory *memory, size_t alignment)
 {
-    memory->base = reserve_aligned(memory->len, lmi_max(alignment, memory->page_size));
+    memory->base = lmi_reserve_aligned(memory->len, lmi_max(alignment, memory->page_size));
     int flags = (memory->fd < 0 ? MAP_PRIVATE | MAP_ANONYMOUS : MAP_SHARED) | (memory->reserved ? 0 : MAP_NORESERVE);
     if (!memory->base ||
         mmap(memory->base, memory->len, PROT_READ | PROT_WRITE, flags | MAP_FIXED, memory->fd, 0) == MAP_FAILED)
@@ -139,7 +124,7 @@ size_t lmi_memory_skipped(const lmngr_region *given, size_t alignment)
 static lmngr_status name_dmabuf(struct lmi_memory *memory, size_t alignment)
 {
     size_t page = lmi_page_size(), within = memory->fd_offset % page;
-    if (!(memory->name_space = reserve_aligned(lmi_align_up(within + memory->len, page), lmi_max(alignment, page))))
+    if (!(memory->name_space = lmi_reserve_aligned(lmi_align_up(within + memory->len, page), lmi_max(alignment, page))))
         return LMI_FAIL(LMNGR_ERR_NOMEM, "cannot set aside %zu bytes of addresses for a dma-buf: %m; check `ulimit -v`",
                         memory->len);
     memory->base = memory->name_space + within;

@@ -139,7 +139,7 @@ static lmngr_status refuse(const void *addr, enum lmi_verdict verdict)
             "there is no monitor; it needs LMNGR_MONITOR=1, Linux 5.15 (6.10 on Arm), leave to call userfaultfd, "
             "and liblmngr linked with the program or preloaded (or else LMNGR_MONITOR_LATE=1)",
         [LMI_NOT_PRIVATE] =
-            "it is a shared, file or inaccessible mapping; only private anonymous memory can be watched",
+            "it is a shared or file mapping, or PROT_NONE; only private anonymous memory can be watched",
         [LMI_OTHER_OWNER] = "another userfaultfd has it",
         [LMI_WATCH_FAILED] = "the kernel refused; mount /proc, or raise vm.max_map_count"};
     return LMI_FAIL(LMNGR_ERR_UNSUPPORTED, "cannot watch the memory at %p: %s", addr, reasons[verdict]);

@@ -119,8 +119,13 @@ static bool is_sent_a_descriptor(const lmngr_shm_key *key)
     struct iovec payload = {answer, sizeof answer};
     struct msghdr message = {
         .msg_iov = &payload, .msg_iovlen = 1, .msg_control = control, .msg_controllen = sizeof control};
-    CHECK(recvmsg(connect_by_hand(key, key->id), &message, 0) > 0);
-    return message.msg_controllen > 0;
+    for (int tries = 0; tries < 3; tries++) { /* a client that is slow to ask is turned away */
+        message.msg_controllen = sizeof control;
+        CHECK(recvmsg(connect_by_hand(key, key->id), &message, 0) > 0);
+        if (message.msg_controllen > 0)
+            return true;
+    }
+    return false;
 }
 
 static void ask_as_another_user(void *arg)

@@ -63,7 +63,7 @@ Test(options, a_bad_value_is_named_with_its_variable)
         {LMI_OPT_REPORT, {"2", "maybe", "\"1\""}},
         {LMI_OPT_TIMEOUT, {"-1", "1,5", ".", "1.2.3", "5m"}},
         {LMI_OPT_HUGE_PAGES, {"1", "pre", "off,prefer"}},
-        {LMI_OPT_TRANSPORTS, {"shm,tcp", ",", "^verbs"}}};
+        {LMI_OPT_TRANSPORTS, {"shm,udp", ",", "^verbs"}}};
     for (size_t i = 0; i < LMI_COUNT(cases); i++) {
         for (const char *const *text = cases[i].texts; *text; text++) {
             size_t value = 77;

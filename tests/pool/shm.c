@@ -2,11 +2,13 @@
 
 #include "lmngr/nc/shm_link.h"
 #include <fcntl.h>
+#include <inttypes.h>
 #include <signal.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <sys/mman.h>
 #include <sys/resource.h>
+#include <sys/socket.h>
 #include <sys/wait.h>
 #include <unistd.h>
 
@@ -182,6 +184,88 @@ Test(shm, a_stopped_owner_is_waited_for_and_a_killed_one_is_not)
     CHECK(!lmngr_shm_owner_alive(&shared.key));
 }
 
+Test(shm, an_attach_gives_up_on_an_owner_that_stays_stopped)
+{
+    struct shared shared;
+    void *view;
+    pid_t owner = start_owner(&shared, false);
+    signal_and_await(owner, SIGSTOP);
+    setenv("LMNGR_TIMEOUT", "0.1", 1);
+    FAILS(LMNGR_ERR_TIMEOUT, lmngr_shm_attach(&shared.key, &view), "stopped");
+    signal_and_await(owner, SIGKILL);
+}
+
+static bool is_in_a_socket_name(uint64_t word)
+{
+    char text[20], line[512];
+    bool found = false;
+    snprintf(text, sizeof text, "%" PRIx64, word);
+    FILE *sockets = fopen("/proc/net/unix", "r");
+    CHECK(sockets);
+    while (fgets(line, sizeof line, sockets))
+        found |= strstr(line, text) != NULL;
+    fclose(sockets);
+    return found;
+}
+
+Test(shm, only_a_whole_key_opens_a_region_and_no_list_of_sockets_shows_one)
+{
+    struct shared shared = share(NULL), other = share(NULL);
+    void *view;
+    CHECK(!is_in_a_socket_name(shared.key.owner[1]) && !is_in_a_socket_name(shared.key.id));
+    const uint64_t wrong_ids[] = {0, 1, 2, other.key.id - 1, other.key.id + 1};
+    for (size_t i = 0; i < LMI_COUNT(wrong_ids); i++) {
+        lmngr_shm_key key = shared.key;
+        key.id = wrong_ids[i];
+        FAILS(LMNGR_ERR_PEER, lmngr_shm_attach(&key, &view), "damaged");
+    }
+    shared.key.owner[1]++;
+    FAILS(LMNGR_ERR_PEER, lmngr_shm_attach(&shared.key, &view), "damaged");
+    unshare_pool(&shared);
+    unshare_pool(&other);
+}
+
+static long faults_to_read(const volatile char *bytes, size_t len)
+{
+    struct rusage before, after;
+    getrusage(RUSAGE_THREAD, &before);
+    for (size_t at = 0; at < len; at += 4096)
+        (void)bytes[at];
+    getrusage(RUSAGE_THREAD, &after);
+    return after.ru_minflt - before.ru_minflt;
+}
+
+Test(shm, a_peers_view_is_aligned_for_the_owners_huge_pages)
+{
+    enum { HUGE = 2 * MIB, LEN = 16 * MIB, SKIPPED = 3 * 4096 };
+    struct shared shared = share(PARAMS(.block_size = LEN, .list_size = 1, .huge_pages = LMNGR_HUGE_PREFER));
+    char *view, *part;
+    OK(lmngr_shm_attach(&shared.key, (void **)&view));
+    OK(lmi_shm_attach_part(&shared.key, SKIPPED, LEN - SKIPPED, 0, (void **)&part));
+    CHECK((uintptr_t)view % HUGE == 0 && (uintptr_t)part % HUGE == SKIPPED);
+#if !defined(__SANITIZE_ADDRESS__) && !defined(__SANITIZE_THREAD__) /* their shadows fault too */
+    CHECK(query(shared.pool).huge_bytes < LEN || faults_to_read(view, LEN) < 4 * LEN / HUGE);
+#else
+    (void)faults_to_read;
+#endif
+    OK(lmngr_shm_detach(&shared.key, part));
+    OK(lmngr_shm_detach(&shared.key, view));
+    unshare_pool(&shared);
+}
+
+Test(shm, peers_can_read_a_file_that_is_open_only_for_reading)
+{
+    char path[] = "/tmp/lmngr-test-XXXXXX", text[4096] = "weights", *view;
+    int writer = mkstemp(path), fd = open(path, O_RDONLY);
+    CHECK(unlink(path) == 0 && write(writer, text, sizeof text) == sizeof text && close(writer) == 0);
+    lmngr_region file = {sizeof file, mmap(NULL, sizeof text, PROT_READ, MAP_SHARED, fd, 0), sizeof text, .fd = fd};
+    struct shared shared = share(PARAMS(.block_size = sizeof text, .memory = &file, .access = LMNGR_ACCESS_READ));
+    OK(lmngr_shm_attach(&shared.key, (void **)&view));
+    CHECK(strcmp(view, text) == 0);
+    OK(lmngr_shm_detach(&shared.key, view));
+    unshare_pool(&shared);
+}
+
 Test(shm, an_owner_with_no_free_descriptor_still_serves)
 {
     struct shared shared;
@@ -194,10 +278,14 @@ Test(shm, an_owner_with_no_free_descriptor_still_serves)
 Test(shm, silent_clients_hold_nobody_up)
 {
     struct shared shared = share(NULL);
-    for (uint64_t i = 0; i < 100; i++)
-        connect_by_hand(&shared.key, i % 2 * shared.key.id);
+    int clients[100];
+    for (uint64_t i = 0; i < LMI_COUNT(clients); i++)
+        clients[i] = connect_by_hand(&shared.key, i % 2 * shared.key.id);
     increment_as_peer(&shared);
     CHECK(shared.bytes[0] == 1);
+    for (size_t i = 0; i < LMI_COUNT(clients); i++) /* the owner hangs up on each */
+        while (recv(clients[i], &(char){0}, 1, 0) > 0)
+            ;
     unshare_pool(&shared);
 }
 

@@ -197,20 +197,14 @@ size_t draw(uint64_t *seed, size_t bound)
     return (size_t)(*seed >> 33) % bound;
 }
 
-static socklen_t name_socket(struct sockaddr_un *address, const char *prefix, uint64_t first, uint64_t second)
-{
-    *address = (struct sockaddr_un){.sun_family = AF_UNIX};
-    int len = snprintf(address->sun_path + 1, 100, "%s%" PRIx64 "-%" PRIx64, prefix, first, second);
-    return (socklen_t)(offsetof(struct sockaddr_un, sun_path) + 1 + (size_t)len);
-}
-
 int connect_by_hand(const lmngr_shm_key *key, uint64_t id)
 {
-    struct sockaddr_un address;
+    struct sockaddr_un address = {.sun_family = AF_UNIX};
+    int len = snprintf(address.sun_path + 1, 100, "lmngr2-%" PRIx64, key->owner[0]);
     int connection = socket(AF_UNIX, SOCK_STREAM, 0);
-    socklen_t len = name_socket(&address, "lmngr1-ask-", id, lmi_now_ns());
-    CHECK(id == 0 || bind(connection, (struct sockaddr *)&address, len) == 0);
-    len = name_socket(&address, "lmngr1-", key->owner[0], key->owner[1]);
-    CHECK(connect(connection, (struct sockaddr *)&address, len) == 0);
+    CHECK(connect(connection, (struct sockaddr *)&address,
+                  (socklen_t)(offsetof(struct sockaddr_un, sun_path) + 1 + (size_t)len)) == 0);
+    if (id != 0)
+        send(connection, &id, sizeof id, MSG_NOSIGNAL);
     return connection;
 }
