@@ -12,7 +12,7 @@ if(NOT Python_FOUND)
 endif()
 
 Python_add_library(lmngr-python MODULE WITH_SOABI
-  native/bootstrap.c native/cache.c native/collective.c native/context.c native/element.c native/module.c
+  native/bootstrap.c native/buffer.c native/cache.c native/collective.c native/context.c native/element.c native/module.c
   native/operand.c native/pool.c native/request.c native/team.c)
 # The module has its own copy of lmngr and exports none of it, so it cannot clash with another in the process.
 target_link_libraries(lmngr-python PRIVATE lmcoll_static)

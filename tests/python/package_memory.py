@@ -1,4 +1,5 @@
 """Pools, blocks, contexts and the cache."""
+import ctypes
 import gc
 import mmap
 import os
@@ -6,6 +7,7 @@ import signal
 import sys
 import threading
 import unittest
+import weakref
 
 import lmngr
 import numpy
@@ -186,6 +188,96 @@ class Caches(unittest.TestCase):
             thread.join()
         cache.close()
         assert covered == [True] * 400 and self.device.ranges == []
+
+    def test_gets_inside_a_stable_hold_register_nothing(self):
+        values = numpy.frombuffer(mmap.mmap(-1, 1 << 20), numpy.uint8)
+        with self.cache.get(values, stable=True):
+            for start in range(10000):
+                self.cache.get(values[start * 100:][:64], stable=start % 2).release()
+            assert len(self.device.ranges) == self.cache.stats()["misses"] == 1
+        assert self.device.ranges == []
+
+
+class Buffers(unittest.TestCase):
+    def setUp(self):
+        self.team = lmngr.Team()
+        self.addCleanup(self.team.close)
+        self.cache = lmngr.Cache([Device().context])
+        self.calls = [self.cache.get, self.team.bcast, lambda data: self.team.allgather(data, data)]
+
+    def test_every_call_takes_the_same_kinds(self):
+        values = numpy.arange(8)
+        for data in (values, bytearray(8), memoryview(values), mmap.mmap(-1, 8), (values, values.ctypes.data, 64),
+                     values.astype("datetime64[s]"), numpy.zeros(3, [("Odd", "i4"), ("O", "f8")]),
+                     lmngr.Pool(4096, 1).alloc(), (ctypes.c_int * 4)()):
+            for call in self.calls:
+                call(data)
+        for call in self.calls:
+            with raises(TypeError, "not str"):
+                call("text")
+            with raises(ValueError, "not contiguous"):
+                call(values[::2])
+
+    def test_python_objects_are_refused_at_any_depth(self):
+        mixed = numpy.zeros(2, [("number", "i8"), ("thing", "O")])
+        for data in (numpy.zeros(2, object), mixed, mixed[["number"]], memoryview(mixed), (ctypes.py_object * 2)(),
+                     numpy.zeros(2, [("inner", [("things", "O", (2,))])]),
+                     numpy.zeros(2, [("when", "datetime64[s]"), ("thing", "O")])):
+            for call in self.calls:
+                with raises(lmngr.ArgumentError, "Python objects"):
+                    call(data)
+
+    def test_a_consumer_that_releases_its_view_but_keeps_the_exporter_keeps_the_block(self):
+        """torch.frombuffer() does so."""
+        pool = lmngr.Pool(4096, 1)
+        block = pool.alloc()
+        with memoryview(block) as view:
+            exporter = view.obj
+        with raises(BufferError, "1 views"):
+            block.free()
+        del exporter
+        block.free()
+        pool.close()
+
+
+class Owner:
+    """Its own methods are its context's callbacks, and its handles refer to it."""
+
+    registered = 0
+
+    def __init__(self, order):
+        context = lmngr.Context("nic", self.register, self.deregister, pins=False)
+        makers = {"pool": lambda: lmngr.Pool(4096, 2, contexts=[context]), "cache": lambda: lmngr.Cache([context])}
+        self.parts = {name: makers[name]() for name in order}
+        self.block = self.parts["pool"].alloc()
+        self.holds = [self.parts["cache"].get(data, stable=True) for data in (self.block, bytearray(10))]
+
+    def register(self, address, length):
+        Owner.registered += 1
+        return self, address
+
+    def deregister(self, handle):
+        assert handle[0].parts
+        Owner.registered -= 1
+
+
+class Cycles(unittest.TestCase):
+    def test_objects_in_a_cycle_are_deregistered_and_freed(self):
+        gc.collect()
+        descriptors = len(os.listdir("/proc/self/fd"))
+        owners = [weakref.ref(Owner(order)) for order in (["pool", "cache"], ["cache", "pool"]) * 50]
+        gc.collect()
+        assert not any(owner() for owner in owners)
+        assert not any(isinstance(found, Owner) for found in gc.get_objects())
+        assert Owner.registered == 0 and len(os.listdir("/proc/self/fd")) <= descriptors
+
+    def test_a_team_that_keeps_its_own_request_is_freed(self):
+        team = lmngr.Team()
+        team.last = team.barrier()
+        watched = weakref.ref(team)
+        del team
+        gc.collect()
+        assert watched() is None
 
 
 if __name__ == "__main__":

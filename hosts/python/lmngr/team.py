@@ -19,8 +19,9 @@ _teams: weakref.WeakSet[Team] = weakref.WeakSet()
 class Team(_native.Team):
     """Ranks that start the same collectives in the same order.
 
-    A buffer is any contiguous object with the buffer protocol, or a tuple (owner, address, length). Where a buffer has
-    a share for each rank, a list of one buffer for each does too, and their lengths may then differ.
+    A buffer is a contiguous array, CPU tensor or other object with the buffer protocol, or a tuple (owner, address,
+    length). Where a buffer has a share for each rank, a list of one buffer for each does too, and their lengths may
+    then differ.
     Every operation returns a Request, which has finished unless `wait` is false.
     """
 

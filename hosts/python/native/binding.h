@@ -1,7 +1,11 @@
 /* What the files of the extension module lmngr._native share.
  *
  * The GIL guards every field of every object unless its comment says otherwise. It is released around each call that
- * may take one of lmngr's locks, since the holder of that lock may be waiting for the GIL in a callback. */
+ * may take one of lmngr's locks, since the holder of that lock may be waiting for the GIL in a callback.
+ *
+ * A context's callbacks often refer back to the pool or cache, so the garbage collector knows these types. It runs the
+ * finalizers of a cycle in any order, but before it clears anything. So each object is closed by its finalizer, or else
+ * as its last user is, while the callbacks still work. */
 #ifndef LMNGR_PYTHON_BINDING_H
 #define LMNGR_PYTHON_BINDING_H
 

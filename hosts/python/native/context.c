@@ -2,6 +2,12 @@
 
 #include <lmngr/shm.h>
 
+/* What on_register returned, where the garbage collector can see it. */
+struct handle {
+    PyObject *object;
+    LIST_ENTRY(handle) link;
+};
+
 /* What a callback last raised, until the call that it ran under reports it. */
 static _Thread_local PyObject *refusal;
 
@@ -56,20 +62,36 @@ static int register_region(void *arg, const lmngr_region *region, void **handle)
     struct context *context = arg;
     PyGILState_STATE gil = PyGILState_Ensure();
     Py_CLEAR(refusal);
-    *handle = call_back(context->on_register, "(Nn)", PyLong_FromVoidPtr(region->addr), (Py_ssize_t)region->len);
+    struct handle *made = PyMem_Malloc(sizeof *made);
+    int error = made ? ECANCELED : ENOMEM;
+    if (made && (made->object = call_back(context->on_register, "(Nn)", PyLong_FromVoidPtr(region->addr),
+                                          (Py_ssize_t)region->len))) {
+        LIST_INSERT_HEAD(&context->handles, made, link);
+        *handle = made;
+        error = 0;
+    } else {
+        PyMem_Free(made);
+    }
     PyGILState_Release(gil);
-    return *handle ? 0 : ECANCELED;
+    return error;
+}
+
+static void forget(struct handle *handle)
+{
+    LIST_REMOVE(handle, link);
+    Py_DECREF(handle->object);
+    PyMem_Free(handle);
 }
 
 static int deregister_region(void *arg, void *handle)
 {
     struct context *context = arg;
     PyGILState_STATE gil = PyGILState_Ensure();
-    PyObject *result = call_back(context->on_deregister, "(O)", handle);
+    PyObject *result = call_back(context->on_deregister, "(O)", ((struct handle *)handle)->object);
     int error = result ? 0 : ECANCELED;
     if (result) {
         Py_DECREF(result);
-        Py_DECREF((PyObject *)handle);
+        forget(handle);
     }
     PyGILState_Release(gil);
     return error;
@@ -109,13 +131,24 @@ static PyObject *context_shared_memory(PyTypeObject *type, PyObject *Py_UNUSED(u
     return context ? finish_context(context, lmngr_nc_create_shm(&context->nc)) : NULL;
 }
 
+static int context_traverse(struct context *context, visitproc visit, void *arg)
+{
+    Py_VISIT(context->on_register);
+    Py_VISIT(context->on_deregister);
+    for (struct handle *handle = LIST_FIRST(&context->handles); handle; handle = LIST_NEXT(handle, link))
+        Py_VISIT(handle->object);
+    return 0;
+}
+
+/* A handle that on_deregister refused stays for good, as its memory does. */
 static void context_dealloc(struct context *context)
 {
+    PyObject_GC_UnTrack(context);
     if (context->nc)
         WITHOUT_GIL(lmngr_nc_destroy(context->nc));
     Py_XDECREF(context->on_register);
     Py_XDECREF(context->on_deregister);
-    PyObject_Free(context);
+    PyObject_GC_Del(context);
 }
 
 static PyObject *context_name(struct context *context, void *Py_UNUSED(unused))
@@ -136,7 +169,7 @@ PyObject *context_handle(const struct context *context, void *handle)
     if (!handle)
         return raise_error(LMNGR_ERR_NOT_FOUND, "the memory is not registered with \"%s\"; list it among the contexts",
                            lmngr_nc_name(context->nc));
-    return context->on_register ? Py_NewRef((PyObject *)handle) : PyLong_FromVoidPtr(handle);
+    return context->on_register ? Py_NewRef(((struct handle *)handle)->object) : PyLong_FromVoidPtr(handle);
 }
 
 PyObject *context_tuple(PyObject *iterable)
@@ -154,7 +187,9 @@ PyTypeObject context_type = {
     .tp_doc = "Context(name, register, deregister, *, pins=True)\n--\n\n"
               "A network context. register(address, length) returns a handle, which deregister(handle) later gets.",
     .tp_basicsize = sizeof(struct context),
+    .tp_flags = Py_TPFLAGS_HAVE_GC,
     .tp_new = context_new,
+    .tp_traverse = (traverseproc)context_traverse,
     .tp_dealloc = (destructor)context_dealloc,
     .tp_methods = (PyMethodDef[]){{"shared_memory", METHOD(context_shared_memory), METH_NOARGS | METH_CLASS,
                                    "A context that lets this user's other processes map a pool."},

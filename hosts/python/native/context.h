@@ -3,11 +3,13 @@
 #define LMNGR_PYTHON_CONTEXT_H
 
 #include "hosts/python/native/binding.h"
+#include <sys/queue.h>
 
 struct context {
     PyObject ob_base;
     lmngr_nc *nc;
     PyObject *on_register, *on_deregister; /* NULL for shared memory */
+    LIST_HEAD(, handle) handles;
 };
 
 /** Raises TypeError and returns NULL unless the object is a context. */

@@ -64,8 +64,11 @@ static char code_of(const char *format)
     return 0;
 }
 
-static bool find_format(const Py_buffer *view, int *type)
+static bool find_type(const struct buffer *buffer, int *type)
 {
+    const Py_buffer *view = &buffer->view;
+    if (buffer->dtype)
+        return find_named(dtypes, COUNT_OF(dtypes), "the type to reduce", buffer->dtype, type);
     if (!view->obj)
         return raise_error(LMNGR_ERR_ARG, "an address has no type to reduce; pass dtype");
     const char *format = view->format ? view->format : "B";
@@ -80,14 +83,19 @@ static bool find_format(const Py_buffer *view, int *type)
                        format);
 }
 
+static const char *type_name(const struct buffer *buffer)
+{
+    return buffer->dtype ? buffer->dtype : buffer->view.format;
+}
+
 static bool infer_type(const struct piece *send, const struct piece *recv, int *type)
 {
     int received = 0;
-    if (!find_format(&send->view, type) || !find_format(&recv->view, &received))
+    if (!find_type(&send->held, type) || !find_type(&recv->held, &received))
         return false;
     if (*type != received)
         return raise_error(LMNGR_ERR_ARG, "the input has format \"%s\" and the output \"%s\"; give them one type",
-                           send->view.format, recv->view.format);
+                           type_name(&send->held), type_name(&recv->held));
     return true;
 }
 

@@ -1,4 +1,4 @@
-#include "hosts/python/native/binding.h"
+#include "hosts/python/native/buffer.h"
 
 #include <math.h>
 #include <pthread.h>
@@ -108,7 +108,7 @@ static bool fill_module(PyObject *module)
     PyObject *errors = PyImport_ImportModule("lmngr.errors");
     make_error = errors ? PyObject_GetAttrString(errors, "for_status") : NULL;
     Py_XDECREF(errors);
-    if (!make_error)
+    if (!make_error || PyType_Ready(&lease_type) < 0)
         return false;
     PyTypeObject *types[] = {&context_type,      &pool_type, &block_type,  &cache_type,
                              &registration_type, &team_type, &request_type};

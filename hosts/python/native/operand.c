@@ -1,35 +1,11 @@
 #include "hosts/python/native/operand.h"
 
-static bool acquire_address(struct piece *piece, PyObject *tuple)
-{
-    if (PyTuple_GET_SIZE(tuple) != 3 || !PyLong_Check(PyTuple_GET_ITEM(tuple, 1))) {
-        PyErr_Format(PyExc_TypeError, "a tuple stands for (owner, address, length); put several buffers in a list");
-        return false;
-    }
-    piece->owner = Py_NewRef(PyTuple_GET_ITEM(tuple, 0));
-    piece->addr = PyLong_AsVoidPtr(PyTuple_GET_ITEM(tuple, 1));
-    if (PyErr_Occurred() || !convert_size(PyTuple_GET_ITEM(tuple, 2), &piece->len))
-        return false;
-    if (!piece->addr && piece->len > 0)
-        return raise_error(LMNGR_ERR_ARG, "a buffer of %zu bytes has no memory; give a real one", piece->len);
-    return true;
-}
-
 static bool acquire_piece(struct piece *piece, PyObject *object, bool writable)
 {
-    if (PyTuple_Check(object))
-        return acquire_address(piece, object);
-    if (PyObject_GetBuffer(object, &piece->view, PyBUF_RECORDS_RO) < 0)
+    if (!buffer_acquire(&piece->held, object, writable ? BUFFER_WRITABLE : 0))
         return false;
-    if (!PyBuffer_IsContiguous(&piece->view, 'C'))
-        return raise_error(LMNGR_ERR_ARG, "a buffer is not contiguous in row-major order; pass a copy that is");
-    if (writable && piece->view.readonly)
-        return raise_error(LMNGR_ERR_ARG, "a read-only %s cannot receive; pass a writable buffer",
-                           Py_TYPE(object)->tp_name);
-    if (piece->view.format && strcmp(piece->view.format, "O") == 0)
-        return raise_error(LMNGR_ERR_ARG, "a buffer holds Python objects, which other ranks cannot read; pickle them");
-    piece->addr = piece->view.buf;
-    piece->len = (size_t)piece->view.len;
+    piece->addr = piece->held.addr;
+    piece->len = piece->held.len;
     return true;
 }
 
@@ -68,8 +44,7 @@ bool operand_acquire(struct operand *operand, PyObject *object, bool writable, s
 void operand_release(struct operand *operand)
 {
     for (size_t i = 0; i < operand->count; i++) {
-        PyBuffer_Release(&operand->pieces[i].view);
-        Py_XDECREF(operand->pieces[i].owner);
+        buffer_release(&operand->pieces[i].held);
         PyMem_Free(operand->pieces[i].copy);
     }
     if (operand->is_list)

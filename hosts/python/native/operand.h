@@ -2,14 +2,13 @@
 #ifndef LMNGR_PYTHON_OPERAND_H
 #define LMNGR_PYTHON_OPERAND_H
 
-#include "hosts/python/native/binding.h"
+#include "hosts/python/native/buffer.h"
 
 struct piece {
     char *addr;
     size_t len;
-    Py_buffer view;  /* if the object has the buffer protocol */
-    PyObject *owner; /* or else what keeps the memory alive */
-    char *copy;      /* what `addr` points to after operand_separate() */
+    struct buffer held;
+    char *copy; /* what `addr` points to after operand_separate() */
 };
 
 /* All zero is an absent operand. It points into itself, so it cannot be moved. */
@@ -21,7 +20,7 @@ struct operand {
     ptrdiff_t *displs;
 };
 
-/** Takes None, a contiguous buffer, a tuple (owner, address, length), or a list of either with one for each of `ranks`.
+/** Takes None, a buffer, or a list with one for each of `ranks`.
  *  With no ranks it refuses a list. The operand must be released after a failure too. */
 bool operand_acquire(struct operand *operand, PyObject *object, bool writable, size_t ranks);
 void operand_release(struct operand *operand);

@@ -1,19 +1,38 @@
 /* lmngr.Pool and lmngr.Block. A view holds its block, and a block its pool. */
+#include "hosts/python/native/pool.h"
+
 #include "hosts/python/native/context.h"
 
-struct pool {
-    PyObject ob_base;
-    lmngr_pool *handle; /* NULL once closed */
-    PyObject *contexts;
-    size_t users; /* lent blocks, and calls that have released the GIL */
-};
-
 struct block {
-    PyObject ob_base;
+    struct lender lender;
     struct pool *pool;
     lmngr_block *handle; /* NULL once freed */
-    size_t views;
 };
+
+static lmngr_status destroy_pool(struct pool *pool)
+{
+    lmngr_pool *handle = pool->handle;
+    lmngr_status status = LMNGR_OK;
+    pool->handle = NULL;
+    if (handle)
+        WITHOUT_GIL(status = lmngr_destroy(handle));
+    return status;
+}
+
+bool pool_use(struct pool *pool)
+{
+    if (pool->handle)
+        pool->users++;
+    else
+        raise_error(LMNGR_ERR_STATE, "the pool is closed; make another");
+    return pool->handle;
+}
+
+void pool_end_use(struct pool *pool)
+{
+    if (--pool->users == 0 && pool->is_garbage)
+        destroy_pool(pool);
+}
 
 static bool block_is_lent(const struct block *block)
 {
@@ -29,39 +48,51 @@ static lmngr_status give_back(struct block *block)
     if (handle) {
         block->handle = NULL;
         WITHOUT_GIL(status = lmngr_free(handle));
-        block->pool->users--;
+        pool_end_use(block->pool);
     }
     return status;
 }
 
 static PyObject *block_free(struct block *block, PyObject *Py_UNUSED(unused))
 {
-    if (block->views > 0)
+    if (block->lender.views > 0)
         return PyErr_Format(PyExc_BufferError, "the block still has %zu views; delete or release them first",
-                            block->views);
+                            block->lender.views);
     return none_or_raise(give_back(block));
+}
+
+static void give_back_lender(struct lender *lender)
+{
+    give_back((struct block *)lender);
+}
+
+static void block_finalize(struct block *block)
+{
+    block->lender.last_view_gone = give_back_lender;
+    if (block->lender.views == 0)
+        give_back(block);
+}
+
+static int block_traverse(struct block *block, visitproc visit, void *arg)
+{
+    Py_VISIT(block->pool);
+    return 0;
 }
 
 static void block_dealloc(struct block *block)
 {
+    PyObject_GC_UnTrack(block);
     give_back(block);
     Py_DECREF(block->pool);
-    PyObject_Free(block);
+    PyObject_GC_Del(block);
 }
 
 static int block_get_buffer(struct block *block, Py_buffer *view, int flags)
 {
     view->obj = NULL;
-    if (!block_is_lent(block) || PyBuffer_FillInfo(view, (PyObject *)block, lmngr_block_addr(block->handle),
-                                                   (Py_ssize_t)lmngr_block_size(block->handle), false, flags) < 0)
+    if (!block_is_lent(block))
         return -1;
-    block->views++;
-    return 0;
-}
-
-static void block_release_buffer(struct block *block, Py_buffer *Py_UNUSED(view))
-{
-    block->views--;
+    return lender_export(&block->lender, lmngr_block_addr(block->handle), lmngr_block_size(block->handle), view, flags);
 }
 
 static Py_ssize_t block_length(struct block *block)
@@ -87,28 +118,22 @@ PyTypeObject block_type = {
     .tp_name = "lmngr.Block",
     .tp_doc = "A block of a pool, with the buffer protocol. It goes back at free(), or with its last reference.",
     .tp_basicsize = sizeof(struct block),
+    .tp_flags = Py_TPFLAGS_HAVE_GC,
+    .tp_traverse = (traverseproc)block_traverse,
+    .tp_finalize = (destructor)block_finalize,
     .tp_dealloc = (destructor)block_dealloc,
-    .tp_as_buffer = &(PyBufferProcs){(getbufferproc)block_get_buffer, (releasebufferproc)block_release_buffer},
+    .tp_as_buffer = &(PyBufferProcs){(getbufferproc)block_get_buffer, lender_release},
     .tp_as_sequence = &(PySequenceMethods){.sq_length = (lenfunc)block_length},
     .tp_methods =
         (PyMethodDef[]){
             {"free", METHOD(block_free), METH_NOARGS, "Gives the block back. Raises BufferError while it has views."},
+            TENSOR_METHOD,
             {"handle", METHOD(block_handle), METH_O, "The context's handle for the region that holds the block."},
             {"__enter__", return_self, METH_NOARGS, NULL},
             {"__exit__", METHOD(block_free), METH_VARARGS, NULL},
             {0}},
     .tp_getset = (PyGetSetDef[]){{.name = "address", .get = (getter)block_address}, {0}},
 };
-
-/* Keeps close() away until pool->users is counted down again. */
-static bool use_pool(struct pool *pool)
-{
-    if (pool->handle)
-        pool->users++;
-    else
-        raise_error(LMNGR_ERR_STATE, "the pool is closed; make another");
-    return pool->handle;
-}
 
 static lmngr_status open_pool(struct pool *pool, const lmngr_params *params)
 {
@@ -156,16 +181,6 @@ static PyObject *pool_new(PyTypeObject *type, PyObject *args, PyObject *keywords
     return NULL;
 }
 
-static lmngr_status destroy_pool(struct pool *pool)
-{
-    lmngr_pool *handle = pool->handle;
-    lmngr_status status = LMNGR_OK;
-    pool->handle = NULL;
-    if (handle)
-        WITHOUT_GIL(status = lmngr_destroy(handle));
-    return status;
-}
-
 static PyObject *pool_close(struct pool *pool, PyObject *Py_UNUSED(unused))
 {
     if (pool->users > 0)
@@ -175,11 +190,25 @@ static PyObject *pool_close(struct pool *pool, PyObject *Py_UNUSED(unused))
     return status == LMNGR_OK ? Py_NewRef(Py_None) : raise_registration_error(status);
 }
 
+static void pool_finalize(struct pool *pool)
+{
+    pool->is_garbage = true;
+    if (pool->users == 0)
+        destroy_pool(pool);
+}
+
+static int pool_traverse(struct pool *pool, visitproc visit, void *arg)
+{
+    Py_VISIT(pool->contexts);
+    return 0;
+}
+
 static void pool_dealloc(struct pool *pool)
 {
+    PyObject_GC_UnTrack(pool);
     destroy_pool(pool);
     Py_XDECREF(pool->contexts);
-    PyObject_Free(pool);
+    PyObject_GC_Del(pool);
 }
 
 struct allocation {
@@ -206,13 +235,13 @@ static PyObject *pool_alloc(struct pool *pool, PyObject *args, PyObject *keyword
     if (!block)
         return NULL;
     block->pool = (struct pool *)Py_NewRef(pool);
-    if (use_pool(pool)) {
+    if (pool_use(pool)) {
         struct allocation wanted = {.pool = pool->handle};
         int outcome = wait_interruptibly(try_alloc, &wanted, timeout_ms);
         block->handle = wanted.block;
         if (block->handle)
             return (PyObject *)block;
-        pool->users--;
+        pool_end_use(pool);
         if (outcome == 0)
             raise_error(LMNGR_ERR_TIMEOUT, "no block came back in %zu ms; free some, or make the pool larger",
                         (size_t)timeout_ms);
@@ -225,23 +254,23 @@ static PyObject *pool_alloc(struct pool *pool, PyObject *args, PyObject *keyword
 
 static PyObject *pool_trim(struct pool *pool, PyObject *Py_UNUSED(unused))
 {
-    if (!use_pool(pool))
+    if (!pool_use(pool))
         return NULL;
     size_t blocks = 0;
     lmngr_status status;
     WITHOUT_GIL(status = lmngr_trim(pool->handle, &blocks));
-    pool->users--;
+    pool_end_use(pool);
     return status == LMNGR_OK ? PyLong_FromSize_t(blocks) : raise_registration_error(status);
 }
 
 static PyObject *pool_info(struct pool *pool, PyObject *Py_UNUSED(unused))
 {
-    if (!use_pool(pool))
+    if (!pool_use(pool))
         return NULL;
     lmngr_pool_info info = {.struct_size = sizeof info};
     lmngr_status status;
     WITHOUT_GIL(status = lmngr_query(pool->handle, &info));
-    pool->users--;
+    pool_end_use(pool);
     if (status != LMNGR_OK)
         return raise_last_error(status);
     return Py_BuildValue("{sk sk sk sk sk sk sk sk sk si}", "block_size", info.block_size, "alignment", info.alignment,
@@ -257,6 +286,9 @@ PyTypeObject pool_type = {
               "numa_node=None)\n--\n\nEqual blocks, registered with every context. Zero means the default.",
     .tp_basicsize = sizeof(struct pool),
     .tp_new = pool_new,
+    .tp_flags = Py_TPFLAGS_HAVE_GC,
+    .tp_traverse = (traverseproc)pool_traverse,
+    .tp_finalize = (destructor)pool_finalize,
     .tp_dealloc = (destructor)pool_dealloc,
     .tp_methods =
         (PyMethodDef[]){

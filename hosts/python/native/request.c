@@ -143,13 +143,21 @@ static PyObject *request_envelope(struct request *request, void *Py_UNUSED(unuse
     return Py_BuildValue("iik", request->envelope.peer, request->envelope.tag, request->envelope.len);
 }
 
+/* A request that holds buffers is in flight, and so is not garbage. */
+static int request_traverse(struct request *request, visitproc visit, void *arg)
+{
+    Py_VISIT(request->team);
+    return 0;
+}
+
 static void request_dealloc(struct request *request)
 {
+    PyObject_GC_UnTrack(request);
     operand_release(&request->send);
     operand_release(&request->recv);
     free(request->message);
     Py_DECREF(request->team);
-    PyObject_Free(request);
+    PyObject_GC_Del(request);
 }
 
 PyTypeObject request_type = {
@@ -157,6 +165,8 @@ PyTypeObject request_type = {
     .tp_name = "lmngr.Request",
     .tp_doc = "A collective or a message. It holds its buffers until it has finished, even if it is dropped.",
     .tp_basicsize = sizeof(struct request),
+    .tp_flags = Py_TPFLAGS_HAVE_GC,
+    .tp_traverse = (traverseproc)request_traverse,
     .tp_dealloc = (destructor)request_dealloc,
     .tp_methods = (PyMethodDef[]){{"wait", METHOD(request_wait), METH_VARARGS | METH_KEYWORDS,
                                    "wait($self, timeout=None, *, passive=False)\n--\n\n"
