@@ -5,9 +5,8 @@ target_sources(lmcoll_objects PRIVATE
   algorithms/knomial.c algorithms/relay.c algorithms/ring.c algorithms/split.c algorithms/table.c algorithms/tiling.c
   executor/executor.c executor/framing.c executor/routes.c
   p2p/p2p.c
-  shm/writing.c shm/endpoint.c shm/flat_operations.c shm/group.c shm/liveness.c shm/mappings.c shm/message.c shm/port.c
-  shm/rendezvous.c shm/ring.c shm/segment.c shm/single_copy.c shm/staging.c shm/steps.c
-  shm/tree_operations.c)
+  shm/areas.c shm/endpoint.c shm/flat_operations.c shm/group.c shm/liveness.c shm/message.c shm/port.c
+  shm/rendezvous.c shm/ring.c shm/segment.c shm/staging.c shm/steps.c shm/tree_operations.c shm/writing.c)
 add_subdirectory(reduce)
 if(LMNGR_WITH_FABRIC)
   add_subdirectory(ofi)

@@ -1,5 +1,5 @@
 /* The shared-memory module: it joins a rank to its node's segment, and shares its pool. */
-#include "bcol/shm/single_copy.h"
+#include "bcol/shm/state.h"
 
 #include "lmngr/core/options.h"
 #include "lmngr/core/process.h"
@@ -10,7 +10,6 @@
 #include <stdlib.h>
 #include <string.h>
 #include <sys/prctl.h>
-#include <unistd.h>
 
 enum { ASKING_MS = 100 };
 
@@ -42,14 +41,14 @@ static lmngr_status open_beacon(struct shm_endpoint *endpoint)
                            .alignment = page,
                            .huge_pages = LMNGR_HUGE_OFF};
     if (endpoint->me == 0) {
-        BCOL_TRY(bcol_shm_segment_file(&start.fd));
-        BCOL_TRY(bcol_shm_segment_open(&endpoint->segment, start.fd));
+        BCOL_TRY(bcol_shm_segment_file(endpoint->count, &start.fd));
+        BCOL_TRY(bcol_shm_segment_open(&endpoint->segment, endpoint->count, start.fd));
         start.addr = (char *)endpoint->segment.header - SHM_HEADER_OFFSET;
         params.memory = &start;
     }
     lmngr_pool_info info;
     BCOL_TRY(lmngr_create(&params, &endpoint->beacon));
-    return share_pool(endpoint, endpoint->beacon, &info, &endpoint->address.beacon);
+    return share_pool(endpoint, endpoint->beacon, &info, &endpoint->address.process.key);
 }
 
 /* Staging takes at most half of the blocks; networks and the caller need the rest. */
@@ -67,12 +66,11 @@ static void open_blocks(struct shm_endpoint *endpoint)
 static void shm_close(lmcoll_endpoint *base)
 {
     struct shm_endpoint *endpoint = (struct shm_endpoint *)base;
-    for (struct shm_port *port = endpoint->closed, *next; port; port = next) {
-        next = port->next_closed;
-        bcol_shm_port_free(port);
-    }
-    for (int i = 0; i < endpoint->count; i++)
-        bcol_shm_unmap_peer(&endpoint->peers[i]);
+    bcol_shm_free_closed_ports(endpoint);
+    net_local_cache_close(&endpoint->mappings);
+    for (struct shm_peer *peer = endpoint->peers; peer < endpoint->peers + endpoint->count; peer++)
+        if (peer->blocks)
+            lmngr_shm_detach(&peer->blocks_key, peer->blocks);
     if (endpoint->beacon)
         lmngr_destroy(endpoint->beacon);
     if (endpoint->nc) {
@@ -95,8 +93,7 @@ static lmngr_status share(struct shm_endpoint *endpoint)
     BCOL_TRY(lmngr_nc_create_shm(&endpoint->nc));
     BCOL_TRY(open_beacon(endpoint));
     open_blocks(endpoint);
-    endpoint->address.token_address = (uintptr_t)endpoint->address.beacon.owner;
-    endpoint->address.pid = getpid();
+    net_local_own_address(&endpoint->address.process);
     return LMNGR_OK;
 }
 
@@ -115,6 +112,7 @@ static lmngr_status shm_open_endpoint(const lmcoll_setup *setup, void *address, 
     endpoint->count = count;
     endpoint->me = own->local_rank;
     pthread_mutex_init(&endpoint->lock, NULL);
+    net_local_cache_open(&endpoint->mappings);
     for (int rank = 0; rank < setup->size; rank++)
         if (setup->places[rank].node == own->node)
             endpoint->peers[setup->places[rank].local_rank].rank = rank;
@@ -151,7 +149,7 @@ static void note_losses(struct shm_endpoint *endpoint)
         note_loss(endpoint, SHM_NO_BLOCKS);
     struct shm_peer *next = &endpoint->peers[(endpoint->me + 1) % endpoint->count];
     char nothing;
-    if (endpoint->copying == BCOL_COPY_STAGED || bcol_shm_read_peer(next, &nothing, 0, 0))
+    if (endpoint->copying == BCOL_COPY_STAGED || net_local_read(&next->process, &nothing, 0, 0))
         return;
     lmi_set_error("process_vm_readv from rank %d failed (%m); allow it in seccomp, share one PID namespace, or under "
                   "Yama set LMNGR_ALLOW_PTRACE=1",
@@ -164,20 +162,26 @@ static lmngr_status shm_join(lmcoll_endpoint *base, const void *addresses)
     struct shm_endpoint *endpoint = (struct shm_endpoint *)base;
     if (endpoint->count == 1)
         return LMNGR_OK;
-    for (struct shm_peer *peer = endpoint->peers; peer < endpoint->peers + endpoint->count; peer++)
-        memcpy(&peer->address, (const char *)addresses + (size_t)peer->rank * sizeof peer->address,
-               sizeof peer->address);
+    for (struct shm_peer *peer = endpoint->peers; peer < endpoint->peers + endpoint->count; peer++) {
+        struct shm_address address;
+        memcpy(&address, (const char *)addresses + (size_t)peer->rank * sizeof address, sizeof address);
+        peer->process.address = address.process;
+        peer->blocks_key = address.blocks;
+    }
     if (endpoint->me > 0) {
         struct lmi_shm_grant grant;
         int fd;
-        lmngr_status status = lmi_shm_ask(&endpoint->peers[0].address.beacon, ASKING_MS, &grant, &fd);
+        lmngr_status status = lmi_shm_ask(&endpoint->peers[0].process.address.key, ASKING_MS, &grant, &fd);
         if (status == LMNGR_ERR_TIMEOUT)
             return LMNGR_PENDING;
         if (status == LMNGR_OK)
-            status = bcol_shm_segment_open(&endpoint->segment, fd);
+            status = bcol_shm_segment_open(&endpoint->segment, endpoint->count, fd);
         if (status != LMNGR_OK)
             return LMI_FAIL(status, "cannot map rank %d's memory: %s", endpoint->peers[0].rank, lmngr_last_error());
     }
+    for (int i = 0; i < endpoint->count; i++)
+        if (!(endpoint->peers[i].index = bcol_shm_index_of(&endpoint->segment, i)))
+            return LMNGR_ERR_NOMEM;
     note_losses(endpoint);
     return LMNGR_OK;
 }
@@ -206,7 +210,7 @@ static bool shm_has_single_copy(lmcoll_endpoint *base)
 static bool shm_is_first_to_warn(lmcoll_endpoint *base, unsigned number)
 {
     struct shm_segment_header *header = ((struct shm_endpoint *)base)->segment.header;
-    return !header || !(atomic_fetch_or(&header->claims, 1U << number) & 1U << number);
+    return !header || !(atomic_fetch_or(&header->warnings, 1U << number) & 1U << number);
 }
 
 const struct bcol_built_in bcol_shm = {
@@ -221,8 +225,6 @@ const struct bcol_built_in bcol_shm = {
                .describe = shm_describe,
                .drained = bcol_shm_drained,
                .close = shm_close,
-               .port_open = bcol_shm_port_open,
-               .port_join = bcol_shm_port_join,
                .port_close = bcol_shm_port_close,
                .fail = bcol_shm_fail,
                .sleep = bcol_shm_sleep,
@@ -238,5 +240,7 @@ const struct bcol_built_in bcol_shm = {
                .group_close = bcol_shm_group_close,
                .awaited = bcol_shm_awaited,
                .has_arrival = bcol_shm_has_arrival},
+    .port_open = bcol_shm_port_open,
+    .port_start = bcol_shm_port_start,
     .has_single_copy = shm_has_single_copy,
     .is_first_to_warn = shm_is_first_to_warn};

@@ -86,7 +86,7 @@ static lmngr_status send_to_neighbors(struct shm_group *group, lmcoll_task *task
     return LMNGR_OK;
 }
 
-/* Several lines may have gone to a neighbour, so no receipt can be inferred from its answer. */
+/* Several lines may have gone to a neighbour, so no ack can be inferred from its answer. */
 static lmngr_status receive_block(lmcoll_task *task, int block, struct bcol_span room, struct shm_link *link)
 {
     const struct shm_source source = {link, &link->in};
@@ -171,7 +171,7 @@ lmngr_status bcol_shm_allgather(void *state, lmcoll_task *task)
         BCOL_TRY(shm_receive(level->from_group[member], task, room));
     }
     if (!task->out.counts)
-        shm_infer_receipts(level->sender);
+        shm_infer_acks(level->sender);
     return LMNGR_OK;
 }
 

@@ -49,15 +49,18 @@ lmngr_status bcol_shm_group_open(lmcoll_port *base, const lmcoll_group_setup *se
     group->aside = group->sum + (is_flat ? 0 : LONGEST_TREE_REDUCTION);
     if (!is_flat)
         setup->operations[LMCOLL_REDUCE].max_len = setup->operations[LMCOLL_ALLREDUCE].max_len = LONGEST_TREE_REDUCTION;
-    *opened = group;
+    *opened = group->port->group = group;
     return LMNGR_OK;
 }
 
+/* A group lasts as long as its port, whose staging and channels refer to the levels' senders. */
 void bcol_shm_group_close(void *state)
 {
-    struct shm_group *group = state;
-    /* The spare pieces' lists name the levels' senders, and nothing stages any more. */
-    memset(group->port->piece_users, 0, SHM_SPARE_PIECES * sizeof(void *));
+    (void)state;
+}
+
+void bcol_shm_group_free(struct shm_group *group)
+{
     for (int level = 0; level < BCOL_TREE_LEVELS; level++)
         free(group->levels[level]);
     bcol_tree_free(&group->tree);
@@ -73,7 +76,7 @@ static lmngr_status build_tree(struct shm_group *group)
     for (int member = 0; member < port->count; member++)
         members[member] = port->members[member].rank;
     const lmcoll_place *places = port->count > BCOL_DIRECT_RANKS ? port->endpoint->setup.places : NULL;
-    lmngr_status status = bcol_tree_build(&group->tree, port->count, places, port->ranks, members);
+    lmngr_status status = bcol_tree_build(&group->tree, port->count, places, port->setup.ranks, members);
     free(members);
     BCOL_TRY(status);
     group->top = bcol_tree_top(&group->tree, BCOL_DIRECT_RANKS);
@@ -132,7 +135,7 @@ static lmngr_status link_children(struct shm_group *group, int number, struct sh
         BCOL_TRY(open_source(group, number, level, member, &level->from_group[child]));
         struct shm_link *link = level->from_group[child].link;
         level->from_pair[child] = (struct shm_source){link, &link->in};
-        level->readers[i] = (struct shm_reader){.area = link->reader.area, .member = member, .index = child};
+        level->readers[i] = (struct shm_reader){.asleep = link->reader.asleep, .member = member, .index = child};
     }
     bcol_shm_sender_init(&level->own_sender, channel_at(group, number, level->count), level->readers, level->count - 1);
     level->sender = group->port->count == 2 ? &level->from_pair[!level->own].link->out : &level->own_sender;
@@ -167,7 +170,7 @@ size_t bcol_shm_awaited(void *state, const lmcoll_task *task, int *members, size
     const struct shm_wait *wait = &group->wait;
     size_t count = 0;
     for (int i = 0; wait->sender && i < wait->sender->reader_count && count < room; i++)
-        if (atomic_load(&wait->sender->readers[i].receipt->taken) != (uint32_t)wait->sender->sent)
+        if (atomic_load(&wait->sender->readers[i].ack->taken) != (uint32_t)wait->sender->sent)
             members[count++] = wait->sender->readers[i].member;
     for (int i = wait->first; i < wait->end && count < room; i++) {
         if (!wait->sources && (i == task->me || shm_link_ready(group->port, i) != LMNGR_OK))

@@ -132,7 +132,7 @@ BCOL_INLINE lmngr_status shm_read(struct shm_source source, lmcoll_task *task, s
 BCOL_INLINE void shm_done(struct shm_source source)
 {
     shm_take(source.link, source.receiver);
-    shm_infer_receipts(&source.link->out);
+    shm_infer_acks(&source.link->out);
 }
 
 BCOL_INLINE lmngr_status shm_receive(struct shm_source source, lmcoll_task *task, struct bcol_span room)

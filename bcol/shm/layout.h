@@ -2,8 +2,9 @@
  *
  * A node has one segment, a sparse file from which each rank takes what it needs. Places in it count cache lines.
  *
+ *   index     a rank's table of its areas, by their teams' numbers. Its place follows from the rank
  *   area      a rank's part in one team: a header, and a directory of its channels
- *   channel   a receipt for each reader, then a ring of lines that the owner writes once for all of them
+ *   channel   an acknowledgement (ack) for each reader, then a ring of lines that the owner writes once for all of them
  *
  * A rank has a channel to each peer, and one for each level of the team's tree, which its group there reads. Each is
  * made when it first sends on it. */
@@ -11,13 +12,15 @@
 #define BCOL_SHM_LAYOUT_H
 
 #include "bcol/task.h"
-#include <stdatomic.h>
+#include "net/local/local.h"
 
 enum {
     SHM_INLINE_BYTES = 56,
     SHM_SPARE_PIECES = 4,
     SHM_SPARE_BYTES = SHM_SPARE_PIECES * BCOL_SHORT_BYTES,
-    SHM_GROUP_DEPTH = 16
+    SHM_GROUP_DEPTH = 16,
+    SHM_FUTEXES = 15,
+    SHM_BUCKETS = 3840
 };
 
 /* Counts of lines start just short of where their shared 16- and 32-bit forms wrap, so that every run crosses it. */
@@ -27,24 +30,35 @@ enum {
 enum shm_loss { SHM_NO_BLOCKS, SHM_NO_SINGLE_COPY, SHM_LOSSES };
 
 struct shm_segment_header {
-    _Atomic uint32_t chunks; /* that ranks have taken, beyond the first */
-    _Atomic uint32_t claims; /* a bit for each number of lmcoll_module.claim */
-    _Atomic uint32_t losses; /* a bit for each; whoever sets it writes the reason, before the ranks next agree */
+    _Atomic uint32_t chunks;   /* that ranks have taken, beyond the header and the indexes */
+    _Atomic uint32_t warnings; /* a bit for each that some rank has printed */
+    _Atomic uint32_t losses;   /* a bit for each; whoever sets it writes the reason, before the ranks next agree */
     char reasons[SHM_LOSSES][320];
+    _Alignas(LMI_CACHE_LINE) _Atomic uint32_t has_failure; /* of any team, ever */
+};
+
+struct shm_index {
+    /* A team's number picks one. The owner sets it before it sleeps, and a peer that has sent or taken clears it. */
+    struct {
+        _Alignas(LMI_CACHE_LINE) _Atomic uint32_t asleep;
+    } futexes[SHM_FUTEXES];
+    _Alignas(LMI_CACHE_LINE) _Atomic uint32_t is_closing;           /* the owner will read no more messages */
+    _Alignas(LMI_CACHE_LINE) _Atomic uint32_t buckets[SHM_BUCKETS]; /* see areas.c */
 };
 
 struct shm_area {
-    _Alignas(LMI_CACHE_LINE) _Atomic uint32_t asleep; /* a futex: the owner sets it, and whoever has news clears it */
-    _Atomic uint32_t readers;                         /* peers that may still touch this area and its channels */
-    _Atomic uint64_t failure;                         /* an lmcoll_failure, or 0 */
     _Alignas(LMI_CACHE_LINE) _Atomic uint64_t stuck_in;
-    _Alignas(LMI_CACHE_LINE) _Atomic uint32_t channels[]; /* by peer and then by level; 0 until made */
-};
+    /* The owner's latest push into a peer's buffer, which that peer may withdraw; see rendezvous.c. */
+    struct shm_push {
+        _Atomic uint64_t address, len; /* a struct iovec */
+        _Atomic int32_t thread;        /* that makes the system call; 0 for a plain copy */
+    } push;
 
-/* A buffer as a peer can reach it: by system call at `address`, or by mapping the region if region_len is not 0. */
-struct shm_buffer {
-    uint64_t address;
-    uint64_t region_id, region_len, region_offset;
+    _Alignas(LMI_CACHE_LINE) _Atomic uint64_t number;
+    _Atomic uint64_t users;      /* the low half counts holders, and the high half the members that have left */
+    _Atomic uint64_t failure;    /* an lmcoll_failure, or 0 */
+    _Atomic uint32_t next;       /* in its bucket */
+    _Atomic uint32_t channels[]; /* by peer and then by level; 0 until made */
 };
 
 /* Kinds up to SHM_INLINE_BYTES are the length of a payload in the line itself. */
@@ -59,28 +73,39 @@ struct shm_line {
         } staged;
         struct {
             uint64_t message_len;
-            struct shm_buffer source;
+            struct net_local_buffer source;
         } rendezvous;
     };
     /* Bits 0-15 count this line, bits 16-31 are its kind, and bits 32-63 its call's signature. */
     _Atomic uint64_t flag;
 };
 
-/* How a rendezvous stands. The receiver asks the sender to push a share, and may withdraw that between slices. It
+/* How a rendezvous stands. The receiver asks the sender to push a share, and may withdraw that request. It
  * refuses one buffer, or all private ones from now on. */
-enum shm_answer { SHM_UNANSWERED, SHM_ASKED, SHM_PUSHING, SHM_PUSHED, SHM_NOT_PUSHED, SHM_REFUSED, SHM_REFUSED_ALL };
+enum shm_answer {
+    SHM_UNANSWERED,
+    SHM_ASKED,
+    SHM_PUSHING,
+    SHM_WITHDRAWN,
+    SHM_PUSHED,
+    SHM_NOT_PUSHED,
+    SHM_REFUSED,
+    SHM_REFUSED_ALL
+};
 
-struct shm_receipt {
+struct shm_ack {
     _Alignas(LMI_CACHE_LINE) _Atomic uint32_t taken; /* the lines that the reader has finished with */
     _Atomic uint32_t maps_blocks;                    /* the reader has mapped the owner's pool */
     _Atomic uint64_t answer;                         /* the rendezvous's count << 8 | an enum shm_answer */
-    struct shm_buffer target;                        /* where to push */
+    struct net_local_buffer target;                  /* where to push */
     uint64_t from;                                   /* the first byte to push or, after a refusal, to stage */
 };
 
-_Static_assert(sizeof(struct shm_area) == 2 * (size_t)LMI_CACHE_LINE, "two cache lines before the directory");
+_Static_assert(sizeof(struct shm_index) == 16384, "no index crosses a window");
+_Static_assert(offsetof(struct shm_push, len) == offsetof(struct iovec, iov_len) && sizeof(struct iovec) == 16,
+               "the kernel reads a push as an iovec");
 _Static_assert(sizeof(struct shm_line) == LMI_CACHE_LINE, "one cache line");
-_Static_assert(sizeof(struct shm_receipt) == LMI_CACHE_LINE, "one cache line");
+_Static_assert(sizeof(struct shm_ack) == LMI_CACHE_LINE, "one cache line");
 
 /* Of a channel to one peer. */
 static inline unsigned shm_pair_depth(int ranks)

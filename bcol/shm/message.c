@@ -1,10 +1,12 @@
 /* Messages between a pair: in the line itself, through staging in chunks, or by a rendezvous. */
 #include "bcol/shm/rendezvous.h"
-#include "bcol/shm/single_copy.h"
 #include "bcol/shm/staging.h"
 
 /* The receiver starts on one chunk while the sender writes the next. */
 enum { CHUNKS_PER_MESSAGE = 2 };
+
+/* To map a peer's pool, not counting those that it did not answer. */
+enum { MOST_ATTEMPTS = 3 };
 
 static struct shm_link *link_of(const lmcoll_message *message)
 {
@@ -21,7 +23,7 @@ static bool maps_our_blocks(const struct shm_link *link)
     if (atomic_load_explicit(&link->peer->maps_our_blocks, memory_order_relaxed))
         return true;
     /* Pairs with map_blocks(). */
-    bool maps = atomic_load_explicit(&link->reader.receipt->maps_blocks, memory_order_acquire);
+    bool maps = atomic_load_explicit(&link->reader.ack->maps_blocks, memory_order_acquire);
     if (maps)
         atomic_store(&link->peer->maps_our_blocks, true);
     return maps;
@@ -90,7 +92,7 @@ static lmngr_status begin_send(struct shm_link *link, lmcoll_message *message)
     }
     /* Where the caches are slow to hand lines over, so is any copy from this rank's buffer. */
     bool is_staged = bcol_hints(message)->via_memory || link->out.long_writing.way == SHM_STREAMED;
-    if (message->len > BCOL_SHORT_BYTES && !is_staged && bcol_shm_offer(link, message))
+    if (message->len > BCOL_SHORT_BYTES && !is_staged && bcol_shm_start_rendezvous(link, message))
         return LMNGR_PENDING;
     /* Twins that went ahead while this link had no room stay on their own. */
     for (lmcoll_message *reader = message; bcol_hints(reader)->twin; reader = bcol_hints(reader)->twin) {
@@ -109,7 +111,7 @@ lmngr_status bcol_shm_send(lmcoll_message *message)
     switch (message->state) {
     case SHM_NEW:
         return begin_send(link_of(message), message);
-    case SHM_OFFERED:
+    case SHM_IN_RENDEZVOUS:
         return bcol_shm_serve_rendezvous(link_of(message), message);
     case SHM_STAGED_BY_TWIN:
         return message->done == message->len ? LMNGR_OK : LMNGR_PENDING;
@@ -118,12 +120,28 @@ lmngr_status bcol_shm_send(lmcoll_message *message)
     }
 }
 
+/* Whether peer->blocks is mapped, now or already. */
+static bool attach_blocks(struct shm_peer *peer, size_t timeout_ms)
+{
+    if (peer->blocks || peer->blocks_key.len == 0 || peer->attempts >= MOST_ATTEMPTS)
+        return peer->blocks != NULL;
+    void *at;
+    char *none = NULL;
+    lmngr_status status = net_local_attach(&peer->process, &peer->blocks_key, 0, peer->blocks_key.len, timeout_ms, &at);
+    if (status != LMNGR_OK)
+        peer->attempts += status != LMNGR_ERR_TIMEOUT;
+    else if (!atomic_compare_exchange_strong(&peer->blocks, &none, at))
+        lmngr_shm_detach(&peer->blocks_key, at);
+    return status == LMNGR_OK;
+}
+
 /* Until we say that we have mapped its pool, a peer stages in the segment. */
 static void map_blocks(struct shm_link *link)
 {
-    struct shm_receipt *receipt = link->in.receipt;
-    if (!atomic_load_explicit(&receipt->maps_blocks, memory_order_relaxed) && bcol_shm_map_blocks(link->peer))
-        atomic_store_explicit(&receipt->maps_blocks, true, memory_order_release);
+    struct shm_ack *ack = link->in.ack;
+    if (!atomic_load_explicit(&ack->maps_blocks, memory_order_relaxed) &&
+        attach_blocks(link->peer, shm_timeout_ms(link->port)))
+        atomic_store_explicit(&ack->maps_blocks, true, memory_order_release);
 }
 
 lmngr_status bcol_shm_peek(lmcoll_message *message, const char **bytes, size_t *len)

@@ -1,70 +1,13 @@
-/* A team's area and links. Making and closing them never waits for a peer, and seldom takes a system call. */
+/* A team's port and links. Making and closing them never waits for a peer, and seldom takes a system call.
+ *
+ * What a rank has sent lies in its own area's channels, so a closed port is kept until its peers have no use for it. */
+#include "bcol/shm/areas.h"
 #include "bcol/shm/staging.h"
-#include "bcol/tree.h"
 
 #include <stdlib.h>
 
-static size_t area_len(const struct shm_port *port)
-{
-    return sizeof *port->area + (size_t)(port->count + BCOL_TREE_LEVELS) * sizeof port->area->channels[0];
-}
-
-struct shm_area *bcol_shm_area_of(struct shm_port *port, int member)
-{
-    return (void *)shm_segment_at(&port->endpoint->segment, (uint64_t)port->members[member].area * LMI_CACHE_LINE,
-                                  area_len(port));
-}
-
-/* What lies in the segment outlasts its sender, so a closed port need only wait for readers of its blocks. */
-static void leave_if_drained(struct shm_port *port, bool spares_the_dead)
-{
-    if (atomic_load(&port->area->failure) == 0 && !bcol_shm_blocks_are_idle(port, spares_the_dead))
-        return;
-    bcol_shm_return_blocks(port);
-    for (int member = 0; member < port->count; member++) {
-        struct shm_area *area = member == port->me ? NULL : bcol_shm_area_of(port, member);
-        if (area) /* Pairs with reap(). */
-            atomic_fetch_sub_explicit(&area->readers, 1, memory_order_release);
-    }
-    port->left = true;
-}
-
-void bcol_shm_port_free(struct shm_port *port)
-{
-    bcol_shm_return_blocks(port);
-    if (port->extents)
-        bcol_shm_return_extents(&port->endpoint->segment, port->extents);
-    for (int member = 0; member < port->count; member++)
-        free(port->members[member].link);
-    free(port);
-}
-
-/* With the endpoint's lock held. Returns whether every closed port has left. */
-static bool reap(struct shm_endpoint *endpoint, bool spares_the_dead)
-{
-    bool all_left = true;
-    for (struct shm_port **entry = &endpoint->closed, *port; (port = *entry);) {
-        if (!port->left)
-            leave_if_drained(port, spares_the_dead);
-        all_left &= port->left;
-        if (port->left && atomic_load_explicit(&port->area->readers, memory_order_acquire) == 0) {
-            *entry = port->next_closed;
-            bcol_shm_port_free(port);
-        } else {
-            entry = &port->next_closed;
-        }
-    }
-    return all_left;
-}
-
-bool bcol_shm_drained(lmcoll_endpoint *base)
-{
-    struct shm_endpoint *endpoint = (struct shm_endpoint *)base;
-    pthread_mutex_lock(&endpoint->lock);
-    bool all_left = reap(endpoint, true);
-    pthread_mutex_unlock(&endpoint->lock);
-    return all_left;
-}
+/* Closing a port looks at so many that were closed earlier, so the cost does not grow with their number. */
+enum { REAPED_PER_CLOSE = 2 };
 
 lmngr_status bcol_shm_port_extent(struct shm_port *port, size_t len, struct shm_extent **extent)
 {
@@ -76,93 +19,182 @@ lmngr_status bcol_shm_port_extent(struct shm_port *port, size_t len, struct shm_
 }
 
 /* Counts the team's ranks on this node, and lists them if there is a port. */
-static int list_members(const lmcoll_setup *setup, int size, const int *ranks, struct shm_port *port)
+static int list_members(struct shm_endpoint *endpoint, const struct bcol_port_setup *setup, struct shm_port *port)
 {
-    int count = 0;
-    for (int rank = 0; rank < size; rank++) {
-        if (setup->places[ranks[rank]].node != setup->places[setup->rank].node)
+    const lmcoll_place *places = endpoint->setup.places;
+    int count = 0, node = places[endpoint->setup.rank].node;
+    for (int rank = 0; rank < setup->size; rank++) {
+        const lmcoll_place *place = &places[setup->ranks[rank]];
+        if (place->node != node)
             continue;
-        if (port && ranks[rank] == setup->rank)
+        if (port && rank == setup->me)
             port->me = count;
         if (port)
-            port->members[count].rank = rank;
+            port->members[count] = (struct shm_member){.peer = &endpoint->peers[place->local_rank], .rank = rank};
         count++;
     }
     return count;
 }
 
-lmngr_status bcol_shm_port_open(lmcoll_endpoint *base, uint32_t *id, int size, const int *ranks, const uint32_t *ids,
-                                lmcoll_port **opened)
+lmngr_status bcol_shm_port_open(lmcoll_endpoint *base, const struct bcol_port_setup *setup, lmcoll_port **opened)
 {
     struct shm_endpoint *endpoint = (struct shm_endpoint *)base;
-    int count = list_members(&endpoint->setup, size, ranks, NULL);
+    int count = list_members(endpoint, setup, NULL);
     struct shm_port *port = calloc(1, sizeof *port + (size_t)count * sizeof port->members[0]);
     if (!port)
         return LMI_FAIL(LMNGR_ERR_NOMEM, "no memory for a table of %d ranks of this node; free some", count);
     port->base.endpoint = base;
     port->endpoint = endpoint;
-    port->ranks = ranks;
-    port->ids = ids;
-    port->count = list_members(&endpoint->setup, size, ranks, port);
+    port->setup = *setup;
+    port->count = list_members(endpoint, setup, port);
     port->spare =
         (struct shm_staging){.piece_bytes = BCOL_SHORT_BYTES, .used = BCOL_SHORT_BYTES, .kind = SHM_IN_SEGMENT};
-    atomic_flag_clear(&port->borrowed_in_use);
-    struct shm_extent *extent;
-    lmngr_status status = bcol_shm_port_extent(port, area_len(port), &extent);
-    if (status != LMNGR_OK) {
+    pthread_mutex_lock(&endpoint->lock);
+    lmngr_status status = bcol_shm_take_area(port);
+    pthread_mutex_unlock(&endpoint->lock);
+    if (status == LMNGR_OK)
+        *opened = &port->base;
+    else
         free(port);
-        return status;
-    }
-    port->area = memset(extent->at, 0, extent->len);
-    atomic_init(&port->area->readers, (uint32_t)count - 1);
-    *id = (uint32_t)(extent->offset / LMI_CACHE_LINE);
-    *opened = &port->base;
+    return status;
+}
+
+lmngr_status bcol_shm_port_start(lmcoll_port *base, uint64_t number)
+{
+    struct shm_port *port = (struct shm_port *)base;
+    port->number = number;
+    port->is_started = true;
+    pthread_mutex_lock(&port->endpoint->lock);
+    bcol_shm_publish_area(port);
+    pthread_mutex_unlock(&port->endpoint->lock);
+    bcol_shm_inherit_failure(port);
     return LMNGR_OK;
 }
 
-/* It maps nothing, so that it cannot fail on one rank alone. */
-lmngr_status bcol_shm_port_join(lmcoll_port *base)
+/* ---- Closing, with the endpoint's lock held ---- */
+
+static void free_port(struct shm_port *port)
 {
-    struct shm_port *port = (struct shm_port *)base;
-    uint64_t end = ((uint64_t)port->endpoint->segment.header->chunks + 1) * SHM_CHUNK_BYTES;
-    lmngr_status status = LMNGR_OK;
-    port->joined = true;
-    for (struct shm_member *member = port->members; member < port->members + port->count; member++) {
-        member->area = port->ids[member->rank];
-        if ((uint64_t)member->area * LMI_CACHE_LINE >= end)
-            status = LMI_FAIL(LMNGR_ERR_PEER, "rank %d named an area outside the node's shared memory", member->rank);
+    bcol_shm_return_area(port);
+    if (port->extents)
+        bcol_shm_return_extents(&port->endpoint->segment, port->extents);
+    if (port->group)
+        bcol_shm_group_free(port->group);
+    for (int member = 0; member < port->count; member++)
+        free(port->members[member].link);
+    free(port);
+}
+
+/* Readers must hear of the failure before the blocks can change under them. */
+static void withdraw_blocks(struct shm_port *port)
+{
+    bcol_shm_fail(&port->base, (lmcoll_failure){port->endpoint->setup.rank, LMNGR_ERR_TIMEOUT});
+    bcol_shm_return_blocks(port);
+}
+
+/* Whether the port has no blocks any more. */
+static bool try_returning_blocks(struct shm_port *port, bool spares_the_dead)
+{
+    if (port->block_count == 0)
+        return true;
+    if (bcol_shm_all_have_left(port) || bcol_shm_blocks_are_idle(port, spares_the_dead))
+        bcol_shm_return_blocks(port);
+    else if (atomic_load(&port->area->failure) != 0)
+        withdraw_blocks(port);
+    return port->block_count == 0;
+}
+
+/* A member that has not come yet needs the area only for a line that it has not taken, or to learn of a failure. */
+static bool is_needed(struct shm_port *port)
+{
+    if (bcol_shm_all_have_left(port))
+        return false;
+    for (struct shm_sender *sender = port->senders; sender; sender = sender->next_made)
+        if (!shm_is_taken(sender, sender->sent))
+            return true;
+    return port->failed_first;
+}
+
+static void free_or_keep(struct shm_port *port)
+{
+    struct shm_endpoint *endpoint = port->endpoint;
+    if (try_returning_blocks(port, false) && !is_needed(port) && bcol_shm_withdraw_area(port)) {
+        free_port(port);
+        return;
     }
-    return status;
+    port->next_closed = NULL;
+    *(endpoint->first_closed ? &endpoint->last_closed->next_closed : &endpoint->first_closed) = port;
+    endpoint->last_closed = port;
+}
+
+static struct shm_port *take_closed(struct shm_endpoint *endpoint)
+{
+    struct shm_port *port = endpoint->first_closed;
+    endpoint->first_closed = port->next_closed;
+    return port;
+}
+
+static void leave_peers(struct shm_port *port)
+{
+    for (int member = 0; member < port->count; member++) {
+        struct shm_area *area = port->members[member].link ? port->members[member].link->area : NULL;
+        if (area || (member != port->me && bcol_shm_hold_area(port, member, &area) == LMNGR_OK))
+            bcol_shm_drop_area(area, true);
+    }
 }
 
 void bcol_shm_port_close(lmcoll_port *base)
 {
     struct shm_port *port = (struct shm_port *)base;
-    if (!port->joined) {
-        bcol_shm_port_free(port);
-        return;
-    }
     struct shm_endpoint *endpoint = port->endpoint;
+    if (port->is_started)
+        leave_peers(port);
     pthread_mutex_lock(&endpoint->lock);
-    port->next_closed = endpoint->closed;
-    endpoint->closed = port;
-    reap(endpoint, false);
+    for (int i = 0; i < REAPED_PER_CLOSE && endpoint->first_closed; i++)
+        free_or_keep(take_closed(endpoint));
+    if (port->is_started)
+        free_or_keep(port);
+    else
+        free_port(port);
     pthread_mutex_unlock(&endpoint->lock);
 }
 
+/* What lies in the segment outlasts its sender, so the endpoint need only wait for readers of its blocks. */
+bool bcol_shm_drained(lmcoll_endpoint *base)
+{
+    struct shm_endpoint *endpoint = (struct shm_endpoint *)base;
+    if (endpoint->count > 1)
+        atomic_store(&endpoint->peers[endpoint->me].index->is_closing, true);
+    pthread_mutex_lock(&endpoint->lock);
+    for (struct shm_port *port = endpoint->borrowers, *next; port; port = next) {
+        next = port->next_borrower;
+        try_returning_blocks(port, true);
+    }
+    bool is_drained = !endpoint->borrowers;
+    pthread_mutex_unlock(&endpoint->lock);
+    return is_drained;
+}
+
+void bcol_shm_free_closed_ports(struct shm_endpoint *endpoint)
+{
+    while (endpoint->borrowers)
+        withdraw_blocks(endpoint->borrowers);
+    while (endpoint->first_closed)
+        free_port(take_closed(endpoint));
+    bcol_shm_forget_areas(endpoint);
+}
+
+/* ---- Links ---- */
+
 lmngr_status bcol_shm_make_link(struct shm_port *port, int member)
 {
-    struct shm_area *area = bcol_shm_area_of(port, member);
-    if (!area)
-        return LMNGR_ERR_NOMEM;
     struct shm_link *link = calloc(1, sizeof *link);
     if (!link)
         return LMI_FAIL(LMNGR_ERR_NOMEM, "no memory for a link to a rank of this node; free some");
-    struct shm_endpoint *endpoint = port->endpoint;
     link->base.module = &bcol_shm.module;
     link->port = port;
-    link->peer = &endpoint->peers[endpoint->setup.places[port->ranks[port->members[member].rank]].local_rank];
-    link->reader = (struct shm_reader){.area = area, .member = member};
+    link->peer = port->members[member].peer;
+    link->reader = (struct shm_reader){.asleep = shm_futex_of(port, member), .member = member};
     unsigned depth = shm_pair_depth(port->count);
     bcol_shm_sender_init(&link->out, (struct shm_channel){member, 1, depth}, &link->reader, 1);
     bcol_shm_receiver_init(&link->in, (struct shm_channel){port->me, 1, depth}, 0);

@@ -9,34 +9,35 @@
 void bcol_shm_sender_init(struct shm_sender *sender, struct shm_channel channel, struct shm_reader *readers, int count);
 void bcol_shm_receiver_init(struct shm_receiver *receiver, struct shm_channel channel, int index);
 
-/* Reads the receipts of a channel that exists. */
-void bcol_shm_read_receipts(struct shm_sender *sender);
+/* Reads the acks of a channel that exists. */
+void bcol_shm_read_acks(struct shm_sender *sender);
 /* For a channel that looks full: makes it if need be. LMNGR_PENDING if it is full. */
 lmngr_status bcol_shm_make_room(struct shm_port *port, struct shm_sender *sender);
 /* Looks for a channel in the peer's directory. LMNGR_PENDING if it is not there yet. */
 lmngr_status bcol_shm_find_channel(struct shm_link *link, struct shm_receiver *receiver);
 __attribute__((cold)) lmngr_status bcol_shm_bad_line(const struct shm_link *link);
 
-/* No fence orders this load after the news, so a peer that is just falling asleep may be missed: see bcol_shm_sleep. */
-BCOL_INLINE void shm_notify(struct shm_area *area)
+/* No fence orders this load after the store that it announces, so it may miss a peer that is just falling asleep: see
+ * liveness.c. */
+BCOL_INLINE void shm_notify(_Atomic uint32_t *asleep)
 {
-    if (LMI_UNLIKELY(atomic_load_explicit(&area->asleep, memory_order_relaxed)))
-        bcol_shm_wake(area);
+    if (LMI_UNLIKELY(atomic_load_explicit(asleep, memory_order_relaxed)))
+        bcol_shm_wake(asleep);
 }
 
 /* ---- The owner ---- */
 
-/* Whether all readers have finished with lines up to `count`. Receipts are read only if what we know falls short. */
+/* Whether all readers have finished with lines up to `count`. Acks are read only if what we know falls short. */
 BCOL_INLINE bool shm_is_taken(struct shm_sender *sender, uint64_t count)
 {
     if (LMI_UNLIKELY(sender->acknowledged < count))
-        bcol_shm_read_receipts(sender);
+        bcol_shm_read_acks(sender);
     return sender->acknowledged >= count;
 }
 
 /* For when all readers have been heard from in this task, in which we send at most one line. They have finished the
- * tasks before it, so in an exchange no receipt is ever read. */
-BCOL_INLINE void shm_infer_receipts(struct shm_sender *sender)
+ * tasks before it, so in an exchange no ack is ever read. */
+BCOL_INLINE void shm_infer_acks(struct shm_sender *sender)
 {
     if (sender->acknowledged < sender->sent)
         sender->acknowledged = sender->sent - 1;
@@ -62,9 +63,9 @@ BCOL_INLINE void shm_publish(struct shm_sender *sender, struct shm_line *line, u
     /* Publishes the line and what it refers to; pairs with shm_arrival(). */
     atomic_store_explicit(&line->flag, flag, memory_order_release);
     sender->next = &sender->ring[(++sender->sent + 1) & sender->ring_mask];
-    shm_notify(sender->first_reader);
+    shm_notify(sender->first_asleep);
     for (int i = 1; i < sender->reader_count; i++)
-        shm_notify(sender->readers[i].area);
+        shm_notify(sender->readers[i].asleep);
 }
 
 /* A line's stores come back to back, so that its polling reader cannot take it away between them. */
@@ -99,7 +100,7 @@ BCOL_INLINE uint64_t shm_arrival(const struct shm_receiver *receiver)
 /* One look for the next line, and for the channel if that has not been found. */
 BCOL_INLINE lmngr_status shm_poll(struct shm_link *link, struct shm_receiver *receiver, uint64_t *flag)
 {
-    if (LMI_UNLIKELY(!receiver->receipt))
+    if (LMI_UNLIKELY(!receiver->ack))
         BCOL_TRY(bcol_shm_find_channel(link, receiver));
     return (*flag = shm_arrival(receiver)) ? LMNGR_OK : LMNGR_PENDING;
 }
@@ -133,7 +134,7 @@ BCOL_INLINE const char *shm_payload(struct shm_link *link, const struct shm_rece
         return bytes;
     }
     const char *blocks = atomic_load_explicit(&link->peer->blocks, memory_order_acquire);
-    uint64_t region_len = link->peer->address.blocks.len;
+    uint64_t region_len = link->peer->blocks_key.len;
     return kind == SHM_IN_BLOCK && blocks && *len > 0 && offset <= region_len && *len <= region_len - offset
                ? blocks + offset
                : NULL;
@@ -145,9 +146,9 @@ BCOL_INLINE void shm_take(const struct shm_link *link, struct shm_receiver *rece
     receiver->next = &receiver->ring[(taken + 1) & receiver->ring_mask];
     /* For a writer that runs ahead. If it does not, that line is still in our cache from the last lap. */
     __builtin_prefetch(&receiver->ring[(taken + 4) & receiver->ring_mask]);
-    /* Pairs with bcol_shm_read_receipts(): our reads come before the owner overwrites. */
-    atomic_store_explicit(&receiver->receipt->taken, (uint32_t)taken, memory_order_release);
-    shm_notify(link->reader.area);
+    /* Pairs with bcol_shm_read_acks(): our reads come before the owner overwrites. */
+    atomic_store_explicit(&receiver->ack->taken, (uint32_t)taken, memory_order_release);
+    shm_notify(link->reader.asleep);
 }
 
 #endif

@@ -14,16 +14,27 @@
 enum { GRAIN = 2 * LMI_CACHE_LINE };
 
 /* The free extents of one length. A job has few lengths. */
-struct shm_shelf {
+struct shm_size_class {
     size_t len;
     struct shm_extent *extents;
-    struct shm_shelf *next;
+    struct shm_size_class *next;
 };
 
-lmngr_status bcol_shm_segment_file(int *fd)
+static uint64_t index_offset(int local_rank)
+{
+    return SHM_CHUNK_BYTES + (uint64_t)local_rank * sizeof(struct shm_index);
+}
+
+static uint64_t first_chunk_for(int ranks)
+{
+    return lmi_align_up(index_offset(ranks), SHM_CHUNK_BYTES);
+}
+
+lmngr_status bcol_shm_segment_file(int ranks, int *fd)
 {
     *fd = memfd_create("lmngr-node", MFD_CLOEXEC | MFD_ALLOW_SEALING);
-    if (*fd >= 0 && ftruncate(*fd, SHM_CHUNK_BYTES) == 0 && fcntl(*fd, F_ADD_SEALS, F_SEAL_SHRINK | F_SEAL_SEAL) == 0)
+    if (*fd >= 0 && ftruncate(*fd, (off_t)first_chunk_for(ranks)) == 0 &&
+        fcntl(*fd, F_ADD_SEALS, F_SEAL_SHRINK | F_SEAL_SEAL) == 0)
         return LMNGR_OK;
     lmi_set_error("cannot make a memfd for the node's ranks to share: %m");
     if (*fd >= 0)
@@ -32,8 +43,9 @@ lmngr_status bcol_shm_segment_file(int *fd)
     return LMNGR_ERR_SYSTEM;
 }
 
-lmngr_status bcol_shm_segment_open(struct shm_segment *segment, int fd)
+lmngr_status bcol_shm_segment_open(struct shm_segment *segment, int ranks, int fd)
 {
+    segment->first_chunk = first_chunk_for(ranks);
     segment->fd = fd;
     pthread_mutex_init(&segment->lock, NULL);
     if (!(segment->windows = calloc(SHM_WINDOWS, sizeof *segment->windows)))
@@ -46,10 +58,10 @@ void bcol_shm_segment_close(struct shm_segment *segment)
 {
     if (segment->fd < 0)
         return;
-    for (struct shm_shelf *shelf; (shelf = segment->shelves); free(shelf)) {
-        segment->shelves = shelf->next;
-        for (struct shm_extent *extent; (extent = shelf->extents); free(extent))
-            shelf->extents = extent->next;
+    for (struct shm_size_class *class; (class = segment->size_classes); free(class)) {
+        segment->size_classes = class->next;
+        for (struct shm_extent *extent; (extent = class->extents); free(extent))
+            class->extents = extent->next;
     }
     for (size_t i = 0; i < segment->window_count; i++)
         if (segment->windows[i])
@@ -105,10 +117,15 @@ char *bcol_shm_map_window(struct shm_segment *segment, uint64_t offset, uint64_t
     return at;
 }
 
+struct shm_index *bcol_shm_index_of(struct shm_segment *segment, int local_rank)
+{
+    return (void *)shm_segment_at(segment, index_offset(local_rank), sizeof(struct shm_index));
+}
+
 /* Unlike ftruncate(), fallocate() cannot undo the growth that another rank has asked for. */
 static lmngr_status take_chunk(struct shm_segment *segment)
 {
-    uint64_t start = ((uint64_t)atomic_fetch_add(&segment->header->chunks, 1) + 1) * SHM_CHUNK_BYTES;
+    uint64_t start = segment->first_chunk + (uint64_t)atomic_fetch_add(&segment->header->chunks, 1) * SHM_CHUNK_BYTES;
     if (start >= LONGEST_SEGMENT)
         return LMI_FAIL(LMNGR_ERR_LIMIT, "the node's teams fill its %ju GiB of shared memory; destroy some",
                         (uintmax_t)LONGEST_SEGMENT >> 30);
@@ -132,9 +149,9 @@ static lmngr_status carve(struct shm_segment *segment, struct shm_extent *extent
     return LMNGR_OK;
 }
 
-static struct shm_shelf *shelf_for(struct shm_segment *segment, size_t len)
+static struct shm_size_class *class_for(struct shm_segment *segment, size_t len)
 {
-    struct shm_shelf **place = &segment->shelves;
+    struct shm_size_class **place = &segment->size_classes;
     while (*place && (*place)->len != len)
         place = &(*place)->next;
     if (!*place && (*place = calloc(1, sizeof **place)))
@@ -144,12 +161,12 @@ static struct shm_shelf *shelf_for(struct shm_segment *segment, size_t len)
 
 static lmngr_status take_locked(struct shm_segment *segment, size_t len, struct shm_extent **taken)
 {
-    struct shm_shelf *shelf = shelf_for(segment, len);
-    if (shelf && (*taken = shelf->extents)) {
-        shelf->extents = (*taken)->next;
+    struct shm_size_class *class = class_for(segment, len);
+    if (class && (*taken = class->extents)) {
+        class->extents = (*taken)->next;
         return LMNGR_OK;
     }
-    if (!shelf || !(*taken = malloc(sizeof **taken)))
+    if (!class || !(*taken = malloc(sizeof **taken)))
         return LMI_FAIL(LMNGR_ERR_NOMEM, "no memory to keep track of shared memory; free some");
     (*taken)->len = len;
     lmngr_status status = carve(segment, *taken);
@@ -174,11 +191,11 @@ void bcol_shm_return_extents(struct shm_segment *segment, struct shm_extent *ext
     pthread_mutex_lock(&segment->lock);
     for (struct shm_extent *extent; (extent = extents);) {
         extents = extent->next;
-        struct shm_shelf *shelf = segment->shelves;
-        while (shelf->len != extent->len)
-            shelf = shelf->next;
-        extent->next = shelf->extents;
-        shelf->extents = extent;
+        struct shm_size_class *class = segment->size_classes;
+        while (class->len != extent->len)
+            class = class->next;
+        extent->next = class->extents;
+        class->extents = extent;
     }
     pthread_mutex_unlock(&segment->lock);
 }

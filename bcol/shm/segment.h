@@ -22,21 +22,25 @@ struct shm_extent {
 struct shm_segment {
     int fd;
     struct shm_segment_header *header;
+    uint64_t first_chunk;       /* the offset behind the header and the ranks' indexes */
     _Atomic uint64_t known_len; /* of the file, which never shrinks */
     _Atomic(char *) *windows;
 
     pthread_mutex_t lock; /* guards the rest, and the mapping of windows */
     size_t window_count;
     uint64_t next, end; /* what is left of the last chunk */
-    struct shm_shelf *shelves;
+    struct shm_size_class *size_classes;
 };
 
-/* For the node's first rank: a file that holds only the header. */
-lmngr_status bcol_shm_segment_file(int *fd);
+/* For the node's first rank: a file that holds only the header and the indexes. */
+lmngr_status bcol_shm_segment_file(int ranks, int *fd);
 
 /* Takes over the descriptor. Close the segment even after a failure. */
-lmngr_status bcol_shm_segment_open(struct shm_segment *segment, int fd);
+lmngr_status bcol_shm_segment_open(struct shm_segment *segment, int ranks, int fd);
 void bcol_shm_segment_close(struct shm_segment *segment);
+
+/* NULL, with the last error set, if it cannot be mapped. */
+struct shm_index *bcol_shm_index_of(struct shm_segment *segment, int local_rank);
 
 /* At most a chunk. It is aligned to its length if that is a power of two, and holds anything. */
 lmngr_status bcol_shm_take_extent(struct shm_segment *segment, size_t len, struct shm_extent **extent);

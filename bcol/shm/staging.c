@@ -68,17 +68,17 @@ void bcol_shm_return_blocks(struct shm_port *port)
     port->block_count = port->borrowed.count = 0;
 }
 
-/* The thread may not own the port, so it reads the receipts and none of the senders' own counts. Only channels to one
+/* The thread may not own the port, so it reads the acks and none of the senders' own counts. Only channels to one
  * peer use blocks. */
 bool bcol_shm_blocks_are_idle(const struct shm_port *port, bool spares_the_dead)
 {
     for (unsigned piece = SHM_SPARE_PIECES; piece < SHM_PIECES; piece++) {
         for (const struct shm_sender *user = port->piece_users[piece]; user; user = user->next_in_piece[piece]) {
             /* Pairs with shm_take(). */
-            uint32_t taken = atomic_load_explicit(&user->readers->receipt->taken, memory_order_acquire);
-            const struct shm_peer *peer = port->members[user->readers->member].link->peer;
+            uint32_t taken = atomic_load_explicit(&user->readers->ack->taken, memory_order_acquire);
+            const struct shm_peer *peer = port->members[user->readers->member].peer;
             if ((uint32_t)user->last_in_piece[piece] - taken - 1 <= user->ring_mask &&
-                (!spares_the_dead || lmngr_shm_owner_alive(&peer->address.beacon)))
+                (!spares_the_dead || (!atomic_load(&peer->index->is_closing) && shm_is_alive(peer))))
                 return false;
         }
     }

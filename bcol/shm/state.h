@@ -9,23 +9,22 @@
 enum { SHM_BLOCK_PIECES = 8, SHM_PIECES = SHM_SPARE_PIECES + SHM_BLOCK_PIECES };
 
 struct shm_address {
-    lmngr_shm_key beacon;   /* a page that shows that the rank lives. The node's first rank's is the segment's start */
-    lmngr_shm_key blocks;   /* its len is 0 if the pool cannot be shared */
-    uint64_t token_address; /* where the process keeps beacon.owner, to prove that `pid` is still it */
-    int64_t pid;
+    /* Its key is the beacon's: a page that shows that the rank lives. The node's first rank's is the segment's start.
+     */
+    struct net_local_address process;
+    lmngr_shm_key blocks; /* its len is 0 if the pool cannot be shared */
 };
 
 /* A process of the node. */
 struct shm_peer {
     int rank;
-    struct shm_address address;
+    struct shm_index *index;
+    lmngr_shm_key blocks_key;
     _Atomic(char *) blocks; /* its pool, from when it first sends a long message */
     atomic_uint attempts;   /* to map that */
     atomic_bool maps_our_blocks;
-    _Atomic uint64_t proved_ns;  /* when its pid was last seen to be its own */
-    atomic_bool unreadable;      /* we may not use process_vm_readv on it */
-    atomic_bool refuses_private; /* nor it on us */
-    struct shm_mapping *mappings;
+    atomic_bool refuses_private; /* it may not use process_vm_readv on us */
+    struct net_local_peer process;
 };
 
 struct shm_endpoint {
@@ -40,25 +39,28 @@ struct shm_endpoint {
     size_t copying; /* LMNGR_SHM_COPY */
     struct shm_address address;
 
-    pthread_mutex_t lock; /* guards the next five, and the peers' mappings */
-    struct shm_port *borrowers, *closed;
-    size_t blocks_borrowed, mapped_bytes;
-    uint64_t mapping_clock;
+    struct net_local_cache mappings;
+
+    pthread_mutex_t lock; /* guards the next five, and changes to this rank's index */
+    struct shm_port *borrowers;
+    size_t blocks_borrowed;
+    struct shm_port *first_closed, *last_closed; /* whose areas peers may still need */
+    struct shm_extent *idle_areas;
 
     int count, me;
     struct shm_peer peers[]; /* by local rank */
 };
 
 struct shm_reader {
-    struct shm_area *area;
-    struct shm_receipt *receipt;
-    int member, index; /* in the port, and among the channel's receipts */
+    _Atomic uint32_t *asleep;
+    struct shm_ack *ack;
+    int member, index; /* in the port, and among the channel's acks */
 };
 
 /* Where a channel is found, and its shape. */
 struct shm_channel {
     int slot; /* in its owner's directory */
-    int receipts;
+    int acks;
     unsigned depth;
 };
 
@@ -73,8 +75,8 @@ struct shm_writing {
 
 /* The owner's end of a channel. Until that is made, it looks full. */
 struct shm_sender {
-    struct shm_line *next; /* the line that the next post publishes; write it only after shm_room() */
-    struct shm_area *first_reader;
+    struct shm_line *next;          /* the line that the next post publishes; write it only after shm_room() */
+    _Atomic uint32_t *first_asleep; /* readers[0].asleep */
     struct shm_line *ring;
     uint64_t ring_mask;
     uint64_t sent, acknowledged; /* lines; acknowledged <= sent <= acknowledged + ring depth */
@@ -82,6 +84,7 @@ struct shm_sender {
     int reader_count;
     struct shm_channel channel;
     struct shm_writing short_writing, long_writing;
+    struct shm_sender *next_made;
     struct shm_extent *reserve; /* staging of its own, for when others hold all the port's */
     /* By piece of staging: the last line that refers to it, or 0; and the next sender that has such a line. */
     uint64_t last_in_piece[SHM_PIECES];
@@ -92,9 +95,9 @@ struct shm_sender {
 struct shm_receiver {
     const struct shm_line *next, *ring;
     uint64_t ring_mask, taken;
-    struct shm_receipt *receipt; /* NULL until then */
+    struct shm_ack *ack; /* NULL until then */
     struct shm_channel channel;
-    int index; /* of that receipt */
+    int index; /* of that ack */
 };
 
 /* All that belongs to a pair, made when it first talks. */
@@ -107,13 +110,14 @@ struct shm_link {
     size_t peer_spare_used; /* up to the end of the last short message from it */
     struct shm_peer *peer;
     struct shm_sender out;
+    struct shm_area *area; /* the peer's, held from when it is found until the port is closed */
 
     uint64_t next_block, missed_in; /* see bcol_shm_neighbors() */
 
     /* The rendezvous being received. */
-    struct shm_buffer source;
+    struct net_local_buffer source;
     const char *mapped_source;
-    struct shm_mapping *mapping;
+    struct net_local_mapping *mapping;
     bool own_share_read;
 };
 
@@ -128,8 +132,8 @@ struct shm_staging {
 
 struct shm_member {
     struct shm_link *link;
-    int rank;      /* in the team */
-    uint32_t area; /* its place, once the port has joined */
+    struct shm_peer *peer;
+    int rank; /* in the team */
 };
 
 struct shm_port {
@@ -146,28 +150,28 @@ struct shm_port {
     lmngr_block *blocks[SHM_BLOCK_PIECES];
     unsigned block_count;
 
-    const int *ranks; /* the library's, until the port is closed */
-    const uint32_t *ids;
-    struct shm_extent *extents;
+    struct bcol_port_setup setup; /* what it points to is gone once the port is closed */
+    uint64_t number;
+    struct shm_extent *area_extent, *extents;
+    struct shm_sender *senders; /* those that have a channel */
+    struct shm_group *group;
     struct shm_port *next_borrower, *next_closed;
-    bool joined, left; /* peers know of it; it has stopped reading theirs */
+    bool is_started;
+    atomic_bool failed_first; /* no peer had told it of a failure, so late members must learn of that from its area */
     int me, count;
     struct shm_member members[]; /* the team's ranks on this node */
 };
 
 /* A message's state. */
-enum { SHM_NEW, SHM_STAGING, SHM_STAGING_FOR_TWINS, SHM_STAGED_BY_TWIN, SHM_OFFERED, SHM_READING, SHM_HELPED };
+enum { SHM_NEW, SHM_STAGING, SHM_STAGING_FOR_TWINS, SHM_STAGED_BY_TWIN, SHM_IN_RENDEZVOUS, SHM_READING, SHM_HELPED };
 
 /* port.c */
-lmngr_status bcol_shm_port_open(lmcoll_endpoint *base, uint32_t *id, int size, const int *ranks, const uint32_t *ids,
-                                lmcoll_port **opened);
-lmngr_status bcol_shm_port_join(lmcoll_port *base);
+lmngr_status bcol_shm_port_open(lmcoll_endpoint *base, const struct bcol_port_setup *setup, lmcoll_port **opened);
+lmngr_status bcol_shm_port_start(lmcoll_port *base, uint64_t number);
 void bcol_shm_port_close(lmcoll_port *base);
 bool bcol_shm_drained(lmcoll_endpoint *base);
-/* With the endpoint's lock held if the port has blocks. */
-void bcol_shm_port_free(struct shm_port *port);
-/* NULL, with the last error set, if it cannot be mapped. Any thread may call it. */
-struct shm_area *bcol_shm_area_of(struct shm_port *port, int member);
+/* At the endpoint's end. Their areas stay in the segment, for late peers. */
+void bcol_shm_free_closed_ports(struct shm_endpoint *endpoint);
 /* The port keeps it until it is freed. */
 lmngr_status bcol_shm_port_extent(struct shm_port *port, size_t len, struct shm_extent **extent);
 lmngr_status bcol_shm_make_link(struct shm_port *port, int member);
@@ -183,7 +187,9 @@ bool bcol_shm_has_arrival(lmcoll_link *base);
 
 /* liveness.c */
 void bcol_shm_sleep(lmcoll_port *base, uint64_t ns);
-void bcol_shm_wake(struct shm_area *area);
+void bcol_shm_wake(_Atomic uint32_t *asleep);
+/* For a port that has just been published: takes over a failure that came before. */
+void bcol_shm_inherit_failure(struct shm_port *port);
 void bcol_shm_fail(lmcoll_port *base, lmcoll_failure failure);
 bool bcol_shm_broken(lmcoll_link *base, lmcoll_failure *failure);
 uint64_t bcol_shm_compare_calls(lmcoll_link *base, uint64_t call);
@@ -191,7 +197,23 @@ uint64_t bcol_shm_compare_calls(lmcoll_link *base, uint64_t call);
 /* group.c */
 lmngr_status bcol_shm_group_open(lmcoll_port *base, const lmcoll_group_setup *setup, void **opened);
 void bcol_shm_group_close(void *state);
+void bcol_shm_group_free(struct shm_group *group);
 size_t bcol_shm_awaited(void *state, const lmcoll_task *task, int *members, size_t room);
+
+static inline _Atomic uint32_t *shm_futex_of(const struct shm_port *port, int member)
+{
+    return &port->members[member].peer->index->futexes[port->number % SHM_FUTEXES].asleep;
+}
+
+static inline bool shm_is_alive(const struct shm_peer *peer)
+{
+    return lmngr_shm_owner_alive(&peer->process.address.key);
+}
+
+static inline size_t shm_timeout_ms(const struct shm_port *port)
+{
+    return atomic_load_explicit(port->setup.timeout_ms, memory_order_relaxed);
+}
 
 BCOL_INLINE lmngr_status shm_link_ready(struct shm_port *port, int member)
 {

@@ -56,7 +56,7 @@ lmngr_status bcol_shm_await_slowly(struct shm_source source, unsigned polls, siz
     const struct shm_link *link = source.link;
     uintptr_t likely = (uintptr_t)link->peer_spare + shm_spare_offset(link->peer_spare_used, len);
     size_t prefetched = len > SHM_INLINE_BYTES && len <= PREFETCH_ARRIVING_UP_TO ? len : 0;
-    if (LMI_UNLIKELY(!source.receiver->receipt))
+    if (LMI_UNLIKELY(!source.receiver->ack))
         BCOL_TRY(bcol_shm_find_channel(source.link, source.receiver));
     for (; !shm_arrival(source.receiver); polls--) {
         if (polls == 0)

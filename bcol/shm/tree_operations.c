@@ -124,7 +124,7 @@ static void claim_next_lines(struct shm_group *group)
             continue;
         bool writes_to_group = number < group->highest || number == group->top;
         struct shm_sender *sender = writes_to_group ? level->sender : &level->from_pair[0].link->out;
-        shm_infer_receipts(sender);
+        shm_infer_acks(sender);
         sender->next->payload[0] = 0;
     }
 }
@@ -159,7 +159,7 @@ BCOL_INLINE lmngr_status allreduce(struct work work)
     if (top_of(work) > 0)
         claim_next_lines(group);
     else if (!work.is_pair)
-        shm_infer_receipts(level->sender);
+        shm_infer_acks(level->sender);
     return LMNGR_OK;
 }
 

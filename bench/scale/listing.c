@@ -1,5 +1,6 @@
 #include "listing.h"
 
+#include "coll/create/context.h"
 #include "coll/schedule/run.h"
 #include <stdio.h>
 #include <stdlib.h>
@@ -38,7 +39,7 @@ struct sim_rank listing_open(int nodes, int per_node, int rank)
     context->setup = (lmcoll_setup){.rank = rank, .size = size, .nodes = nodes, .places = context->places};
     context->network = context->within_node = &network;
     lmcoll_team *team = present(coll_team_allocate(context, size, rank));
-    coll_context_drop(context);
+    coll_context_drop(context, 0);
     for (int i = 0; i < size; i++) {
         team->ranks[i] = i;
         team->context->places[i] =

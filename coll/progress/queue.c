@@ -1,10 +1,9 @@
 #include "coll/progress/queue.h"
 
-#include "coll/progress/failure.h"
 #include "coll/progress/tagged.h"
 #include "coll/progress/thread.h"
 #include "coll/schedule/run.h"
-#include "coll/team/creation.h"
+#include "coll/team/failure.h"
 #include "lmngr/core/fork.h"
 #include <sched.h>
 
@@ -83,7 +82,7 @@ void coll_withdraw_team(lmcoll_team *team)
     while (team->aborters > 0 || !claim(team))
         sched_yield();
     if (team->creation) {
-        coll_give_up_creation(team);
+        team->creation->give_up(team);
         team->queued--;
     }
     if (!team->listed)
@@ -95,21 +94,22 @@ void coll_withdraw_team(lmcoll_team *team)
 
 /* ---- With the claim ---- */
 
-static void admit(lmcoll_team *team, lmcoll_request *request)
+static void admit(lmcoll_team *team, lmcoll_request *request, struct coll_callbacks *due)
 {
     request->next = NULL;
     if (request->kind != COLL_COLLECTIVE) {
-        coll_tagged_admit(team, request);
+        coll_tagged_admit(team, request, due);
         return;
     }
     *(team->first_queued ? &team->last_queued->next : &team->first_queued) = request;
     team->last_queued = request;
 }
 
-static void empty_inbox(lmcoll_team *team)
+/* True if it had any. */
+static bool empty_inbox(lmcoll_team *team, struct coll_callbacks *due)
 {
     if (LMI_LIKELY(!atomic_load_explicit(&team->inbox, memory_order_relaxed)))
-        return;
+        return false;
     lmcoll_request *oldest = NULL;
     for (lmcoll_request *request = atomic_exchange(&team->inbox, NULL), *next; request; request = next) {
         next = request->next;
@@ -118,8 +118,9 @@ static void empty_inbox(lmcoll_team *team)
     }
     for (lmcoll_request *next; oldest; oldest = next) {
         next = oldest->next;
-        admit(team, oldest);
+        admit(team, oldest, due);
     }
+    return true;
 }
 
 /* After the last, the thread that starts collectives may touch them without the claim; pairs with its load. */
@@ -162,11 +163,9 @@ static bool advance_collectives(lmcoll_team *team, unsigned polls, bool watches,
 /* The creation of an aborted team goes on, since only through that can the other ranks hear of the abort. */
 static bool fail_ahead_of_creation(lmcoll_team *team, struct coll_callbacks *due)
 {
-    empty_inbox(team);
-    bool has_requests = team->first_queued || team->new_messages;
+    bool has_requests = empty_inbox(team, due);
     while (team->first_queued)
         finish_first(team, coll_repeat_failure(team), due);
-    coll_tagged_advance(team, false, due);
     return has_requests;
 }
 
@@ -174,7 +173,7 @@ static bool advance(lmcoll_team *team, unsigned polls, bool watches, struct coll
 {
     bool moved = false;
     if (LMI_UNLIKELY(team->creation)) {
-        lmngr_status status = coll_advance_creation(team, watches, &moved);
+        lmngr_status status = team->creation->advance(team, watches, &moved);
         if (status == LMNGR_PENDING)
             return (team->failure && fail_ahead_of_creation(team, due)) || moved;
         /* First, so that no blocking call ends on a team that is still being made. */
@@ -182,7 +181,7 @@ static bool advance(lmcoll_team *team, unsigned polls, bool watches, struct coll
         count_off(team);
         moved = true;
     }
-    empty_inbox(team);
+    moved |= empty_inbox(team, due);
     moved |= advance_collectives(team, polls, watches, due);
     if (atomic_load_explicit(&team->tagged_in_flight, memory_order_relaxed) > 0)
         moved |= coll_tagged_advance(team, watches, due);
@@ -211,18 +210,19 @@ static bool try_advancing(lmcoll_team *team, unsigned polls, bool watches)
     return claim(team) && advance_and_release(team, polls, watches);
 }
 
-void coll_begin_abort(lmcoll_team *team)
+/* While it counts among the aborters the team is not freed, though a thread that sees the abort may try. After that the
+ * claim keeps the team, which a callback may then destroy. */
+lmngr_status lmcoll_team_abort(lmcoll_team *team, const char *reason)
 {
+    if (!team)
+        return LMI_FAIL(LMNGR_ERR_ARG, "the team to abort is NULL");
     team->aborters++;
-}
-
-/* From here on the claim keeps the team, which a callback may then destroy. */
-void coll_end_abort(lmcoll_team *team)
-{
+    coll_record_abort(team, reason);
     bool has_claim = claim(team);
     team->aborters--;
     if (has_claim)
         advance_and_release(team, 0, true);
+    return LMNGR_OK;
 }
 
 bool coll_advance_team(lmcoll_team *team, bool watches)
@@ -251,14 +251,15 @@ void coll_enqueue(lmcoll_request *request)
         return;
     }
     struct coll_callbacks due = {0};
-    empty_inbox(team);
-    admit(team, request);
+    empty_inbox(team, &due);
+    admit(team, request, &due);
     advance(team, 0, false, &due);
     release_and_notify(team, &due);
 }
 
-void coll_post_creation(lmcoll_team *team)
+void coll_post_creation(lmcoll_team *team, struct coll_posted_creation *creation)
 {
+    team->creation = creation;
     team->made = LMNGR_PENDING;
     team->queued++;
     list_team(team);

@@ -8,7 +8,16 @@
 #include "coll/progress/request.h"
 
 void coll_enqueue(lmcoll_request *request);
-void coll_post_creation(lmcoll_team *team);
+
+/* A posted team's first request. Both are called with the team's claim, and clear team->creation when it has ended. */
+struct coll_posted_creation {
+    /* With `watches` it may warn, or time out. */
+    lmngr_status (*advance)(lmcoll_team *team, bool watches, bool *moved);
+    /* Ends it where it stands. */
+    void (*give_up)(lmcoll_team *team);
+};
+
+void coll_post_creation(lmcoll_team *team, struct coll_posted_creation *creation);
 
 /* Polls a team's requests once, and with `watches` looks for failures too. True if any moved. */
 bool coll_advance_team(lmcoll_team *team, bool watches);
@@ -23,10 +32,6 @@ int coll_advance_teams(enum coll_teams which, const lmcoll_team *skipped);
 
 /* Whether a team with the progress thread has had a request in flight since the teams were last polled. */
 bool coll_thread_has_teams(void);
-
-/* Between these the team is not freed, though a thread that sees the abort may try. The second ends its requests. */
-void coll_begin_abort(lmcoll_team *team);
-void coll_end_abort(lmcoll_team *team);
 
 /* Returns once no other thread can touch a team that has no requests. It gives up a creation that is under way. */
 void coll_withdraw_team(lmcoll_team *team);

@@ -61,21 +61,23 @@ void coll_run_callbacks(struct coll_callbacks *due)
     running = NULL;
 }
 
-static void init(lmcoll_request *request, lmcoll_team *team)
+static void init(lmcoll_request *request, lmcoll_team *team, enum coll_request_kind kind)
 {
     request->team = team;
-    request->kind = COLL_COLLECTIVE;
+    request->kind = kind;
     request->done = NULL;
     request->error = NULL;
     atomic_init(&request->status, LMNGR_OK);
 }
 
-lmcoll_request *coll_allocate_request(lmcoll_team *team)
+lmcoll_request *coll_allocate_request(lmcoll_team *team, enum coll_request_kind kind)
 {
-    lmcoll_request *request = malloc(sizeof *request);
+    size_t len = kind == COLL_COLLECTIVE ? sizeof(lmcoll_request)
+                                         : offsetof(lmcoll_request, message) + sizeof(struct coll_message);
+    lmcoll_request *request = malloc(len);
     if (!request)
         return LMI_FAIL(NULL, "no memory for a request; free some");
-    init(request, team);
+    init(request, team, kind);
     atomic_fetch_add_explicit(&team->requests, 1, memory_order_relaxed);
     return request;
 }
@@ -128,7 +130,7 @@ static lmngr_status await(lmcoll_request *request, uint64_t timeout_ns)
 lmngr_status coll_run_behind_queue(lmcoll_team *team, const struct coll_call *call)
 {
     lmcoll_request request;
-    init(&request, team);
+    init(&request, team, COLL_COLLECTIVE);
     request.call = *call;
     coll_enqueue(&request);
     lmngr_status status = await(&request, UINT64_MAX);
@@ -142,7 +144,7 @@ lmngr_status lmcoll_request_create(lmcoll_team *team, const lmcoll_args *args, l
         return LMI_FAIL(LMNGR_ERR_ARG, "the place for the request is NULL");
     if (!team)
         return coll_read_any_args(&(struct coll_call){0}, team, args);
-    lmcoll_request *request = coll_allocate_request(team);
+    lmcoll_request *request = coll_allocate_request(team, COLL_COLLECTIVE);
     lmngr_status status = request ? coll_read_args(&request->call, team, args) : LMNGR_ERR_NOMEM;
     if (status == LMNGR_OK)
         *created = request;

@@ -2,21 +2,15 @@
 #ifndef COLL_REQUEST_H
 #define COLL_REQUEST_H
 
+#include "coll/progress/matching.h"
 #include "coll/progress/wait.h"
 #include "coll/schedule/call.h"
 
+enum coll_request_kind { COLL_COLLECTIVE, COLL_SEND, COLL_RECEIVE };
+
 struct lmcoll_request {
     lmcoll_team *team;
-    enum { COLL_COLLECTIVE, COLL_SEND, COLL_RECEIVE } kind;
-    union {
-        struct coll_call call;
-        struct coll_message {
-            char *data;
-            size_t len;
-            int peer, tag;
-            lmcoll_envelope matched;
-        } message;
-    };
+    enum coll_request_kind kind;
     bool begun;
     struct lmcoll_request *next;
     struct coll_patience patience; /* of whoever waits for it */
@@ -26,6 +20,18 @@ struct lmcoll_request {
     lmngr_status outcome;
     char *error;                 /* of a failure, if there was memory for it */
     _Atomic lmngr_status status; /* LMNGR_PENDING while in flight; its last store publishes the result and the error */
+
+    /* Last, since only the one that it needs is allocated. */
+    union {
+        struct coll_call call;
+        struct coll_message {
+            char *data;
+            size_t len;
+            int peer, tag;
+            lmcoll_envelope matched;
+            struct coll_posted_receive posted;
+        } message;
+    };
 };
 
 /* Finished requests whose callbacks are due, in order. */
@@ -40,7 +46,7 @@ void coll_finish_request(lmcoll_request *request, lmngr_status outcome, struct c
 void coll_run_callbacks(struct coll_callbacks *due);
 
 /* A request of the team's that is not in flight, or NULL with the last error set. */
-lmcoll_request *coll_allocate_request(lmcoll_team *team);
+lmcoll_request *coll_allocate_request(lmcoll_team *team, enum coll_request_kind kind);
 
 /* Runs a call to its end, behind those that are in flight. */
 lmngr_status coll_run_behind_queue(lmcoll_team *team, const struct coll_call *call);

@@ -1,49 +1,51 @@
-/* A message is a header and then, unless it is empty, its data. A rank listens to a peer only while it has a receive
- * that the peer could match. What matches none is kept on the heap until one does. */
+/* A short message travels as it is, with its tag as its signature. Any other is announced by its length, and its data,
+ * if it has any, follows straight into the receive's buffer. A rank listens to a peer only while it has a receive that
+ * the peer could match. What matches none is kept on the heap until one does. */
 #include "coll/progress/tagged.h"
 
-#include "coll/progress/failure.h"
+#include "bcol/copy.h"
 #include "coll/progress/queue.h"
+#include "coll/team/failure.h"
 #include <stdlib.h>
-#include <string.h>
 
-struct header {
-    uint64_t len;
-    int64_t tag;
-};
+/* In a signature, above the tag. */
+#define ANNOUNCES (UINT32_C(1) << 31)
 
-struct unexpected {
-    struct unexpected *next;
-    int peer;
-    struct header header;
-    char data[];
-};
+enum { SINGLE_COPY_FROM = 32 * 1024 };
 
 /* One direction of a pair. */
 struct flow {
-    enum { IDLE, IN_HEADER, IN_DATA } stage;
-    struct header header;
-    union {
-        lmcoll_message message;
-        struct bcol_message hints;
-    };
+    enum { IDLE, IN_FIRST, IN_DATA } stage; /* the first is a short message or an announcement */
+    uint64_t announced_len;
+    struct bcol_message message;
 };
 
 struct peer {
-    struct flow out, in;
-    lmcoll_request *sends, *receive; /* a list; the one whose data is arriving */
-    struct unexpected *arriving;
+    int rank;
+    bool is_active;
+    struct peer *next_active;
     lmngr_status loss; /* see coll_loss_of() */
+
+    struct flow out;
+    lmcoll_request *first_send, *last_send;
+
+    struct flow in;
+    size_t receives; /* that name this peer and have no message yet */
+    /* Where the arriving data goes: at most one of the two. */
+    lmcoll_request *receive;
+    struct coll_unexpected *unexpected;
+    char first[BCOL_SHORT_BYTES];
 };
 
 struct coll_tagged {
     struct bcol_routes routes;
-    lmcoll_request *receives; /* in the order of their starts */
-    struct unexpected *unexpected, **unexpected_end;
+    struct coll_matcher matcher;
+    size_t wildcard_receives; /* from any rank, with no message yet */
+    struct peer **peers;      /* by rank, from their first use */
+    struct peer *active;      /* includes all that have anything to move */
     uint64_t checked_ns;
     bool moved;
     struct coll_callbacks *due;
-    struct peer **peers; /* by rank, from their first use */
 };
 
 static const char name[] = "a tagged message";
@@ -57,7 +59,6 @@ lmngr_status coll_tagged_create(lmcoll_team *team)
     tagged->routes = (struct bcol_routes){
         .to = (struct bcol_route *)(tagged + 1), .size = team->size, .me = team->rank, .node_of = team->routes.node_of};
     tagged->peers = (struct peer **)(tagged->routes.to + size);
-    tagged->unexpected_end = &tagged->unexpected;
     return LMNGR_OK;
 }
 
@@ -66,264 +67,315 @@ struct bcol_routes *coll_tagged_routes(lmcoll_team *team)
     return &team->tagged->routes;
 }
 
-static void append(lmcoll_request **list, lmcoll_request *request)
-{
-    while (*list)
-        list = &(*list)->next;
-    *list = request;
-    request->next = NULL;
-}
-
-static lmcoll_request *take(lmcoll_request **place)
-{
-    lmcoll_request *request = *place;
-    if (request)
-        *place = request->next;
-    return request;
-}
-
 static void finish(lmcoll_request *request, lmngr_status status, struct coll_callbacks *due)
 {
     request->team->tagged_in_flight--;
     coll_finish_request(request, status, due);
 }
 
+static lmngr_status activate(struct coll_tagged *tagged, int rank)
+{
+    struct peer *peer = tagged->peers[rank];
+    if (LMI_UNLIKELY(!peer)) {
+        BCOL_TRY(bcol_route_ready(&tagged->routes, rank));
+        if (!(peer = tagged->peers[rank] = malloc(sizeof *peer)))
+            return LMI_FAIL(LMNGR_ERR_NOMEM, "no memory for a link; free some");
+        memset(peer, 0, offsetof(struct peer, first));
+        peer->rank = rank;
+    }
+    if (!peer->is_active) {
+        peer->is_active = true;
+        peer->next_active = tagged->active;
+        tagged->active = peer;
+    }
+    return LMNGR_OK;
+}
+
 /* ---- Matching ---- */
 
-static bool listens_to(const lmcoll_request *receive, int peer)
+static lmcoll_request *request_of(struct coll_posted_receive *posted)
 {
-    return receive->message.peer == peer || receive->message.peer == LMCOLL_ANY_RANK;
+    return (lmcoll_request *)(void *)((char *)posted - offsetof(lmcoll_request, message.posted));
 }
 
-static bool matches(const lmcoll_request *receive, int peer, const struct header *header)
+/* The oldest receive that matches, if there is one and it has room for `needed` bytes. */
+static lmcoll_request *take_receive(struct coll_tagged *tagged, int peer, int tag, size_t needed)
 {
-    return listens_to(receive, peer) && (receive->message.tag == header->tag || receive->message.tag == LMCOLL_ANY_TAG);
+    struct coll_posted_receive *posted = coll_find_receive(&tagged->matcher, peer, tag);
+    if (!posted || request_of(posted)->message.len < needed)
+        return NULL;
+    coll_remove_receive(&tagged->matcher, posted);
+    if (request_of(posted)->message.peer == LMCOLL_ANY_RANK)
+        tagged->wildcard_receives--;
+    else if (peer != tagged->routes.me)
+        tagged->peers[peer]->receives--;
+    return request_of(posted);
 }
 
-static lmcoll_request **find_receive(struct coll_tagged *tagged, int peer, const struct header *header)
+static void deliver(struct coll_tagged *tagged, lmcoll_request *receive, struct coll_unexpected *message)
 {
-    lmcoll_request **place = &tagged->receives;
-    while (*place && !matches(*place, peer, header))
-        place = &(*place)->next;
-    return place;
-}
-
-static void finish_receive(struct coll_tagged *tagged, lmcoll_request *receive, int peer, const struct header *header)
-{
-    receive->message.matched = (lmcoll_envelope){.peer = peer, .tag = (int)header->tag, .len = header->len};
+    size_t room = receive->message.len;
+    if (room > 0)
+        memcpy(receive->message.data, message->data, lmi_min(message->len, room));
+    receive->message.matched = (lmcoll_envelope){.peer = message->peer, .tag = message->tag, .len = message->len};
     lmngr_status status = LMNGR_OK;
-    if (header->len > receive->message.len)
+    if (message->len > room)
         status = LMI_FAIL(LMNGR_ERR_TRUNCATED,
-                          "rank %d sent %zu bytes with tag %d, and the receive has room for %zu; "
-                          "give it more",
-                          peer, (size_t)header->len, (int)header->tag, receive->message.len);
+                          "rank %d sent %zu bytes with tag %d, and the receive has room for %zu; give it more",
+                          message->peer, message->len, message->tag, room);
+    free(message);
     finish(receive, status, tagged->due);
 }
 
-static void deliver(struct coll_tagged *tagged, lmcoll_request *receive, struct unexpected *message)
+static lmngr_status allocate_unexpected(int peer, int tag, size_t len, struct coll_unexpected **message)
 {
-    size_t len = lmi_min(message->header.len, receive->message.len);
-    if (len > 0)
-        memcpy(receive->message.data, message->data, len);
-    finish_receive(tagged, receive, message->peer, &message->header);
-    free(message);
-}
-
-static lmngr_status allocate_unexpected(int peer, struct header header, struct unexpected **message)
-{
-    if (header.len > PTRDIFF_MAX || !(*message = malloc(sizeof **message + header.len)))
-        return LMI_FAIL(LMNGR_ERR_NOMEM, "no memory to keep %zu bytes from rank %d; post their receive first",
-                        (size_t)header.len, peer);
-    **message = (struct unexpected){NULL, peer, header};
+    if (len > PTRDIFF_MAX || !(*message = malloc(sizeof **message + len)))
+        return LMI_FAIL(LMNGR_ERR_NOMEM, "no memory to keep %zu bytes from rank %d; post their receive first", len,
+                        peer);
+    (*message)->peer = peer;
+    (*message)->tag = tag;
+    (*message)->len = len;
     return LMNGR_OK;
 }
 
-static void deliver_or_keep(struct coll_tagged *tagged, struct unexpected *message)
+static void deliver_or_keep(struct coll_tagged *tagged, struct coll_unexpected *message)
 {
-    lmcoll_request *receive = take(find_receive(tagged, message->peer, &message->header));
-    if (receive) {
+    lmcoll_request *receive = take_receive(tagged, message->peer, message->tag, 0);
+    if (receive)
         deliver(tagged, receive, message);
-        return;
+    else
+        coll_add_unexpected(&tagged->matcher, message);
+}
+
+/* ---- Starting ---- */
+
+static lmngr_status post_receive(struct coll_tagged *tagged, lmcoll_request *receive)
+{
+    int from = receive->message.peer, me = tagged->routes.me;
+    struct coll_unexpected *message = coll_take_unexpected(&tagged->matcher, from, receive->message.tag);
+    if (message) {
+        deliver(tagged, receive, message);
+        return LMNGR_OK;
     }
-    *tagged->unexpected_end = message;
-    tagged->unexpected_end = &message->next;
-}
-
-static void post_receive(struct coll_tagged *tagged, lmcoll_request *receive)
-{
-    struct unexpected **place = &tagged->unexpected, *message;
-    while ((message = *place) && !matches(receive, message->peer, &message->header))
-        place = &message->next;
-    if (!message) {
-        append(&tagged->receives, receive);
-        return;
+    if (from == LMCOLL_ANY_RANK) {
+        for (int rank = 0; tagged->wildcard_receives == 0 && rank < tagged->routes.size; rank++)
+            if (rank != me)
+                BCOL_TRY(activate(tagged, rank));
+        tagged->wildcard_receives++;
+    } else if (from != me) {
+        BCOL_TRY(activate(tagged, from));
+        tagged->peers[from]->receives++;
     }
-    if (!(*place = message->next))
-        tagged->unexpected_end = place;
-    deliver(tagged, receive, message);
-}
-
-/* ---- Moving ---- */
-
-static lmngr_status peer_ready(struct coll_tagged *tagged, int rank)
-{
-    if (!tagged->peers[rank] && !(tagged->peers[rank] = calloc(1, sizeof(struct peer))))
-        return LMI_FAIL(LMNGR_ERR_NOMEM, "no memory for a link; free some");
-    return bcol_route_ready(&tagged->routes, rank);
-}
-
-static void start(struct flow *flow, lmcoll_link *link, char *data, size_t len)
-{
-    enum { SINGLE_COPY_FROM = 32 * 1024 };
-    flow->stage = flow->stage == IDLE ? IN_HEADER : IN_DATA;
-    flow->hints =
-        (struct bcol_message){.base = {.link = link, .data = data, .len = len}, .single_copy = len >= SINGLE_COPY_FROM};
-}
-
-static lmngr_status move_out(struct coll_tagged *tagged, lmcoll_message *message)
-{
-    size_t before = message->done;
-    lmngr_status status = message->len > 0 ? message->link->module->send(message) : LMNGR_OK;
-    tagged->moved |= status == LMNGR_OK || message->done != before;
-    return status;
-}
-
-static lmngr_status move_in(struct coll_tagged *tagged, lmcoll_message *message)
-{
-    while (message->done < message->len) {
-        const char *bytes = NULL;
-        size_t len = 0;
-        BCOL_TRY(message->link->module->peek(message, &bytes, &len));
-        if (message->sent_len != message->len)
-            return LMI_FAIL(LMNGR_ERR_PEER, "%zu bytes came in place of %zu", message->sent_len, message->len);
-        BCOL_TRY(bcol_check_lent(message, message->len, bytes, len));
-        if (bytes != message->data + message->done)
-            memcpy(message->data + message->done, bytes, len);
-        message->done += len;
-        tagged->moved = true;
-        BCOL_TRY(message->link->module->release(message));
-    }
-    return LMNGR_OK;
-}
-
-static lmngr_status advance_sends(struct coll_tagged *tagged, struct peer *peer, lmcoll_link *link)
-{
-    struct flow *flow = &peer->out;
-    for (lmcoll_request *send; (send = peer->sends); flow->stage = IDLE) {
-        if (flow->stage == IDLE) {
-            flow->header = (struct header){send->message.len, send->message.tag};
-            start(flow, link, (char *)&flow->header, sizeof flow->header);
-        }
-        if (flow->stage == IN_HEADER) {
-            BCOL_TRY(move_out(tagged, &flow->message));
-            start(flow, link, send->message.data, send->message.len);
-        }
-        BCOL_TRY(move_out(tagged, &flow->message));
-        finish(take(&peer->sends), LMNGR_OK, tagged->due);
-    }
-    return LMNGR_OK;
-}
-
-static bool is_wanted(const struct coll_tagged *tagged, int rank)
-{
-    const lmcoll_request *receive = tagged->receives;
-    while (receive && !listens_to(receive, rank))
-        receive = receive->next;
-    return receive != NULL;
-}
-
-static lmngr_status advance_receives(struct coll_tagged *tagged, struct peer *peer, lmcoll_link *link, int rank)
-{
-    struct flow *flow = &peer->in;
-    for (; flow->stage == IN_DATA || is_wanted(tagged, rank); flow->stage = IDLE) {
-        if (flow->stage == IDLE)
-            start(flow, link, (char *)&flow->header, sizeof flow->header);
-        if (flow->stage == IN_HEADER) {
-            BCOL_TRY(move_in(tagged, &flow->message));
-            lmcoll_request **place = find_receive(tagged, rank, &flow->header);
-            if (*place && flow->header.len <= (*place)->message.len)
-                peer->receive = take(place);
-            else
-                BCOL_TRY(allocate_unexpected(rank, flow->header, &peer->arriving));
-            start(flow, link, peer->receive ? peer->receive->message.data : peer->arriving->data, flow->header.len);
-        }
-        BCOL_TRY(move_in(tagged, &flow->message));
-        if (peer->receive)
-            finish_receive(tagged, peer->receive, rank, &flow->header);
-        else
-            deliver_or_keep(tagged, peer->arriving);
-        peer->receive = NULL;
-        peer->arriving = NULL;
-    }
+    coll_add_receive(&tagged->matcher, &receive->message.posted, from, receive->message.tag);
     return LMNGR_OK;
 }
 
 static lmngr_status post_send(struct coll_tagged *tagged, lmcoll_request *send)
 {
-    int rank = send->message.peer;
-    if (rank != tagged->routes.me) {
-        BCOL_TRY(peer_ready(tagged, rank));
-        append(&tagged->peers[rank]->sends, take(&send->team->new_messages));
+    int to = send->message.peer;
+    if (to != tagged->routes.me) {
+        BCOL_TRY(activate(tagged, to));
+        struct peer *peer = tagged->peers[to];
+        *(peer->first_send ? &peer->last_send->next : &peer->first_send) = send;
+        peer->last_send = send;
         return LMNGR_OK;
     }
-    struct unexpected *message;
-    BCOL_TRY(allocate_unexpected(rank, (struct header){send->message.len, send->message.tag}, &message));
+    struct coll_unexpected *message;
+    BCOL_TRY(allocate_unexpected(to, send->message.tag, send->message.len, &message));
     if (send->message.len > 0)
         memcpy(message->data, send->message.data, send->message.len);
-    finish(take(&send->team->new_messages), LMNGR_OK, tagged->due);
+    finish(send, LMNGR_OK, tagged->due);
     deliver_or_keep(tagged, message);
     return LMNGR_OK;
 }
 
-/* A receive from any rank outlasts a rank that has died, as long as another is there, but not the team's failure. */
-static bool depends_on(const struct coll_tagged *tagged, int rank)
+void coll_tagged_admit(lmcoll_team *team, lmcoll_request *request, struct coll_callbacks *due)
 {
-    const struct peer *peer = tagged->peers[rank];
-    bool depends = peer->sends || peer->receive || peer->loss != LMNGR_ERR_PEER, is_last = true;
-    for (int other = 0; other < tagged->routes.size; other++)
-        is_last &= other == tagged->routes.me || (tagged->peers[other] && tagged->peers[other]->loss != LMNGR_OK);
-    for (const lmcoll_request *receive = tagged->receives; receive; receive = receive->next)
-        depends |= receive->message.peer == rank || (receive->message.peer == LMCOLL_ANY_RANK && is_last);
-    return depends;
+    struct coll_tagged *tagged = team->tagged;
+    if (LMI_LIKELY(!team->failure)) {
+        tagged->due = due;
+        lmngr_status status =
+            request->kind == COLL_RECEIVE ? post_receive(tagged, request) : post_send(tagged, request);
+        if (LMI_LIKELY(status == LMNGR_OK))
+            return;
+        coll_fail_in(team, name, status, NULL);
+    }
+    finish(request, coll_repeat_failure(team), due);
+}
+
+/* ---- Moving ---- */
+
+static void start(struct flow *flow, lmcoll_link *link, void *data, size_t len, uint32_t signature)
+{
+    flow->stage = flow->stage == IDLE ? IN_FIRST : IN_DATA;
+    flow->message = (struct bcol_message){.base = {.link = link, .data = data, .len = len, .signature = signature},
+                                          .single_copy = len >= SINGLE_COPY_FROM};
+}
+
+static lmngr_status move_out(struct coll_tagged *tagged, lmcoll_message *message)
+{
+    size_t before = message->done;
+    lmngr_status status = message->link->module->send(message);
+    tagged->moved |= status == LMNGR_OK || message->done != before;
+    return status;
+}
+
+static lmngr_status advance_send(struct coll_tagged *tagged, struct flow *flow, lmcoll_link *link,
+                                 const struct coll_message *send)
+{
+    bool is_short = send->len > 0 && send->len <= BCOL_SHORT_BYTES;
+    if (flow->stage == IDLE && is_short) {
+        start(flow, link, send->data, send->len, (uint32_t)send->tag);
+    } else if (flow->stage == IDLE) {
+        flow->announced_len = send->len;
+        start(flow, link, &flow->announced_len, sizeof flow->announced_len, (uint32_t)send->tag | ANNOUNCES);
+    }
+    if (flow->stage == IN_FIRST && send->len > BCOL_SHORT_BYTES) {
+        BCOL_TRY(move_out(tagged, &flow->message.base));
+        start(flow, link, send->data, send->len, (uint32_t)send->tag);
+    }
+    return move_out(tagged, &flow->message.base);
+}
+
+static lmngr_status advance_sends(struct coll_tagged *tagged, struct peer *peer, lmcoll_link *link)
+{
+    for (lmcoll_request *send; (send = peer->first_send); peer->out.stage = IDLE) {
+        BCOL_TRY(advance_send(tagged, &peer->out, link, &send->message));
+        peer->first_send = send->next;
+        finish(send, LMNGR_OK, tagged->due);
+    }
+    return LMNGR_OK;
+}
+
+static lmngr_status find_destination(struct coll_tagged *tagged, struct peer *peer, int tag, size_t len)
+{
+    if (!(peer->receive = take_receive(tagged, peer->rank, tag, len)))
+        return allocate_unexpected(peer->rank, tag, len, &peer->unexpected);
+    peer->receive->message.matched = (lmcoll_envelope){.peer = peer->rank, .tag = tag, .len = len};
+    return LMNGR_OK;
+}
+
+static char *destination_of(const struct peer *peer)
+{
+    return peer->receive ? peer->receive->message.data : peer->unexpected->data;
+}
+
+/* Says where the message that has begun to arrive goes, and how long it must be. */
+static lmngr_status place_arrival(struct coll_tagged *tagged, struct peer *peer, struct bcol_span *room)
+{
+    const lmcoll_message *message = &peer->in.message.base;
+    if (peer->in.stage == IN_FIRST && message->signature & ANNOUNCES) {
+        *room = (struct bcol_span){(char *)&peer->in.announced_len, sizeof peer->in.announced_len};
+        return LMNGR_OK;
+    }
+    if (!peer->receive && !peer->unexpected)
+        BCOL_TRY(find_destination(tagged, peer, (int)message->signature, lmi_min(message->sent_len, message->len)));
+    *room = (struct bcol_span){destination_of(peer),
+                               peer->receive ? peer->receive->message.matched.len : peer->unexpected->len};
+    return LMNGR_OK;
+}
+
+static lmngr_status move_in(struct coll_tagged *tagged, struct peer *peer)
+{
+    lmcoll_message *message = &peer->in.message.base;
+    struct bcol_span room;
+    do {
+        const char *bytes = NULL;
+        size_t len = 0;
+        BCOL_TRY(message->link->module->peek(message, &bytes, &len));
+        BCOL_TRY(place_arrival(tagged, peer, &room));
+        if (message->sent_len != room.len)
+            return LMI_FAIL(LMNGR_ERR_PEER, "%zu bytes came in place of %zu", message->sent_len, room.len);
+        BCOL_TRY(bcol_check_lent(message, room.len, bytes, len));
+        if (bytes != room.at + message->done)
+            bcol_copy_short(room.at + message->done, bytes, len);
+        message->done += len;
+        tagged->moved = true;
+        BCOL_TRY(message->link->module->release(message));
+    } while (message->done < room.len);
+    return LMNGR_OK;
+}
+
+static lmngr_status advance_receive(struct coll_tagged *tagged, struct peer *peer, lmcoll_link *link)
+{
+    struct flow *flow = &peer->in;
+    if (flow->stage == IDLE)
+        start(flow, link, peer->first, sizeof peer->first, 0);
+    if (flow->stage == IN_FIRST) {
+        BCOL_TRY(move_in(tagged, peer));
+        uint32_t signature = flow->message.base.signature;
+        if (!(signature & ANNOUNCES))
+            return LMNGR_OK;
+        BCOL_TRY(find_destination(tagged, peer, (int)(signature & ~ANNOUNCES), flow->announced_len));
+        if (flow->announced_len == 0)
+            return LMNGR_OK;
+        start(flow, link, destination_of(peer), flow->announced_len, 0);
+    }
+    return move_in(tagged, peer);
+}
+
+static bool is_listened_to(const struct coll_tagged *tagged, const struct peer *peer)
+{
+    return peer->receives > 0 || tagged->wildcard_receives > 0 || peer->receive || peer->unexpected;
+}
+
+static lmngr_status advance_receives(struct coll_tagged *tagged, struct peer *peer, lmcoll_link *link)
+{
+    while (is_listened_to(tagged, peer)) {
+        BCOL_TRY(advance_receive(tagged, peer, link));
+        if (peer->receive)
+            finish(peer->receive, LMNGR_OK, tagged->due);
+        else
+            deliver_or_keep(tagged, peer->unexpected);
+        peer->receive = NULL;
+        peer->unexpected = NULL;
+        peer->in.stage = IDLE;
+    }
+    return LMNGR_OK;
+}
+
+/* A receive from any rank outlasts a rank that has died, as long as another is there, but not the team's failure. */
+static bool depends_on(const struct coll_tagged *tagged, const struct peer *peer)
+{
+    if (peer->first_send || peer->receive || peer->receives > 0 || peer->loss != LMNGR_ERR_PEER)
+        return true;
+    bool is_last = tagged->wildcard_receives > 0;
+    for (int other = 0; is_last && other < tagged->routes.size; other++)
+        is_last = other == tagged->routes.me || tagged->peers[other]->loss != LMNGR_OK;
+    return is_last;
 }
 
 /* A peer is lost for good only after one more poll has shown that its last message did not come. */
-static lmngr_status advance_peer(struct coll_tagged *tagged, int rank, bool checks)
+static lmngr_status advance_peer(struct coll_tagged *tagged, struct peer *peer, bool checks)
 {
-    BCOL_TRY(peer_ready(tagged, rank));
-    struct peer *peer = tagged->peers[rank];
-    lmcoll_link *link = tagged->routes.to[rank].link;
+    lmcoll_link *link = tagged->routes.to[peer->rank].link;
     if (checks)
         peer->loss = coll_loss_of(link);
     lmngr_status sent = advance_sends(tagged, peer, link);
-    lmngr_status received = sent < 0 ? sent : advance_receives(tagged, peer, link, rank);
+    lmngr_status received = sent < 0 ? sent : advance_receives(tagged, peer, link);
     if (received < 0)
         return received;
-    return checks && peer->loss != LMNGR_OK && !tagged->moved && depends_on(tagged, rank)
+    return checks && peer->loss != LMNGR_OK && !tagged->moved && depends_on(tagged, peer)
                ? LMI_FAIL(LMNGR_ERR_PEER, "%s", "")
                : LMNGR_OK;
 }
 
-static void advance_all(lmcoll_team *team, bool watches)
+static void advance_peers(lmcoll_team *team, bool watches)
 {
     struct coll_tagged *tagged = team->tagged;
-    for (lmcoll_request *request; (request = team->new_messages) && !team->failure; tagged->moved = true) {
-        lmngr_status status = LMNGR_OK;
-        if (request->kind == COLL_RECEIVE)
-            post_receive(tagged, take(&team->new_messages));
-        else if ((status = post_send(tagged, request)) != LMNGR_OK)
-            coll_fail_in(team, name, status, NULL);
-    }
     uint64_t now_ns = watches ? lmi_now_ns() : tagged->checked_ns;
     bool checks = now_ns - tagged->checked_ns >= COLL_CHECK_EVERY_NS;
     tagged->checked_ns = checks ? now_ns : tagged->checked_ns;
-    for (int rank = 0; rank < team->size && !team->failure; rank++) {
-        const struct peer *peer = tagged->peers[rank];
-        if (rank == team->rank || !((peer && (peer->sends || peer->in.stage == IN_DATA)) || is_wanted(tagged, rank)))
+    for (struct peer **place = &tagged->active, *peer; (peer = *place) && !team->failure;) {
+        if (!peer->first_send && !is_listened_to(tagged, peer)) {
+            peer->is_active = false;
+            *place = peer->next_active;
             continue;
-        lmngr_status status = advance_peer(tagged, rank, checks);
+        }
+        lmngr_status status = advance_peer(tagged, peer, checks);
         if (status != LMNGR_OK)
-            coll_fail_in(team, name, status, tagged->routes.to[rank].link);
+            coll_fail_in(team, name, status, tagged->routes.to[peer->rank].link);
+        place = &peer->next_active;
     }
 }
 
@@ -331,55 +383,60 @@ static void advance_all(lmcoll_team *team, bool watches)
 
 static void cancel(struct flow *flow)
 {
-    if (flow->stage != IDLE && flow->message.link->module->cancel)
-        flow->message.link->module->cancel(&flow->message);
+    lmcoll_message *message = &flow->message.base;
+    if (flow->stage != IDLE && message->link->module->cancel)
+        message->link->module->cancel(message);
     flow->stage = IDLE;
 }
 
-static void fail_list(lmcoll_team *team, lmcoll_request **list, struct coll_callbacks *due)
+static void fail_receive(struct coll_posted_receive *posted, void *due)
 {
-    for (lmcoll_request *request; (request = take(list));)
-        finish(request, coll_repeat_failure(team), due);
+    finish(request_of(posted), coll_repeat_failure(request_of(posted)->team), due);
 }
 
 static void fail_all(lmcoll_team *team, struct coll_callbacks *due)
 {
     struct coll_tagged *tagged = team->tagged;
-    for (int rank = 0; tagged && rank < team->size; rank++) {
-        struct peer *peer = tagged->peers[rank];
-        if (!peer)
-            continue;
+    for (struct peer *peer = tagged->active; peer; peer = peer->next_active) {
         /* An abort on another thread may not have told the peers yet. */
         if (peer->out.stage != IDLE)
             coll_fail_in(team, name, LMNGR_ERR_STATE, NULL);
         cancel(&peer->out);
         cancel(&peer->in);
-        fail_list(team, &peer->sends, due);
+        for (lmcoll_request *send; (send = peer->first_send);) {
+            peer->first_send = send->next;
+            finish(send, coll_repeat_failure(team), due);
+        }
         if (peer->receive)
             finish(peer->receive, coll_repeat_failure(team), due);
         peer->receive = NULL;
     }
-    if (tagged)
-        fail_list(team, &tagged->receives, due);
-    fail_list(team, &team->new_messages, due);
-}
-
-void coll_tagged_admit(lmcoll_team *team, lmcoll_request *request)
-{
-    append(&team->new_messages, request);
+    coll_remove_receives(&tagged->matcher, fail_receive, due);
 }
 
 bool coll_tagged_advance(lmcoll_team *team, bool watches, struct coll_callbacks *due)
 {
+    struct coll_tagged *tagged = team->tagged;
     if (!team->failure) {
-        team->tagged->moved = false;
-        team->tagged->due = due;
-        advance_all(team, watches);
+        tagged->moved = false;
+        tagged->due = due;
+        advance_peers(team, watches);
     }
     if (!team->failure)
-        return team->tagged->moved;
-    fail_all(team, due);
+        return tagged->moved;
+    if (tagged)
+        fail_all(team, due);
     return true;
+}
+
+void coll_tagged_close(lmcoll_team *team)
+{
+    if (!team->tagged)
+        return;
+    for (int rank = 0; rank < team->size; rank++)
+        if (team->tagged->peers[rank])
+            cancel(&team->tagged->peers[rank]->in);
+    bcol_routes_close(&team->tagged->routes);
 }
 
 void coll_tagged_free(lmcoll_team *team)
@@ -388,15 +445,11 @@ void coll_tagged_free(lmcoll_team *team)
     if (!tagged)
         return;
     for (int rank = 0; rank < team->size; rank++) {
-        if (tagged->peers[rank]) {
-            cancel(&tagged->peers[rank]->in);
-            free(tagged->peers[rank]->arriving);
-            free(tagged->peers[rank]);
-        }
+        if (tagged->peers[rank])
+            free(tagged->peers[rank]->unexpected);
+        free(tagged->peers[rank]);
     }
-    for (struct unexpected *message; (message = tagged->unexpected); free(message))
-        tagged->unexpected = message->next;
-    bcol_routes_close(&tagged->routes);
+    coll_matcher_free(&tagged->matcher);
     free(tagged);
 }
 
@@ -426,10 +479,9 @@ static lmngr_status create(lmcoll_team *team, bool receives, void *data, size_t 
     if (!team || !created)
         return LMI_FAIL(LMNGR_ERR_ARG, "a message needs a team and a place for its request");
     BCOL_TRY(check_message(team, receives, data, len, peer, tag));
-    lmcoll_request *request = coll_allocate_request(team);
+    lmcoll_request *request = coll_allocate_request(team, receives ? COLL_RECEIVE : COLL_SEND);
     if (!request)
         return LMNGR_ERR_NOMEM;
-    request->kind = receives ? COLL_RECEIVE : COLL_SEND;
     request->message = (struct coll_message){.data = data, .len = len, .peer = peer, .tag = tag};
     *created = request;
     coll_enqueue(request);

@@ -6,11 +6,12 @@
 
 lmngr_status coll_tagged_create(lmcoll_team *team);
 struct bcol_routes *coll_tagged_routes(lmcoll_team *team);
-/* Before the ports close. */
+/* The first comes before the team's ports are closed, and the second after. */
+void coll_tagged_close(lmcoll_team *team);
 void coll_tagged_free(lmcoll_team *team);
 
 /* Both with the team's claim. The second gives whether anything moved. */
-void coll_tagged_admit(lmcoll_team *team, lmcoll_request *request);
+void coll_tagged_admit(lmcoll_team *team, lmcoll_request *request, struct coll_callbacks *due);
 bool coll_tagged_advance(lmcoll_team *team, bool watches, struct coll_callbacks *due);
 
 #endif

@@ -1,8 +1,9 @@
 #include "coll/progress/wait.h"
 
-#include "coll/progress/failure.h"
 #include "coll/progress/queue.h"
+#include "coll/schedule/mismatch.h"
 #include "coll/schedule/run.h"
+#include "coll/team/failure.h"
 #include <sched.h>
 #include <stdio.h>
 #include <stdlib.h>
@@ -33,18 +34,23 @@ static bool yields_at_once(const struct coll_context *context)
     return context->settings.wait == COLL_WAIT_YIELD || (context->crowded && context->settings.wait != COLL_WAIT_SPIN);
 }
 
+static bool has_host_traffic(const struct coll_context *context)
+{
+    return context->progress && !(context->setup.team_flags & LMCOLL_TEAM_SLEEPS);
+}
+
 /* Sleeping would slow the host's other traffic, so under a host it must be asked for or needed. */
 static bool may_sleep(const struct coll_context *context, bool is_made)
 {
     return context->settings.wait == COLL_WAIT_SLEEP ||
-           (context->settings.wait == COLL_WAIT_AUTO && (!context->progress || (is_made && context->crowded)));
+           (context->settings.wait == COLL_WAIT_AUTO && (!has_host_traffic(context) || (is_made && context->crowded)));
 }
 
 static uint64_t yield_after_ns(const struct coll_context *context)
 {
     if (context->settings.wait == COLL_WAIT_SPIN)
         return UINT64_MAX;
-    return context->progress ? HOSTED_YIELD_AFTER_NS : YIELD_AFTER_NS;
+    return has_host_traffic(context) ? HOSTED_YIELD_AFTER_NS : YIELD_AFTER_NS;
 }
 
 unsigned coll_spin_polls(const struct coll_context *context)
@@ -95,8 +101,8 @@ static lmngr_status compare_calls(lmcoll_team *team, int peer, uint64_t own)
 }
 
 /* A module's operation need not say whom it waits for. A rank that has gone may then have done its part, so only the
- * news that one has given up counts. */
-static void check_for_news(lmcoll_team *team, const struct bcol_group *group)
+ * notice that one has given up counts. */
+static void check_for_failure_notice(lmcoll_team *team, const struct bcol_group *group)
 {
     int peer = coll_member(group, (group->me + 1) % group->size);
     if (group->size == 1 || bcol_route_ready(&team->routes, peer) != LMNGR_OK)
@@ -112,9 +118,9 @@ static __attribute__((noinline)) lmngr_status check_peers(lmcoll_team *team)
     int ranks[MOST_CHECKED];
     size_t count = coll_list_awaited(team, ranks, MOST_CHECKED);
     if (count == 0) {
-        check_for_news(team, &team->hierarchy.node);
+        check_for_failure_notice(team, &team->hierarchy.node);
         if (team->hierarchy.node.me == 0)
-            check_for_news(team, &team->hierarchy.leaders);
+            check_for_failure_notice(team, &team->hierarchy.leaders);
     }
     uint64_t own = describe_call(team);
     for (size_t i = 0; i < count && team->stall.lost_rank < 0; i++) {
@@ -168,7 +174,7 @@ static bool should_warn(struct coll_context *context, size_t waited_ms)
 
 static lmngr_status check_clock(lmcoll_team *team, uint64_t waited_ns)
 {
-    size_t waited_ms = waited_ns / MILLISECOND, timeout_ms = team->context->settings.timeout_ms;
+    size_t waited_ms = waited_ns / MILLISECOND, timeout_ms = coll_timeout_ms(team);
     if (timeout_ms > 0 && waited_ms >= timeout_ms) {
         describe_stall(team, waited_ns);
         lmi_set_error("%s; raise the team's timeout (LMNGR_TIMEOUT) if that is normal", lmngr_last_error());
@@ -247,9 +253,9 @@ static void describe_meeting(const struct coll_context *context, bool is_first, 
 }
 
 /* Without a launcher, ranks may start minutes apart, so the timeout then applies only to a collective that waits. */
-static bool is_overdue(const struct coll_context *context, const struct coll_meeting *meeting, bool is_first)
+static bool is_overdue(const struct coll_context *context, const struct coll_meeting *meeting, bool is_first,
+                       size_t timeout_ms)
 {
-    size_t timeout_ms = context->settings.timeout_ms;
     bool starts_together = is_first && context->setup.team_flags & LMCOLL_TEAM_WATCHED;
     return timeout_ms > 0 &&
            (meeting->call_waited_ns / MILLISECOND >= timeout_ms ||
@@ -265,7 +271,7 @@ static bool should_warn_of_meeting(struct coll_context *context, bool is_first, 
 }
 
 lmngr_status coll_watch_meeting(struct coll_context *context, struct coll_meeting *meeting, bool is_first,
-                                bool holds_up_a_call)
+                                bool holds_up_a_call, size_t timeout_ms)
 {
     /* A host's allgather shows no progress before its end, and may make none while the program computes. */
     uint64_t now_ns = lmi_now_ns();
@@ -274,7 +280,7 @@ lmngr_status coll_watch_meeting(struct coll_context *context, struct coll_meetin
     meeting->waited_ns += polled_ns;
     meeting->call_waited_ns = meeting->holds_up_a_call ? meeting->call_waited_ns + polled_ns : 0;
     meeting->holds_up_a_call = holds_up_a_call;
-    if (is_overdue(context, meeting, is_first)) {
+    if (is_overdue(context, meeting, is_first, timeout_ms)) {
         describe_meeting(context, is_first, meeting->waited_ns);
         return LMNGR_ERR_TIMEOUT;
     }

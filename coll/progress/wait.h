@@ -32,7 +32,8 @@ lmngr_status coll_watch(lmcoll_team *team, uint64_t now_ns);
  * coll_fail_in() will describe it. */
 lmngr_status coll_loss_of(lmcoll_link *link);
 
-/* Moves the host and other teams, and gives up the core if it is time to. A sleep ends if `port` has news. */
+/* Moves the host and other teams, and gives up the core if it is time to. A sleep ends if a peer sends or takes
+ * something on `port`. */
 void coll_rest(lmcoll_team *team, struct coll_patience *patience, uint64_t now_ns, lmcoll_port *port);
 
 /* How long a team's bootstrap has stood still. */
@@ -44,7 +45,7 @@ struct coll_meeting {
 
 /* coll_watch() and coll_rest() for a bootstrap. `holds_up_a_call` if a collective waits for the team. */
 lmngr_status coll_watch_meeting(struct coll_context *context, struct coll_meeting *meeting, bool is_first,
-                                bool holds_up_a_call);
+                                bool holds_up_a_call, size_t timeout_ms);
 void coll_rest_in_meeting(struct coll_patience *patience);
 
 #endif

@@ -101,7 +101,7 @@ static lmngr_status start_algorithm(struct coll_pipeline *pipeline, struct coll_
         lane->task.exact = method != BCOL_DIRECT || pipeline->len > BCOL_SHORT_BYTES;
     lane->task.exact |= pipeline->segments > 1;
     executor->copying = pipeline->variant.copying;
-    executor->copying.by_carrier = stage->lane == COLL_NETWORK_LANE && pipeline->schedule->carriers > 1;
+    executor->copying.by_carrier = stage->lane == COLL_NETWORK_LANE && pipeline->schedule->rail_leaders > 1;
     round->window_start = segment * pipeline->segment_len;
     round->window_len = pipeline->segment_len;
     round->radix = stage->radix;
@@ -251,11 +251,12 @@ void coll_pipeline_cancel(struct coll_pipeline *pipeline)
         bcol_executor_cancel(&pipeline->lanes[lane].executor);
         pipeline->lanes[lane].stage = NULL;
     }
-    end(pipeline);
+    pipeline->schedule = NULL;
 }
 
 void coll_pipeline_free(struct coll_pipeline *pipeline)
 {
+    end(pipeline);
     for (enum coll_lane lane = 0; lane < COLL_LANES; lane++)
         bcol_executor_free(&pipeline->lanes[lane].executor);
 }

@@ -42,6 +42,7 @@ struct coll_pipeline {
 lmcoll_operation_fn coll_run_pipeline;
 
 void coll_pipeline_init(struct coll_pipeline *pipeline, lmcoll_team *team);
+/* A module need not be able to cancel a message, so the scratch is kept until coll_pipeline_free(). */
 void coll_pipeline_cancel(struct coll_pipeline *pipeline);
 void coll_pipeline_free(struct coll_pipeline *pipeline);
 

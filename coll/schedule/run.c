@@ -1,18 +1,19 @@
 #include "coll/schedule/run.h"
 
-#include "coll/progress/failure.h"
 #include "coll/schedule/check.h"
 #include "coll/schedule/huge_pages.h"
+#include "coll/schedule/mismatch.h"
+#include "coll/team/failure.h"
 #include <stdlib.h>
 #include <string.h>
 
-void coll_set_detours(lmcoll_team *team, bool has_votes)
+void coll_set_slow_paths(lmcoll_team *team, bool has_votes)
 {
     unsigned own = COLL_BIT(REDUCE_SCATTER) | (coll_has_tolerant_bcast(team) ? 0 : COLL_BIT(BCAST));
-    team->detours = team->context->settings.check ? ~0U : own | (has_votes ? COLL_SYNCHRONISING : 0);
+    team->slow_paths = team->context->settings.check ? ~0U : own | (has_votes ? COLL_SYNCHRONISING : 0);
     /* Another thread may have aborted the team just now. */
     if (team->failure)
-        team->detours = ~0U;
+        team->slow_paths = ~0U;
 }
 
 static lmngr_status create_engine(lmcoll_team *team)
@@ -154,7 +155,7 @@ static void end_call(lmcoll_team *team, const struct coll_call *call)
     if (engine->trial &&
         coll_record_trial(engine->trial, lmi_now_ns() - engine->trial_start_ns, engine->inner.largest)) {
         coll_queue_vote(&engine->votes, engine->trial);
-        coll_set_detours(team, true);
+        coll_set_slow_paths(team, true);
     }
     if (call->averages && call->task.recv)
         bcol_divide((lmcoll_type)call->task.type, call->task.recv, call->task.len, team->size);
@@ -169,7 +170,7 @@ static lmngr_status next_phase(lmcoll_team *team, struct coll_call *call)
         return go_on_checking(team, call);
     case COLL_VOTING:
         coll_count_vote(&engine->votes);
-        coll_set_detours(team, engine->votes != NULL);
+        coll_set_slow_paths(team, engine->votes != NULL);
         return go_on_voting(team, call);
     case COLL_ANNOUNCING:
         return follow_announcement(team, call);
@@ -190,7 +191,7 @@ static lmngr_status first_phase(lmcoll_team *team, struct coll_call *call)
 }
 
 /* The task's progress is odd from its start on. */
-lmngr_status coll_run_detour(void *state, lmcoll_task *task)
+lmngr_status coll_run_slow_path(void *state, lmcoll_task *task)
 {
     lmcoll_team *team = state;
     struct coll_call *call = (struct coll_call *)task;
@@ -211,7 +212,7 @@ lmngr_status coll_run_detour(void *state, lmcoll_task *task)
 
 const struct coll_call *coll_running_call(const lmcoll_team *team)
 {
-    return team->call->run == coll_run_detour && team->engine ? &team->engine->inner : team->call;
+    return team->call->run == coll_run_slow_path && team->engine ? &team->engine->inner : team->call;
 }
 
 size_t coll_list_awaited(const lmcoll_team *team, int *ranks, size_t room)
@@ -242,7 +243,7 @@ lmngr_status coll_conclude(lmcoll_team *team, lmngr_status status)
     const lmcoll_task *task = &team->call->task;
     const char *name = bcol_collective_names[task->collective];
     unsigned unusual = receipts->unusual;
-    if (status == LMNGR_ERR_MISMATCH && team->call->run == coll_run_detour && !team->failure)
+    if (status == LMNGR_ERR_MISMATCH && team->call->run == coll_run_slow_path && !team->failure)
         return status;
     if (status == LMNGR_OK && unusual == BCOL_TRUNCATED) {
         receipts->unusual = 0;
@@ -260,18 +261,25 @@ lmngr_status coll_conclude(lmcoll_team *team, lmngr_status status)
                          -1);
     int culprit = culprit_of(team);
     if (unusual & BCOL_REJECTED)
-        coll_describe_rejection(team, culprit);
+        coll_describe_rejection(team, culprit, coll_running_call(team)->task.signature);
     if (status > 0)
         status = LMI_FAIL(LMNGR_ERR_SYSTEM, "a module is faulty: it gave %d, which is no status", (int)status);
     return coll_fail(team, status, unusual & BCOL_REJECTED ? -1 : culprit);
 }
 
-void coll_engine_cancel(lmcoll_team *team)
+lmngr_status coll_fail(lmcoll_team *team, lmngr_status status, int peer)
 {
-    /* A module's operation may be using the pipeline's scratch. */
-    coll_close_groups(team);
-    if (team->engine)
-        coll_pipeline_cancel(&team->engine->pipeline);
+    if (!team->abandoned) {
+        coll_fail_in(team, bcol_collective_names[team->call->task.collective], status,
+                     peer >= 0 && peer < team->size ? team->routes.to[peer].link : NULL);
+        /* A module's operation may be using the pipeline's scratch. */
+        coll_close_groups(team);
+        if (team->engine)
+            coll_pipeline_cancel(&team->engine->pipeline);
+    }
+    team->abandoned = true;
+    team->receipts.unusual = 0;
+    return coll_repeat_failure(team);
 }
 
 void coll_engine_free(lmcoll_team *team)

@@ -1,7 +1,8 @@
 /* The one way to run a call, whether it blocks or not: coll_begin(), and then coll_advance() until it has ended.
  *
- * Most short calls are just their kept schedule. The rest take a detour, which puts around that whatever they need: a
- * schedule's building, LMNGR_CHECK, the tuner, the length of a long broadcast, or the division of an average. */
+ * Most short calls are just their kept schedule. The rest take the slow path, which puts around that whatever they
+ * need: a schedule's building, LMNGR_CHECK, the tuner, the length of a long broadcast, or the division of an average.
+ */
 #ifndef COLL_RUN_H
 #define COLL_RUN_H
 
@@ -11,7 +12,7 @@ struct coll_engine {
     struct coll_pipeline pipeline;
     struct coll_tiling *tilings;
 
-    /* The detour. */
+    /* The slow path. */
     enum { COLL_CHECKING, COLL_VOTING, COLL_ANNOUNCING, COLL_RUNNING } phase;
     struct coll_call inner; /* the collective that it has in hand */
     struct coll_check *check;
@@ -22,22 +23,25 @@ struct coll_engine {
 };
 
 /* The state is the team. */
-lmcoll_operation_fn coll_run_detour;
+lmcoll_operation_fn coll_run_slow_path;
 
 /* For any end but a plain success. Any error but LMNGR_ERR_MISMATCH and LMNGR_ERR_TRUNCATED has then failed the team.
  */
 lmngr_status coll_conclude(lmcoll_team *team, lmngr_status status);
 
-/* Says which collectives take the detour. */
-void coll_set_detours(lmcoll_team *team, bool has_votes);
+/* Says which collectives take the slow path. */
+void coll_set_slow_paths(lmcoll_team *team, bool has_votes);
 
 /* Lists up to `room` ranks that the call in hand waits for, and gives their number. */
 size_t coll_list_awaited(const lmcoll_team *team, int *ranks, size_t room);
-/* The collective that is moving now: the call in hand, or one of its detour's. */
+/* The collective that is moving now: the call in hand, or one of its slow path's. */
 const struct coll_call *coll_running_call(const lmcoll_team *team);
 
-/* Abandons the call in hand, if there is one, of a team that has failed. */
-void coll_engine_cancel(lmcoll_team *team);
+/* Fails the team for an error that the call in hand met, which the last error describes, and abandons that call. `peer`
+ * is the rank whose link gave the error, or -1. */
+lmngr_status coll_fail(lmcoll_team *team, lmngr_status status, int peer);
+
+/* After the team's ports are closed. */
 void coll_engine_free(lmcoll_team *team);
 
 BCOL_INLINE uint32_t coll_next_signature(const lmcoll_team *team, const lmcoll_task *task)
@@ -65,12 +69,12 @@ BCOL_INLINE void coll_begin(lmcoll_team *team, struct coll_call *call)
     team->call = call;
     uint32_t signature = coll_next_signature(team, task);
     if (LMI_LIKELY(schedule &&
-                   !coll_is_one_of(collective, atomic_load_explicit(&team->detours, memory_order_relaxed)))) {
+                   !coll_is_one_of(collective, atomic_load_explicit(&team->slow_paths, memory_order_relaxed)))) {
         coll_count_call(team, task, collective, signature);
         call->run = schedule->run;
         call->state = schedule->state;
     } else {
-        call->run = coll_run_detour;
+        call->run = coll_run_slow_path;
         call->state = team;
     }
 }

@@ -147,17 +147,17 @@ static void build_allreduce(struct builder *builder)
            len = lmi_min(total, schedule->segment_len);
     if (hierarchy->layout.nodes > 1 && total > len && !team->has_long_network_allreduce &&
         (builder->status = coll_hierarchy_order(hierarchy, &team->context->setup, team->ranks)) == LMNGR_OK &&
-        (builder->status = coll_hierarchy_carriers(hierarchy, team->context, team->ranks)) == LMNGR_OK)
-        schedule->carriers = hierarchy->carrier_count;
-    size_t last = (size_t)schedule->carriers + 1;
+        (builder->status = coll_hierarchy_rail_leaders(hierarchy, team->context, team->ranks)) == LMNGR_OK)
+        schedule->rail_leaders = hierarchy->rail_leader_count;
+    size_t last = (size_t)schedule->rail_leaders + 1;
     schedule->prepare = coll_prepare_allreduce;
     if (hierarchy->layout.nodes == 1) {
         add_stage(builder, coll_bind_top, top, &hierarchy->all, last, len);
     } else {
-        add_stage(builder, coll_bind_to_carrier, LMCOLL_REDUCE, &hierarchy->node, 0, len);
-        add_stage(builder, coll_bind_top, top, schedule->carriers > 1 ? &hierarchy->fellows : &hierarchy->leaders, 1,
-                  len);
-        add_stage(builder, coll_bind_from_carrier, LMCOLL_BCAST, &hierarchy->node, last, len);
+        add_stage(builder, coll_bind_to_rail_leader, LMCOLL_REDUCE, &hierarchy->node, 0, len);
+        add_stage(builder, coll_bind_top, top,
+                  schedule->rail_leaders > 1 ? &hierarchy->rail_group : &hierarchy->leaders, 1, len);
+        add_stage(builder, coll_bind_from_rail_leader, LMCOLL_BCAST, &hierarchy->node, last, len);
     }
     if (scatters)
         add_local(builder, coll_keep_own_block, last);
@@ -269,7 +269,7 @@ lmngr_status coll_find_schedule(lmcoll_team *team, const struct coll_call *call,
         return LMI_FAIL(LMNGR_ERR_NOMEM, "no memory for a schedule; free some");
     unsigned class = coll_class_of(call->largest);
     *schedule = (struct coll_schedule){
-        .run = class == 0 ? run_nothing : coll_run_pipeline, .state = schedule, .team = team, .carriers = 1};
+        .run = class == 0 ? run_nothing : coll_run_pipeline, .state = schedule, .team = team, .rail_leaders = 1};
     struct builder builder = {.team = team,
                               .schedule = schedule,
                               .collective = collective,

@@ -47,7 +47,7 @@ struct coll_schedule {
     lmcoll_team *team;
     lmngr_status (*prepare)(struct coll_pipeline *pipeline); /* optional; before the first stage */
     size_t segment_len;
-    int carriers;
+    int rail_leaders;
     struct coll_trials *trials; /* NULL unless the tuner has variants to choose from */
     int count;
     struct coll_stage stages[];

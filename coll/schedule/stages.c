@@ -66,10 +66,10 @@ static bool scatters(const struct coll_pipeline *pipeline)
     return coll_is_one_of(pipeline->call->task.collective, COLL_REDUCE_SCATTERS);
 }
 
-static int carrier_of(const struct coll_pipeline *pipeline, size_t segment)
+static int rail_leader_of(const struct coll_pipeline *pipeline, size_t segment)
 {
-    size_t count = (size_t)pipeline->schedule->carriers;
-    return count > 1 ? hierarchy_of(pipeline)->carriers[segment % count] : 0;
+    size_t count = (size_t)pipeline->schedule->rail_leaders;
+    return count > 1 ? hierarchy_of(pipeline)->rail_leaders[segment % count] : 0;
 }
 
 static char *result_of(const struct coll_pipeline *pipeline, size_t segment)
@@ -85,32 +85,32 @@ static char *node_sum_of(const struct coll_pipeline *pipeline, size_t segment)
 lmngr_status coll_prepare_allreduce(struct coll_pipeline *pipeline)
 {
     const struct coll_hierarchy *hierarchy = hierarchy_of(pipeline);
-    if (hierarchy->layout.nodes > 1 && hierarchy->node.size > 1 && hierarchy->node.me == carrier_of(pipeline, 0))
+    if (hierarchy->layout.nodes > 1 && hierarchy->node.size > 1 && hierarchy->node.me == rail_leader_of(pipeline, 0))
         borrow_block(pipeline);
     return scatters(pipeline) ? take_slots(pipeline) : LMNGR_OK;
 }
 
-bool coll_bind_to_carrier(struct coll_pipeline *pipeline, size_t segment, lmcoll_task *task)
+bool coll_bind_to_rail_leader(struct coll_pipeline *pipeline, size_t segment, lmcoll_task *task)
 {
-    int carrier = carrier_of(pipeline, segment);
-    return set_vectors(pipeline, segment, task, carrier, segment_in(pipeline, pipeline->send, segment),
-                       task->me == carrier ? node_sum_of(pipeline, segment) : NULL);
+    int leader = rail_leader_of(pipeline, segment);
+    return set_vectors(pipeline, segment, task, leader, segment_in(pipeline, pipeline->send, segment),
+                       task->me == leader ? node_sum_of(pipeline, segment) : NULL);
 }
 
 bool coll_bind_top(struct coll_pipeline *pipeline, size_t segment, lmcoll_task *task)
 {
     const struct coll_hierarchy *hierarchy = hierarchy_of(pipeline);
     bool has_node_sum = hierarchy->layout.nodes > 1 && hierarchy->node.size > 1;
-    if (has_node_sum && hierarchy->node.me != carrier_of(pipeline, segment))
+    if (has_node_sum && hierarchy->node.me != rail_leader_of(pipeline, segment))
         return false;
     return set_vectors(pipeline, segment, task, 0,
                        has_node_sum ? node_sum_of(pipeline, segment) : segment_in(pipeline, pipeline->send, segment),
                        result_of(pipeline, segment));
 }
 
-bool coll_bind_from_carrier(struct coll_pipeline *pipeline, size_t segment, lmcoll_task *task)
+bool coll_bind_from_rail_leader(struct coll_pipeline *pipeline, size_t segment, lmcoll_task *task)
 {
-    return set_vectors(pipeline, segment, task, carrier_of(pipeline, segment), NULL, result_of(pipeline, segment));
+    return set_vectors(pipeline, segment, task, rail_leader_of(pipeline, segment), NULL, result_of(pipeline, segment));
 }
 
 /* In place, the block moves towards the start, over input that has been reduced. */

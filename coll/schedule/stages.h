@@ -7,9 +7,10 @@
 /* A segment of the call itself, over the whole team. */
 coll_bind_fn coll_bind_whole;
 
-/* A node reduces a segment to the rank that carries it, the carriers reduce it among them, and each hands it down. */
+/* A node reduces a segment to one of its rail leaders, the rail leaders reduce it among them, and each hands it down.
+ */
 lmngr_status coll_prepare_allreduce(struct coll_pipeline *pipeline);
-coll_bind_fn coll_bind_to_carrier, coll_bind_top, coll_bind_from_carrier, coll_keep_own_block;
+coll_bind_fn coll_bind_to_rail_leader, coll_bind_top, coll_bind_from_rail_leader, coll_keep_own_block;
 
 /* From the root to its node, among the leaders, and to the other nodes. A short broadcast passes through scratch,
  * so that a rank hands on all of it, whatever room it has. */

@@ -29,6 +29,7 @@ struct coll_context {
     lmcoll_place *places;
     bool crowded; /* ranks outnumber the cores that this one may use */
     bool owns_pool, has_thread;
+    bool needs_ids; /* some module's ports have no numbers */
     size_t block_size;
     lmcoll_p2p p2p;
     void (*progress)(void *arg);
@@ -41,6 +42,7 @@ struct coll_context {
     struct coll_endpoint *within_node, *network; /* those whose messages are used; NULL if none is needed */
 
     atomic_size_t teams;
+    _Atomic uint64_t exchanges;      /* counts those that this rank has begun, each for a new team */
     _Atomic(lmcoll_team *) given_up; /* destroyed subteams whose ports must not be used again; by next_listed */
     atomic_uint stall_warnings;
     _Atomic(void *) idle_scratch[COLL_IDLE_SCRATCHES]; /* kept from the last long collective for the next */
@@ -49,20 +51,6 @@ struct coll_context {
     pthread_mutex_t lock; /* guards the ports' ids */
     uint32_t generation;
 };
-
-/* NULL if memory has run out. The caller holds it once. */
-struct coll_context *coll_context_create(void);
-void coll_context_hold(struct coll_context *context);
-void coll_context_drop(struct coll_context *context);
-
-/* All that a rank can do before it has heard from the others. */
-lmngr_status coll_context_prepare(struct coll_context *context, const lmcoll_team_params *params);
-
-/* Adds a line to the notes: what is lost, and the last error. */
-void coll_note_loss(struct coll_context *context, const char *what);
-
-lmngr_status coll_take_port_id(struct coll_context *context, struct coll_endpoint *endpoint, uint32_t *id);
-void coll_return_port_id(struct coll_context *context, struct coll_endpoint *endpoint, uint32_t id);
 
 static inline const lmcoll_module *coll_module_of(const struct coll_endpoint *endpoint)
 {

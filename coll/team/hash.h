@@ -20,4 +20,11 @@ static inline uint64_t coll_mix(uint64_t hash, uint64_t word)
     return ((hash ^ hash >> 29) + word + 1) * UINT64_C(0x9e3779b97f4a7c15);
 }
 
+/* Makes all the bits of such a hash equally good. */
+static inline uint64_t coll_finish_hash(uint64_t hash)
+{
+    hash = (hash ^ hash >> 32) * UINT64_C(0xd6e8feb86659fd93);
+    return hash ^ hash >> 32;
+}
+
 #endif

@@ -73,7 +73,7 @@ void coll_hierarchy_free(struct coll_hierarchy *hierarchy)
     free((void *)hierarchy->layout.node_of);
     free((void *)hierarchy->layout.order);
     free((void *)hierarchy->node.members);
-    free((void *)hierarchy->fellows.members);
+    free((void *)hierarchy->rail_group.members);
 }
 
 struct ordering {
@@ -140,18 +140,18 @@ lmngr_status coll_hierarchy_levels(const struct coll_hierarchy *hierarchy, const
     return LMNGR_OK;
 }
 
-/* Lists a node's carriers: those that the module names if the team has them, and then any. */
-static int choose_carriers(const struct coll_hierarchy *hierarchy, const struct coll_context *context, const int *ranks,
-                           int node, int *chosen)
+/* Lists a node's rail leaders: those that the module names if the team has them, and then any. */
+static int choose_rail_leaders(const struct coll_hierarchy *hierarchy, const struct coll_context *context,
+                               const int *ranks, int node, int *chosen)
 {
     const struct bcol_layout *layout = &hierarchy->layout;
     const lmcoll_module *module = coll_module_of(context->network);
-    int named[COLL_MOST_CARRIERS], count = 0;
+    int named[COLL_MOST_RAIL_LEADERS], count = 0;
     int wanted = !module->carriers ? 0
                                    : (int)lmi_min(module->carriers(context->network->endpoint,
                                                                    context->places[ranks[layout->leaders[node]]].node,
-                                                                   named, COLL_MOST_CARRIERS),
-                                                  COLL_MOST_CARRIERS);
+                                                                   named, COLL_MOST_RAIL_LEADERS),
+                                                  COLL_MOST_RAIL_LEADERS);
     for (int turn = 0; turn <= wanted; turn++) {
         for (int i = layout->starts[node]; i < layout->starts[node + 1] && count < wanted; i++) {
             int rank = layout->order[i], earlier = 0;
@@ -164,27 +164,27 @@ static int choose_carriers(const struct coll_hierarchy *hierarchy, const struct 
     return count;
 }
 
-lmngr_status coll_hierarchy_carriers(struct coll_hierarchy *hierarchy, const struct coll_context *context,
-                                     const int *ranks)
+lmngr_status coll_hierarchy_rail_leaders(struct coll_hierarchy *hierarchy, const struct coll_context *context,
+                                         const int *ranks)
 {
-    if (hierarchy->carrier_count > 0)
+    if (hierarchy->rail_leader_count > 0)
         return LMNGR_OK;
-    int nodes = hierarchy->layout.nodes, own_node = hierarchy->leaders.me, chosen[COLL_MOST_CARRIERS], turn = 0;
-    int *fellows = malloc((size_t)nodes * sizeof *fellows);
-    if (!fellows)
+    int nodes = hierarchy->layout.nodes, own_node = hierarchy->leaders.me, chosen[COLL_MOST_RAIL_LEADERS], turn = 0;
+    int *rail_group = malloc((size_t)nodes * sizeof *rail_group);
+    if (!rail_group)
         return no_memory(hierarchy->all.size);
-    hierarchy->fellows = (struct bcol_group){nodes, own_node, fellows};
-    int count = choose_carriers(hierarchy, context, ranks, own_node, chosen);
+    hierarchy->rail_group = (struct bcol_group){nodes, own_node, rail_group};
+    int count = choose_rail_leaders(hierarchy, context, ranks, own_node, chosen);
     for (int i = 0; i < count; i++) {
-        hierarchy->carriers[i] = coll_index_in_node(hierarchy, chosen[i]);
+        hierarchy->rail_leaders[i] = coll_index_in_node(hierarchy, chosen[i]);
         turn = chosen[i] == hierarchy->all.me ? i : turn;
     }
     for (int node = 0; node < nodes; node++) {
-        int found = choose_carriers(hierarchy, context, ranks, node, chosen);
+        int found = choose_rail_leaders(hierarchy, context, ranks, node, chosen);
         count = found < count ? found : count;
-        fellows[node] = turn < found ? chosen[turn] : -1;
+        rail_group[node] = turn < found ? chosen[turn] : -1;
     }
-    hierarchy->carrier_count = count > 1 ? count : 1;
+    hierarchy->rail_leader_count = count > 1 ? count : 1;
     return LMNGR_OK;
 }
 

@@ -5,17 +5,17 @@
 #include "bcol/algorithms/round.h"
 #include "coll/team/context.h"
 
-enum { COLL_MOST_CARRIERS = 8 };
+enum { COLL_MOST_RAIL_LEADERS = 8 };
 
 struct coll_hierarchy {
     /* With one node it has no tables of nodes, and `order` is there only after coll_hierarchy_order(). */
     struct bcol_layout layout;
     struct bcol_group all, node, leaders; /* `leaders.me` is this rank's node, whether or not it leads that */
 
-    /* The ranks that take a long allreduce's segments over the network, in turn. See coll_hierarchy_carriers(). */
-    int carrier_count;
-    int carriers[COLL_MOST_CARRIERS]; /* members of `node` */
-    struct bcol_group fellows;        /* of a carrier: those of the other nodes that take the same segments */
+    /* The ranks that take a long allreduce's segments over the network, in turn. See coll_hierarchy_rail_leaders(). */
+    int rail_leader_count;
+    int rail_leaders[COLL_MOST_RAIL_LEADERS]; /* members of `node` */
+    struct bcol_group rail_group; /* of a rail leader: those of the other nodes that take the same segments */
 };
 
 /* `ranks` maps the team's ranks to the first team's. Free the hierarchy even after a failure. */
@@ -25,8 +25,8 @@ void coll_hierarchy_free(struct coll_hierarchy *hierarchy);
 
 /* What only some schedules need. The second needs the first. */
 lmngr_status coll_hierarchy_order(struct coll_hierarchy *hierarchy, const lmcoll_setup *setup, const int *ranks);
-lmngr_status coll_hierarchy_carriers(struct coll_hierarchy *hierarchy, const struct coll_context *context,
-                                     const int *ranks);
+lmngr_status coll_hierarchy_rail_leaders(struct coll_hierarchy *hierarchy, const struct coll_context *context,
+                                         const int *ranks);
 
 /* How many of cache, NUMA node, package, node and network join ranks that nothing smaller has. */
 lmngr_status coll_hierarchy_levels(const struct coll_hierarchy *hierarchy, const lmcoll_setup *setup, const int *ranks,

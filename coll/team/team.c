@@ -1,10 +1,7 @@
-/* Allocating, describing and destroying teams. */
+/* Allocates and describes teams. */
 #include "coll/team/team.h"
 
-#include "coll/progress/failure.h"
-#include "coll/progress/queue.h"
-#include "coll/progress/tagged.h"
-#include "coll/schedule/run.h"
+#include "coll/team/failure.h"
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
@@ -21,55 +18,39 @@ lmcoll_team *coll_team_allocate(struct coll_context *context, int size, int rank
     team->size = size;
     team->context = context;
     team->kernels = context->kernels;
-    coll_context_hold(context);
+    atomic_fetch_add_explicit(&context->teams, 1, memory_order_relaxed);
     return team;
 }
 
-static void dispose(lmcoll_team *team)
+lmngr_status coll_check_made(const lmcoll_team *team)
 {
-    coll_engine_free(team);
-    coll_tagged_free(team);
-    coll_close_ports(team);
-    coll_hierarchy_free(&team->hierarchy);
-    coll_failure_free(team);
-    free(team->description);
-    free(team);
+    lmngr_status made = team->made;
+    if (made == LMNGR_PENDING)
+        return LMI_FAIL(LMNGR_ERR_STATE, "the team is still being made; call lmcoll_team_test() until it is");
+    return made == LMNGR_OK ? LMNGR_OK : coll_repeat_failure(team);
 }
 
-void coll_team_free(lmcoll_team *team)
+void coll_close_group(struct coll_port *port, lmcoll_level level)
 {
-    struct coll_context *context = team->context;
-    if (team->is_given_up)
-        team->next_listed = atomic_exchange(&context->given_up, team);
-    else
-        dispose(team);
-    coll_context_drop(context);
+    if (!port->offers[level].operations)
+        return;
+    coll_module_of(port->endpoint)->group_close(port->offers[level].group);
+    free(port->offers[level].operations);
+    port->offers[level] = (struct coll_offer){0};
 }
 
-void coll_free_given_up_teams(struct coll_context *context)
+void coll_close_groups(lmcoll_team *team)
 {
-    for (lmcoll_team *team = context->given_up, *next; team; team = next) {
-        next = team->next_listed;
-        dispose(team);
-    }
+    for (struct coll_port *port = team->ports; port < team->ports + team->port_count; port++)
+        for (lmcoll_level level = 0; level <= LMCOLL_LEVEL_NETWORK; level++)
+            coll_close_group(port, level);
 }
 
-static lmngr_status still_being_made(void)
-{
-    return LMI_FAIL(LMNGR_ERR_STATE, "the team is still being made; call lmcoll_team_test() until it is");
-}
-
-lmngr_status lmcoll_team_destroy(lmcoll_team *team)
+lmngr_status lmcoll_team_set_timeout(lmcoll_team *team, size_t timeout_ms)
 {
     if (!team)
-        return LMI_FAIL(LMNGR_ERR_ARG, "the team to destroy is NULL");
-    if (team->requests > 0)
-        return LMI_FAIL(LMNGR_ERR_STATE, "the team still has %zu requests; wait for them and free them first",
-                        (size_t)team->requests);
-    if (team->made == LMNGR_PENDING && !team->failure)
-        return still_being_made();
-    coll_withdraw_team(team);
-    coll_team_free(team);
+        return LMI_FAIL(LMNGR_ERR_ARG, "the team to give a timeout is NULL");
+    atomic_store_explicit(&team->timeout_ms, timeout_ms, memory_order_relaxed);
     return LMNGR_OK;
 }
 
@@ -99,8 +80,7 @@ lmngr_status lmcoll_team_query(lmcoll_team *team, lmcoll_team_info *info)
     enum { NAMES_BYTES = 16 * COLL_MOST_ENDPOINTS + 1, NOTES_BYTES = 2 * COLL_NOTES_BYTES };
     if (!team)
         return LMI_FAIL(LMNGR_ERR_ARG, "the team to query is NULL");
-    if (team->made != LMNGR_OK)
-        return team->made == LMNGR_PENDING ? still_being_made() : coll_repeat_failure(team);
+    BCOL_TRY(coll_check_made(team));
     if (!team->description && !(team->description = malloc(NAMES_BYTES + NOTES_BYTES)))
         return LMI_FAIL(LMNGR_ERR_NOMEM, "no memory to describe a team; free some");
     int levels = 0;

@@ -1,3 +1,4 @@
+/* A team's state, which the folders above this one fill in and use. */
 #ifndef COLL_TEAM_H
 #define COLL_TEAM_H
 
@@ -11,7 +12,7 @@ struct coll_port {
     struct coll_endpoint *endpoint;
     lmcoll_port *port; /* NULL if this rank has no use for it */
     uint32_t own_id;   /* as the context lent it */
-    uint32_t *ids;     /* by rank */
+    uint32_t *ids;     /* by rank; NULL for a built-in module, whose ports have the team's number */
     bool is_taken;     /* some rank uses its whole operations */
     struct coll_offer {
         void *group;
@@ -32,7 +33,7 @@ struct lmcoll_team {
     /* Collectives in flight, and a posted creation. While there are any, only a thread that has the claim may touch
      * what collectives change. While there are none, the thread that starts them may. */
     atomic_size_t queued;
-    atomic_uint detours; /* a bit for each collective that needs more than its schedule; see schedule/run.h */
+    atomic_uint slow_paths; /* a bit for each collective that needs more than its schedule; see schedule/run.h */
     unsigned spin_polls;
     const struct bcol_kernels *kernels;
     uint64_t sequence;              /* of the next call that all ranks make */
@@ -45,7 +46,9 @@ struct lmcoll_team {
     struct coll_engine *engine; /* made with the first schedule */
 
     struct coll_context *context;
-    int *ranks; /* in the first team */
+    int *ranks;      /* in the first team */
+    uint64_t number; /* the same on all its ranks, and no other team's */
+    atomic_size_t timeout_ms;
     struct coll_hierarchy hierarchy;
     struct bcol_routes routes;
     struct coll_port ports[COLL_MOST_PORTS]; /* one for each endpoint, and then those of tagged messages */
@@ -54,7 +57,7 @@ struct lmcoll_team {
     struct coll_tagged *tagged;                         /* NULL without LMCOLL_TEAM_TAGGED */
     char *description;
 
-    struct coll_creation *creation;         /* while a posted team is being made */
+    struct coll_posted_creation *creation;  /* while a posted team is being made */
     _Atomic lmngr_status made;              /* LMNGR_PENDING until then */
     bool is_given_up;                       /* a subteam that was not made, though peers may know of its ports */
     atomic_bool joined;                     /* peers know of its ports */
@@ -65,18 +68,23 @@ struct lmcoll_team {
     atomic_bool claimed, listed;
     atomic_size_t requests, tagged_in_flight, waiters, aborters;
     _Atomic(struct lmcoll_request *) inbox;
-    struct lmcoll_request *first_queued, *last_queued, *new_messages;
+    struct lmcoll_request *first_queued, *last_queued;
     struct lmcoll_team *next_listed;
 };
 
-/* NULL if memory has run out. */
+/* NULL if memory has run out. It holds the context. */
 lmcoll_team *coll_team_allocate(struct coll_context *context, int size, int rank);
-void coll_team_free(lmcoll_team *team);
-/* At the context's end. */
-void coll_free_given_up_teams(struct coll_context *context);
 
-/* ports.c */
+/* LMNGR_OK once the team has been made; otherwise it sets the last error. */
+lmngr_status coll_check_made(const lmcoll_team *team);
+
+/* Closes a port's group at one level, or all the team's. */
+void coll_close_group(struct coll_port *port, lmcoll_level level);
 void coll_close_groups(lmcoll_team *team);
-void coll_close_ports(lmcoll_team *team);
+
+static inline size_t coll_timeout_ms(const lmcoll_team *team)
+{
+    return atomic_load_explicit(&team->timeout_ms, memory_order_relaxed);
+}
 
 #endif

@@ -59,6 +59,9 @@ typedef struct lmcoll_p2p {
 #define LMCOLL_TEAM_TAGGED 4U
 /** A launcher ends the job when a rank dies, so modules need not probe idle peers. */
 #define LMCOLL_TEAM_WATCHED 8U
+/** The `progress` callback moves no traffic and only watches a wait, as for Ctrl-C. So ranks yield and sleep as they
+ *  would without it. */
+#define LMCOLL_TEAM_SLEEPS 16U
 
 /** Zero means the default. The structs that it points to are copied. Subteams inherit all of it. */
 typedef struct lmcoll_team_params {

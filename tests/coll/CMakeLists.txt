@@ -82,6 +82,7 @@ case_test(many_ranks "")
 case_test(mappings asan)
 case_test(room asan)
 case_test(neighbors asan)
+case_test(derived "asan;tsan")
 
 # It takes over 2 GiB.
 set_tests_properties(coll-bounds PROPERTIES RESOURCE_LOCK memory)

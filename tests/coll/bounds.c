@@ -143,7 +143,6 @@ static void cycle_subteams(struct rank *self)
     MUST(lmcoll_team_destroy(world));
 }
 
-/* Both are more than the teams that a rank can be in at once, so areas and tags must be reused. */
 static void subteams_come_and_go_100000_times(void)
 {
     job_run(&(struct job){.ranks = 2, .arg = &(int){100000}}, cycle_subteams);
@@ -175,34 +174,19 @@ static void two_thousand_live_subteams_fit_in_64_mib(void)
     job_run(&(struct job){.ranks = 3, .layout.nodes = "2,1"}, keep_subteams);
 }
 
-static void make_too_many_subteams(struct rank *self)
+static void watch_wait(void *unused)
 {
-    enum { MOST_TEAMS = 100000 };
-    static lmcoll_team *teams[MOST_TEAMS];
-    lmcoll_team *world = rank_join(self);
-    int count = 0;
-    lmngr_status status = LMNGR_OK;
-    while (count < MOST_TEAMS && (status = lmcoll_team_create_subset(world, self->world.ranks, self->size,
-                                                                     &self->bootstrap, &teams[count])) == LMNGR_OK)
-        count++;
-    MUST_FAIL(status, LMNGR_ERR_LIMIT, "destroy some");
-    MUST(lmcoll_team_destroy(teams[0]));
-    sum_ranks(self, world, count);
-    sum_ranks(self, teams[0] = duplicate(self, world), count);
-    while (count > 0)
-        MUST(lmcoll_team_destroy(teams[--count]));
-    MUST(lmcoll_team_destroy(world));
-}
-
-static void one_team_too_many_is_refused_until_another_goes(void)
-{
-    job_run(&(struct job){.ranks = 2}, make_too_many_subteams);
-    job_run(&(struct job){.ranks = 2, .layout.nodes = "1"}, make_too_many_subteams);
+    (void)unused;
 }
 
 static void wait_long(struct rank *self)
 {
     enum { NAP_US = 600000 };
+    /* On one node, a callback that only watches must not keep the rank awake. */
+    if (!self->job->layout.nodes) {
+        self->params.progress = watch_wait;
+        self->params.flags = LMCOLL_TEAM_SLEEPS;
+    }
     lmcoll_team *team = rank_join(self);
     const struct shape shapes[] = {shape_of_bytes(LMCOLL_BARRIER, 2, 0), shape_of_bytes(LMCOLL_BCAST, 2, 300000)};
     for (size_t i = 0; i < COUNT(shapes); i++) {
@@ -227,12 +211,9 @@ static void a_long_wait_leaves_the_core_alone(void)
 
 int main(int argc, char **argv)
 {
-    static const struct test_case cases[] = {CASE(a_million_broadcasts_wait_for_a_slow_receiver),
-                                             CASE(more_than_2_gib_arrive_to_the_last_byte),
-                                             CASE(large_results_are_right_when_they_bypass_the_cache),
-                                             CASE(subteams_come_and_go_100000_times),
-                                             CASE(two_thousand_live_subteams_fit_in_64_mib),
-                                             CASE(one_team_too_many_is_refused_until_another_goes),
-                                             CASE(a_long_wait_leaves_the_core_alone)};
+    static const struct test_case cases[] = {
+        CASE(a_million_broadcasts_wait_for_a_slow_receiver),      CASE(more_than_2_gib_arrive_to_the_last_byte),
+        CASE(large_results_are_right_when_they_bypass_the_cache), CASE(subteams_come_and_go_100000_times),
+        CASE(two_thousand_live_subteams_fit_in_64_mib),           CASE(a_long_wait_leaves_the_core_alone)};
     return run_cases(argc, argv, cases, COUNT(cases));
 }

@@ -198,9 +198,9 @@ static void forge_refusal(struct rank *self)
     if (self->rank == 1) {
         struct shm_link *link = link_to(team, 0);
         REQUIRE(link->base.module->has_arrival(&link->base), "the offer has not come");
-        link->in.receipt->from = sizeof data + 1;
-        atomic_store(&link->in.receipt->answer, (link->in.taken + 1) << 8 | SHM_REFUSED);
-        atomic_store(&link->in.receipt->taken, (uint32_t)link->in.taken + 1);
+        link->in.ack->from = sizeof data + 1;
+        atomic_store(&link->in.ack->answer, (link->in.taken + 1) << 8 | SHM_REFUSED);
+        atomic_store(&link->in.ack->taken, (uint32_t)link->in.taken + 1);
     } else {
         MUST_FAIL(lmcoll_request_wait(request), LMNGR_ERR_PEER, "rank 1");
         MUST(lmcoll_request_free(request));
@@ -215,26 +215,17 @@ static void a_refusal_from_beyond_the_message_is_rejected(void)
     job_run(&(struct job){.ranks = 2, .limit_s = 60}, forge_refusal);
 }
 
-static lmcoll_bootstrap real_bootstrap;
-
-/* A subteam's one record ends with the number of the rank's area. */
-static lmngr_status gather_with_wild_area(void *arg, const void *send, void *recv, size_t len, void **request)
-{
-    static char record[64];
-    REQUIRE(len >= sizeof(uint32_t) && len <= sizeof record, "a record of %zu bytes", len);
-    memcpy(record, send, len);
-    memset(record + len - sizeof(uint32_t), 0x7f, sizeof(uint32_t));
-    return real_bootstrap.allgather_start(arg, record, recv, len, request);
-}
-
 static void forge_area(struct rank *self)
 {
-    lmcoll_team *world = rank_join(self), *team = NULL;
-    real_bootstrap = self->bootstrap;
-    self->bootstrap.allgather_start = gather_with_wild_area;
-    MUST_FAIL(lmcoll_team_create_subset(world, self->world.ranks, 2, &self->bootstrap, &team), LMNGR_ERR_PEER,
-              "outside the node's shared memory");
-    run_mix(self, world, 5, 100000);
+    lmcoll_team *team = rank_join(self);
+    const struct shm_port *port = (struct shm_port *)team->routes.within_node;
+    for (size_t i = 0; self->rank == 0 && i < SHM_BUCKETS; i++)
+        port->members[0].peer->index->buckets[i] = 0x7f7f7f7e;
+    rank_meet(self);
+    if (self->rank == 1)
+        MUST_FAIL(lmcoll_barrier(team), LMNGR_ERR_NOMEM, "outside the node's shared memory");
+    rank_meet(self);
+    _exit(0);
 }
 
 static void an_area_outside_a_peers_memory_is_rejected(void)

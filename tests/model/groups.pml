@@ -1,6 +1,6 @@
 /* A group's channels, as in bcol/shm/tree_operations.c: each rank writes one ring that all the others read, in any
  * series of exchanges and broadcasts. No line is overwritten before its last reader has finished, although writers
- * infer receipts and claim their next line early. Memory is in order here; lines.pml covers that. */
+ * infer acks and claim their next line early. Memory is in order here; lines.pml covers that. */
 
 #define RANKS 3
 #define CALLS 4
@@ -14,14 +14,14 @@ typedef channel { byte flag[DEPTH], payload[DEPTH], taken[RANKS] }
 channel channels[RANKS];
 byte calls[CALLS];
 
-#define receipt(reader) channels[me].taken[(me + reader) % RANKS]
-#define least_receipt ((ONE_RECEIPT || receipt(1) < receipt(2)) -> receipt(1) : receipt(2))
+#define ack(reader) channels[me].taken[(me + reader) % RANKS]
+#define least_ack ((ONE_RECEIPT || ack(1) < ack(2)) -> ack(1) : ack(2))
 
 inline post()
 {
     if
     :: sent - acknowledged < DEPTH
-    :: else -> d_step { sent - least_receipt < DEPTH; acknowledged = least_receipt }
+    :: else -> d_step { sent - least_ack < DEPTH; acknowledged = least_ack }
     fi;
     d_step { sent++; channels[me].payload[sent % DEPTH] = call + 1 };
     channels[me].flag[sent % DEPTH] = sent
@@ -36,7 +36,7 @@ inline take(writer)
     }
 }
 
-/* shm_infer_receipts() and claim_next_lines(). */
+/* shm_infer_acks() and claim_next_lines(). */
 #define infer() acknowledged = (INFERS_LAST_LINE -> sent : (acknowledged < sent -> sent - 1 : acknowledged))
 #define claim() channels[me].payload[(sent + 1) % DEPTH] = 0
 

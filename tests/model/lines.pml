@@ -1,4 +1,4 @@
-/* Lines, staging and receipts, as in bcol/shm/ring.h: every message arrives whole and in order, although the channel
+/* Lines, staging and acks, as in bcol/shm/ring.h: every message arrives whole and in order, although the channel
  * is made late in memory that another has used, and lines and pieces are reused. Neither rank sleeps for ever. */
 
 #define MESSAGES 3
@@ -74,7 +74,7 @@ proctype receiver()
         await(RECEIVER, load(RECEIVER, FLAG(count)) / 2 == count);
         staged = load(RECEIVER, FLAG(count)) % 2;
         payload = (RELAXED_ARRIVAL -> payload : load(RECEIVER, PAYLOAD(count)));
-        /* Without a release, the bytes may be read after the receipt is written. */
+        /* Without a release, the bytes may be read after the ack is written. */
         if
         :: check_bytes(); take()
         :: RELAXED_TAKE -> take(); check_bytes()

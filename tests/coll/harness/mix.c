@@ -52,7 +52,14 @@ static void replace_subteam(struct mix *mix, struct mix_team *slot)
     *slot = (struct mix_team){.size = 1 + (int)draw(&mix->seed, (size_t)self->size)};
     while (ranks[slot->rank] != self->rank)
         slot->rank++;
-    if (slot->rank < slot->size)
+    bool derives = one_in(&mix->seed, 2);
+    if (slot->rank >= slot->size)
+        return;
+    lmngr_status status = derives ? lmcoll_team_derive(mix->teams[0].team, ranks, slot->size, mix->seed, &slot->team)
+                                  : LMNGR_ERR_UNSUPPORTED;
+    if (status != LMNGR_ERR_UNSUPPORTED)
+        MUST(status);
+    else
         slot->team = rank_subteam(self, mix->teams[0].team, ranks, slot->size);
 }
 

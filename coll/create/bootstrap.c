@@ -1,4 +1,4 @@
-#include "coll/team/bootstrap.h"
+#include "coll/create/bootstrap.h"
 
 #include <stdio.h>
 #include <stdlib.h>

@@ -1,14 +1,21 @@
-#include "coll/team/context.h"
+#include "coll/create/context.h"
 
+#include "coll/create/creation.h"
 #include "coll/progress/queue.h"
+#include "coll/progress/tagged.h"
 #include "coll/progress/thread.h"
+#include "coll/schedule/run.h"
+#include "coll/team/failure.h"
+#include "coll/team/hash.h"
 #include <lmngr/lmngr.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
+#include <unistd.h>
 
 enum {
-    KNOWN_FLAGS = LMCOLL_TEAM_PROGRESS_THREAD | LMCOLL_TEAM_NO_THREAD | LMCOLL_TEAM_TAGGED | LMCOLL_TEAM_WATCHED,
+    KNOWN_FLAGS = LMCOLL_TEAM_PROGRESS_THREAD | LMCOLL_TEAM_NO_THREAD | LMCOLL_TEAM_TAGGED | LMCOLL_TEAM_WATCHED |
+                  LMCOLL_TEAM_SLEEPS,
     DRAINING_NAP_NS = 200000
 };
 
@@ -19,6 +26,8 @@ struct coll_context *coll_context_create(void)
         return NULL;
     pthread_mutex_init(&context->lock, NULL);
     atomic_init(&context->teams, 1);
+    /* So that teams' numbers differ between contexts too. */
+    atomic_init(&context->exchanges, coll_mix(coll_mix((uintptr_t)context, (uint64_t)getpid()), lmi_now_ns()));
     context->kernels = bcol_kernels(BCOL_SIMD_NONE);
     return context;
 }
@@ -78,9 +87,17 @@ void coll_note_loss(struct coll_context *context, const char *what)
     snprintf(context->notes + used, sizeof context->notes - used, "no %s: %s\n", what, lmngr_last_error());
 }
 
-void coll_context_hold(struct coll_context *context)
+/* Scratch is freed last, since a module that cannot cancel a message may write to it until the port is closed. */
+static void dispose(lmcoll_team *team)
 {
-    atomic_fetch_add_explicit(&context->teams, 1, memory_order_relaxed);
+    coll_tagged_close(team);
+    coll_close_ports(team);
+    coll_tagged_free(team);
+    coll_engine_free(team);
+    coll_hierarchy_free(&team->hierarchy);
+    coll_failure_free(team);
+    free(team->description);
+    free(team);
 }
 
 static bool is_drained(const struct coll_context *context)
@@ -93,9 +110,10 @@ static bool is_drained(const struct coll_context *context)
     return drained;
 }
 
-static void close_endpoints(struct coll_context *context)
+static void close_endpoints(struct coll_context *context, size_t timeout_ms)
 {
-    while (!is_drained(context)) {
+    uint64_t start_ns = lmi_now_ns();
+    while (!is_drained(context) && (timeout_ms == 0 || (lmi_now_ns() - start_ns) / 1000000 < timeout_ms)) {
         if (context->progress)
             context->progress(context->progress_arg);
         if (!coll_advance_teams(COLL_ALL_TEAMS, NULL))
@@ -110,12 +128,15 @@ static void close_endpoints(struct coll_context *context)
 
 /* Out of line, so that only the last team's end needs its stack. It may be the end of a failed creation, whose reason
  * must outlast the cleaning up. */
-static __attribute__((noinline)) void destroy(struct coll_context *context)
+static __attribute__((noinline)) void destroy(struct coll_context *context, size_t timeout_ms)
 {
     char reason[LMI_ERROR_BYTES];
     snprintf(reason, sizeof reason, "%s", lmngr_last_error());
-    coll_free_given_up_teams(context);
-    close_endpoints(context);
+    for (lmcoll_team *team = context->given_up, *next; team; team = next) {
+        next = team->next_listed;
+        dispose(team);
+    }
+    close_endpoints(context, timeout_ms);
     if (context->has_thread)
         coll_thread_drop();
     if (context->owns_pool)
@@ -130,34 +151,33 @@ static __attribute__((noinline)) void destroy(struct coll_context *context)
     lmi_set_error("%s", reason);
 }
 
-void coll_context_drop(struct coll_context *context)
+void coll_context_drop(struct coll_context *context, size_t timeout_ms)
 {
     if (atomic_fetch_sub_explicit(&context->teams, 1, memory_order_acq_rel) == 1)
-        destroy(context);
+        destroy(context, timeout_ms);
 }
 
-lmngr_status coll_take_port_id(struct coll_context *context, struct coll_endpoint *endpoint, uint32_t *id)
+void coll_team_free(lmcoll_team *team)
 {
-    pthread_mutex_lock(&context->lock);
-    size_t word = 0;
-    while (word < LMI_COUNT(endpoint->taken_indices) && endpoint->taken_indices[word] == UINT64_MAX)
-        word++;
-    bool found = word < LMI_COUNT(endpoint->taken_indices);
-    if (found) {
-        unsigned bit = (unsigned)__builtin_ctzll(~endpoint->taken_indices[word]);
-        endpoint->taken_indices[word] |= UINT64_C(1) << bit;
-        *id = ++context->generation << LMCOLL_PORT_INDEX_BITS | (uint32_t)(word * 64 + bit);
-    }
-    pthread_mutex_unlock(&context->lock);
-    return found ? LMNGR_OK
-                 : LMI_FAIL(LMNGR_ERR_LIMIT, "a rank can use %s in %d teams at once; destroy some",
-                            coll_module_of(endpoint)->name, COLL_PORT_INDICES);
+    struct coll_context *context = team->context;
+    size_t timeout_ms = coll_timeout_ms(team);
+    if (team->is_given_up)
+        team->next_listed = atomic_exchange(&context->given_up, team);
+    else
+        dispose(team);
+    coll_context_drop(context, timeout_ms);
 }
 
-void coll_return_port_id(struct coll_context *context, struct coll_endpoint *endpoint, uint32_t id)
+lmngr_status lmcoll_team_destroy(lmcoll_team *team)
 {
-    uint32_t index = id % COLL_PORT_INDICES;
-    pthread_mutex_lock(&context->lock);
-    endpoint->taken_indices[index / 64] &= ~(UINT64_C(1) << index % 64);
-    pthread_mutex_unlock(&context->lock);
+    if (!team)
+        return LMI_FAIL(LMNGR_ERR_ARG, "the team to destroy is NULL");
+    if (team->requests > 0)
+        return LMI_FAIL(LMNGR_ERR_STATE, "the team still has %zu requests; wait for them and free them first",
+                        (size_t)team->requests);
+    if (team->made == LMNGR_PENDING && !team->failure)
+        BCOL_TRY(coll_check_made(team));
+    coll_withdraw_team(team);
+    coll_team_free(team);
+    return LMNGR_OK;
 }

@@ -1,7 +1,5 @@
-#include "coll/progress/failure.h"
+#include "coll/team/failure.h"
 
-#include "coll/progress/queue.h"
-#include "coll/schedule/run.h"
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
@@ -33,7 +31,7 @@ static void record(lmcoll_team *team, lmngr_status status, lmcoll_failure for_pe
     }
     if (!atomic_compare_exchange_strong(&team->failure, &none, failure ? failure : &unrecorded))
         free(failure);
-    team->detours = ~0U;
+    team->slow_paths = ~0U;
 }
 
 /* Peers must know before the buffers that they may be reading go back to the caller, so even a second failure tells. */
@@ -88,18 +86,6 @@ lmngr_status coll_fail_in(lmcoll_team *team, const char *what, lmngr_status stat
     return end_team(team, is_harmless ? LMNGR_ERR_PEER : status, failure);
 }
 
-lmngr_status coll_fail(lmcoll_team *team, lmngr_status status, int peer)
-{
-    if (!team->abandoned) {
-        coll_fail_in(team, bcol_collective_names[team->call->task.collective], status,
-                     peer >= 0 && peer < team->size ? team->routes.to[peer].link : NULL);
-        coll_engine_cancel(team);
-    }
-    team->abandoned = true;
-    team->receipts.unusual = 0;
-    return coll_repeat_failure(team);
-}
-
 void coll_record_failure(lmcoll_team *team, lmngr_status status)
 {
     record(team, status, own_failure(team, status));
@@ -126,60 +112,9 @@ void coll_failure_free(lmcoll_team *team)
         free(team->failure);
 }
 
-lmngr_status lmcoll_team_abort(lmcoll_team *team, const char *reason)
+void coll_record_abort(lmcoll_team *team, const char *reason)
 {
-    if (!team)
-        return LMI_FAIL(LMNGR_ERR_ARG, "the team to abort is NULL");
     lmi_set_error("rank %d aborted the team%s%.400s; it can only be destroyed", team->rank, reason ? ": " : "",
                   reason ? reason : "");
-    coll_begin_abort(team);
     end_team(team, LMNGR_ERR_ABORTED, own_failure(team, LMNGR_ERR_ABORTED));
-    coll_end_abort(team);
-    return LMNGR_OK;
-}
-
-/* ---- Calls that differ ---- */
-
-static void name_call(uint32_t signature, char *text, size_t room)
-{
-    unsigned collective = signature & BCOL_COLLECTIVE_MASK;
-    if (collective >= BCOL_COLLECTIVE_COUNT)
-        snprintf(text, room, "something unknown");
-    else if (coll_is_one_of((lmcoll_collective)collective, COLL_ROOTED))
-        snprintf(text, room, "%s with root %u", bcol_collective_names[collective], signature >> BCOL_ROOT_SHIFT);
-    else
-        snprintf(text, room, "%s", bcol_collective_names[collective]);
-}
-
-static uint32_t sequence_of(uint32_t signature)
-{
-    return signature >> BCOL_SEQUENCE_SHIFT & BCOL_SEQUENCE_MASK;
-}
-
-void coll_describe_difference(const lmcoll_team *team, int peer, uint32_t theirs, uint32_t own)
-{
-    /* If theirs is a call that this rank has behind it, that is the one to compare. */
-    uint32_t earlier = team->history[sequence_of(theirs) % COLL_HISTORY];
-    if (sequence_of(theirs) != sequence_of(own) && sequence_of(earlier) == sequence_of(theirs) &&
-        ((earlier ^ theirs) & ~(uint32_t)BCOL_ANNOUNCES) != 0)
-        own = earlier;
-    char their_name[48], own_name[48];
-    name_call(theirs, their_name, sizeof their_name);
-    name_call(own, own_name, sizeof own_name);
-    const char *when = sequence_of(theirs) == sequence_of(own) ? "where" : "at another place in its order than where";
-    lmi_set_error("rank %d called %s %s rank %d called %s; all ranks must make the same calls in the same order, and "
-                  "LMNGR_CHECK=1 shows how they differ",
-                  peer, their_name, when, team->rank, own_name);
-}
-
-void coll_describe_rejection(const lmcoll_team *team, int peer)
-{
-    const struct lmcoll_receipts *receipts = &team->receipts;
-    uint32_t own = coll_running_call(team)->task.signature;
-    if ((receipts->signature ^ own) & ~(uint32_t)BCOL_ANNOUNCES)
-        coll_describe_difference(team, peer, receipts->signature, own);
-    else
-        lmi_set_error(
-            "rank %d sent %zu bytes where rank %d expects %zu, so the ranks' counts differ; LMNGR_CHECK=1 shows how",
-            peer < 0 ? team->call->task.root : peer, receipts->sent_len, team->rank, receipts->room);
 }

@@ -5,23 +5,20 @@
 
 #include "coll/team/team.h"
 
-/* For an error that the call in hand met, described by the last error. `peer` is whose link gave it, or -1. */
-lmngr_status coll_fail(lmcoll_team *team, lmngr_status status, int peer);
-
-/* The same for any thread and no call: it abandons nothing. `what` is the call's name, and `link` may be NULL. */
+/* For an error that the last error describes, on any thread. `what` is the call's name, and `link`, which may be NULL,
+ * is the one that gave the error. It abandons no call: see coll_fail(). */
 lmngr_status coll_fail_in(lmcoll_team *team, const char *what, lmngr_status status, lmcoll_link *link);
 
 /* For a failure that all ranks know of, or that they cannot be told of. */
 void coll_record_failure(lmcoll_team *team, lmngr_status status);
+
+/* Any thread may call it. `reason` may be NULL. */
+void coll_record_abort(lmcoll_team *team, const char *reason);
 
 /* Once peers know of the team's ports, with the outcome of joining them. */
 lmngr_status coll_team_joined(lmcoll_team *team, lmngr_status status);
 
 lmngr_status coll_repeat_failure(const lmcoll_team *team);
 void coll_failure_free(lmcoll_team *team);
-
-/* Set the last error: to why the receipts rejected `peer`'s message; to how its call differs from this rank's. */
-void coll_describe_rejection(const lmcoll_team *team, int peer);
-void coll_describe_difference(const lmcoll_team *team, int peer, uint32_t theirs, uint32_t own);
 
 #endif

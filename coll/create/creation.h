@@ -3,13 +3,15 @@
 #ifndef COLL_CREATION_H
 #define COLL_CREATION_H
 
-#include "coll/progress/wait.h"
-#include "coll/team/bootstrap.h"
+#include "coll/create/bootstrap.h"
+#include "coll/create/context.h"
+#include "coll/progress/queue.h"
 
 struct coll_creation;
 typedef lmngr_status coll_step_fn(struct coll_creation *creation, lmngr_status outcome);
 
 struct coll_creation {
+    struct coll_posted_creation posted;
     struct coll_context *context; /* NULL, as `team` may be, if memory has run out */
     lmcoll_team *team;
     coll_step_fn *next; /* NULL once a step has given the creation's own outcome */
@@ -42,11 +44,9 @@ void coll_introduction_free(struct coll_introduction *introduction);
 
 /* ports.c: every team's last steps. If `own` is LMNGR_OK, the team's ranks are filled in. */
 lmngr_status coll_open_ports(struct coll_creation *creation, lmngr_status own);
-size_t coll_ticket_len(const struct coll_context *context);
-
-/* create.c, with the team's claim. The first goes on with a posted team's creation, and frees that at its end. With
- * `watches` it may warn, or time out. The second ends it where it stands. */
-lmngr_status coll_advance_creation(lmcoll_team *team, bool watches, bool *moved);
-void coll_give_up_creation(lmcoll_team *team);
+size_t coll_port_info_len(const struct coll_context *context);
+/* The same with no exchange, for a team that has its number, where the context needs no ids. */
+lmngr_status coll_open_numbered_ports(lmcoll_team *team);
+void coll_close_ports(lmcoll_team *team);
 
 #endif

@@ -1,9 +1,9 @@
 /* A first team's ranks meet, and bring up the modules that all of them can use: one whose messages join a node's
  * ranks, one whose messages join the nodes, and any that offer whole operations. */
-#include "coll/team/creation.h"
+#include "coll/create/creation.h"
 
+#include "coll/create/location.h"
 #include "coll/team/hash.h"
-#include "coll/team/location.h"
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
@@ -195,6 +195,7 @@ static lmngr_status settle_module(struct coll_creation *creation, lmngr_status o
         return outcome;
     if (outcome == LMNGR_OK) {
         context->endpoints[context->endpoint_count++] = introduction->opened;
+        context->needs_ids |= !bcol_built_in(module);
         if (joins_a_node(module))
             context->within_node = introduction->opened;
         else if (module->send && !context->network && context->setup.nodes > 1)
@@ -297,7 +298,7 @@ static lmngr_status try_module(struct coll_creation *creation, lmngr_status outc
     if (context->setup.nodes > 1 && !context->network)
         return no_transport(context);
     context->spare_records =
-        calloc((size_t)context->setup.size + 1, lmi_max(coll_ticket_len(context), COLL_REASON_PIECE));
+        calloc((size_t)context->setup.size + 1, lmi_max(coll_port_info_len(context), COLL_REASON_PIECE));
     if (context->spare_records == NULL)
         outcome = LMI_FAIL(LMNGR_ERR_NOMEM, "no memory for a table of %d ranks; free some", context->setup.size);
     return coll_open_ports(creation, outcome);

@@ -1,4 +1,4 @@
-#include "coll/team/location.h"
+#include "coll/create/location.h"
 
 #include "coll/team/hash.h"
 #include "lmngr/core/options.h"

@@ -1,8 +1,8 @@
-/* Making teams, in one call or as a request. */
-#include "coll/team/creation.h"
+/* Makes teams: in one call, as a request, or with no exchange at all. */
+#include "coll/create/creation.h"
 
-#include "coll/progress/failure.h"
-#include "coll/progress/queue.h"
+#include "coll/team/failure.h"
+#include "coll/team/hash.h"
 #include <stdlib.h>
 
 static lmngr_status no_memory(int size)
@@ -31,12 +31,17 @@ static void end(struct coll_creation *creation)
     coll_introduction_free(creation->introduction);
     coll_bootstrap_close(&creation->bootstrap);
     if (creation->is_first && creation->context)
-        coll_context_drop(creation->context);
+        coll_context_drop(creation->context, creation->context->settings.timeout_ms);
+}
+
+static struct coll_creation *creation_of(const lmcoll_team *team)
+{
+    return (struct coll_creation *)team->creation;
 }
 
 static void end_posted(lmcoll_team *team)
 {
-    struct coll_creation *creation = team->creation;
+    struct coll_creation *creation = creation_of(team);
     team->creation = NULL;
     end(creation);
     /* Records that the host may yet write to are left to it. */
@@ -44,9 +49,9 @@ static void end_posted(lmcoll_team *team)
         free(creation);
 }
 
-void coll_give_up_creation(lmcoll_team *team)
+static void give_up_posted(lmcoll_team *team)
 {
-    team->is_given_up = !team->creation->is_first;
+    team->is_given_up = !creation_of(team)->is_first && team->context->needs_ids;
     end_posted(team);
 }
 
@@ -57,18 +62,19 @@ static lmngr_status watch(struct coll_creation *creation, bool moved, bool holds
         return LMNGR_OK;
     if (moved)
         creation->meeting = (struct coll_meeting){.warned = creation->meeting.warned};
-    return coll_watch_meeting(creation->context, &creation->meeting, creation->is_first, holds_up_a_call);
+    return coll_watch_meeting(creation->context, &creation->meeting, creation->is_first, holds_up_a_call,
+                              creation->team ? coll_timeout_ms(creation->team) : 0);
 }
 
-lmngr_status coll_advance_creation(lmcoll_team *team, bool watches, bool *moved)
+static lmngr_status advance_posted(lmcoll_team *team, bool watches, bool *moved)
 {
-    lmngr_status status = advance(team->creation, moved);
+    lmngr_status status = advance(creation_of(team), moved);
     if (status == LMNGR_PENDING) {
         bool holds_up_a_call = team->queued > 1 && !team->failure;
-        if (!(watches || *moved) || (status = watch(team->creation, *moved, holds_up_a_call)) == LMNGR_OK)
+        if (!(watches || *moved) || (status = watch(creation_of(team), *moved, holds_up_a_call)) == LMNGR_OK)
             return LMNGR_PENDING;
         coll_record_failure(team, status);
-        coll_give_up_creation(team);
+        give_up_posted(team);
         return status;
     }
     if (status != LMNGR_OK)
@@ -114,8 +120,8 @@ static lmngr_status finish_later(struct coll_creation *creation, lmngr_status st
         return status;
     }
     *team = creation->team;
-    (*team)->creation = creation;
-    coll_post_creation(*team);
+    creation->posted = (struct coll_posted_creation){advance_posted, give_up_posted};
+    coll_post_creation(*team, &creation->posted);
     return LMNGR_OK;
 }
 
@@ -136,8 +142,10 @@ static lmngr_status begin_first(struct coll_creation *creation, const lmcoll_tea
     for (int rank = 0; creation->team && rank < params.size; rank++)
         creation->team->ranks[rank] = rank;
     lmngr_status status = coll_connect(creation, &params, creation->team ? LMNGR_OK : no_memory(params.size));
-    if (creation->team)
+    if (creation->team) {
         creation->team->kernels = creation->context->kernels;
+        creation->team->timeout_ms = creation->context->settings.timeout_ms;
+    }
     return status;
 }
 
@@ -158,19 +166,54 @@ static lmngr_status check_list(const lmcoll_team *parent, const int *ranks, int 
     return LMNGR_OK;
 }
 
-/* Without memory to look for repeats, the ranks still find them when they compare their lists. */
-static lmngr_status check_ranks(const lmcoll_team *parent, const int *ranks, int size, int *me)
+/* Without `needs_proof`, ranks that have no memory to look for repeats still find them when they compare their lists.
+ */
+static lmngr_status check_ranks(const lmcoll_team *parent, const int *ranks, int size, bool needs_proof, int *me)
 {
-    bool *seen = calloc((size_t)parent->size, sizeof *seen);
+    int ascending = 1;
+    while (ascending < size && ranks[ascending - 1] < ranks[ascending])
+        ascending++;
+    bool *seen = ascending < size ? calloc((size_t)parent->size, sizeof *seen) : NULL;
+    if (ascending < size && !seen && needs_proof)
+        return no_memory(size);
     lmngr_status status = check_list(parent, ranks, size, seen, me);
     free(seen);
     return status;
 }
 
-static lmngr_status make_room_for_tickets(struct coll_creation *creation)
+static lmngr_status check_parent(const lmcoll_team *parent, const int *ranks, lmcoll_team **team)
+{
+    if (!parent || !ranks || !team)
+        return LMI_FAIL(LMNGR_ERR_ARG, "a subteam needs a parent, its ranks and a place for the team");
+    lmngr_status made = parent->made;
+    if (made != LMNGR_OK)
+        return made < 0
+                   ? coll_repeat_failure(parent)
+                   : LMI_FAIL(LMNGR_ERR_STATE, "the parent has not been made; call lmcoll_team_test() until it is");
+    return LMNGR_OK;
+}
+
+static lmngr_status not_a_member(const lmcoll_team *parent)
+{
+    return LMI_FAIL(LMNGR_ERR_ARG, "`ranks` lacks rank %d; only a subteam's members create it", parent->rank);
+}
+
+/* `ranks` is NULL if the list is unsound. */
+static lmcoll_team *allocate_subteam(lmcoll_team *parent, const int *ranks, int size, int me)
+{
+    lmcoll_team *team = coll_team_allocate(parent->context, size, me);
+    if (!team)
+        return NULL;
+    atomic_init(&team->timeout_ms, coll_timeout_ms(parent));
+    for (int rank = 0; ranks && rank < size; rank++)
+        team->ranks[rank] = parent->ranks[ranks[rank]];
+    return team;
+}
+
+static lmngr_status make_room_for_port_info(struct coll_creation *creation)
 {
     struct coll_bootstrap *bootstrap = &creation->bootstrap;
-    size_t len = lmi_max(coll_ticket_len(creation->context), COLL_REASON_PIECE);
+    size_t len = lmi_max(coll_port_info_len(creation->context), COLL_REASON_PIECE);
     lmngr_status status = coll_bootstrap_reserve(bootstrap, len);
     if (status == LMNGR_OK || bootstrap->size > creation->context->setup.size ||
         !(creation->spare_records = atomic_exchange(&creation->context->spare_records, NULL)))
@@ -183,29 +226,21 @@ static lmngr_status make_room_for_tickets(struct coll_creation *creation)
 static lmngr_status begin_subset(struct coll_creation *creation, lmcoll_team *parent, const int *ranks, int size,
                                  const lmcoll_bootstrap *bootstrap, lmcoll_team **team, lmngr_status own)
 {
-    if (!parent || !ranks || !team)
-        return LMI_FAIL(LMNGR_ERR_ARG, "a subteam needs a parent, its ranks and a place for the team");
-    lmngr_status made = parent->made;
-    if (made != LMNGR_OK)
-        return made < 0
-                   ? coll_repeat_failure(parent)
-                   : LMI_FAIL(LMNGR_ERR_STATE, "the parent has not been made; call lmcoll_team_test() until it is");
+    BCOL_TRY(check_parent(parent, ranks, team));
     int me = -1;
-    lmngr_status listed = check_ranks(parent, ranks, size, &me);
+    lmngr_status listed = check_ranks(parent, ranks, size, false, &me);
     /* The bootstrap does not span a rank that a sound list leaves out. The others must hear of any other fault. */
     if (listed == LMNGR_OK && me < 0)
-        return LMI_FAIL(LMNGR_ERR_ARG, "`ranks` lacks rank %d; only a subteam's members create it", parent->rank);
+        return not_a_member(parent);
     if (listed != LMNGR_OK) {
         size = size < parent->size ? size : parent->size;
         me = 0;
     }
     BCOL_TRY(coll_bootstrap_open(&creation->bootstrap, bootstrap, size));
     creation->context = parent->context;
-    BCOL_TRY(make_room_for_tickets(creation));
+    BCOL_TRY(make_room_for_port_info(creation));
     if (own == LMNGR_OK)
-        creation->team = coll_team_allocate(parent->context, size, me);
-    for (int rank = 0; creation->team && listed == LMNGR_OK && rank < size; rank++)
-        creation->team->ranks[rank] = parent->ranks[ranks[rank]];
+        creation->team = allocate_subteam(parent, listed == LMNGR_OK ? ranks : NULL, size, me);
     return coll_open_ports(creation, creation->team ? listed : no_memory(size));
 }
 
@@ -231,6 +266,32 @@ lmngr_status lmcoll_team_create_subset(lmcoll_team *parent, const int *ranks, in
                                        const lmcoll_bootstrap *bootstrap, lmcoll_team **team)
 {
     return create_subset(parent, ranks, size, bootstrap, team, LMNGR_OK);
+}
+
+lmngr_status lmcoll_team_derive(lmcoll_team *parent, const int *ranks, int size, uint64_t number, lmcoll_team **derived)
+{
+    BCOL_TRY(check_parent(parent, ranks, derived));
+    if (parent->context->needs_ids)
+        return LMI_FAIL(LMNGR_ERR_UNSUPPORTED,
+                        "the team uses a module whose ranks must exchange ids; make its subteams "
+                        "with lmcoll_team_create_subset()");
+    int me = -1;
+    BCOL_TRY(check_ranks(parent, ranks, size, true, &me));
+    if (me < 0)
+        return not_a_member(parent);
+    lmcoll_team *team = allocate_subteam(parent, ranks, size, me);
+    if (!team)
+        return no_memory(size);
+    uint64_t hash = coll_mix(parent->number, (uint64_t)size);
+    for (int rank = 0; rank < size; rank++)
+        hash = coll_mix(hash, (uint64_t)ranks[rank]);
+    team->number = coll_finish_hash(coll_mix(hash, number));
+    lmngr_status status = coll_open_numbered_ports(team);
+    if (status == LMNGR_OK)
+        *derived = team;
+    else
+        coll_team_free(team);
+    return status;
 }
 
 lmngr_status lmcoll_team_post(const lmcoll_team_params *params, lmcoll_team **team)
