@@ -195,7 +195,7 @@ static void set_options_on_one_rank(struct rank *self)
                    {"LMNGR_ALGORITHM", "allreduce:bruck", LMNGR_ERR_ARG},
                    {"LMNGR_ALGORITHM", "allreduce", LMNGR_ERR_ARG},
                    {"LMNGR_ALGORITHM", "shuffle:ring", LMNGR_ERR_ARG},
-                   {"LMNGR_TRANSPORTS", "tcp", LMNGR_ERR_ARG},
+                   {"LMNGR_TRANSPORTS", "pigeon", LMNGR_ERR_ARG},
                    {"LMNGR_TIMEOUT", "-1", LMNGR_ERR_ARG},
                    {"LMNGR_WAIT", "nap", LMNGR_ERR_ARG},
                    {"LMNGR_CPUS", "3-x", LMNGR_ERR_ARG},
