@@ -1,40 +1,22 @@
 /* The seam between MPI's semantics and a front end: the preload (hosts/pmpi), or Open MPI's component (hosts/openmpi),
- * which compiles this folder with DROPIN_COMPONENT. collectives.def describes each function's arguments, and entry.h
- * makes its body.
+ * which compiles this folder with DROPIN_COMPONENT. call/collectives.def describes each function's arguments, and
+ * call/entry.h makes its body. Each folder uses only those listed before it:
+ *
+ *     base/      the host's functions and messages, a call's arguments, errors
+ *     report/    counting and timing calls
+ *     datatype/  where a datatype's bytes lie
+ *     comm/      a communicator's record and its team
+ *     work/      any call as native ones, with packing and users' operations
+ *     forward/   whether lmngr or the host runs a call
+ *     call/      running blocking, non-blocking and persistent calls
+ *     start/     MPI_Init and MPI_Finalize
  *
  * A result is DROPIN_FORWARD or an MPI error code. In the preload the code has been through the communicator's error
  * handler; Open MPI does that for a component. */
 #ifndef HOSTS_MPI_FRONT_H
 #define HOSTS_MPI_FRONT_H
 
-#include "hosts/mpi/host.h"
-#include "hosts/mpi/report.h"
-#include <limits.h>
-
-/* Neither an MPI error code nor an lmngr_status: the call is to be handed to the host, as it is on all ranks. */
-enum { DROPIN_FORWARD = INT_MIN };
-
-/* A buffer as the program describes it: blocks of `count` elements, or else of counts[i] at displs[i]. In the w-forms
- * block i is of types[i], and displacements are in bytes. */
-struct dropin_buffer {
-    const void *address;
-    MPI_Datatype type;
-    MPI_Count count;
-    const void *counts, *displs;
-    const MPI_Datatype *types;
-};
-
-struct dropin_call {
-    int collective, form; /* as in functions.h */
-    bool large;           /* the arrays hold MPI_Count and MPI_Aint, not int */
-    int root;
-    MPI_Op op;
-    MPI_Comm comm;
-    struct dropin_buffer send, recv;
-    /* Set for the report. */
-    enum dropin_reason reason;
-    size_t bytes;
-};
+#include "hosts/mpi/report/report.h"
 
 /* ---- Starting and stopping ---- */
 

@@ -1,7 +1,7 @@
 /* Open MPI has no hook for MPI_Abort, but announces it through a help function that it lets runtimes replace. */
 #include <ompi_config.h>
 
-#include "hosts/mpi/report.h"
+#include "hosts/mpi/report/report.h"
 #include "hosts/openmpi/abort.h"
 #include <opal/util/show_help.h>
 #include <stdlib.h>

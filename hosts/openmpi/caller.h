@@ -5,7 +5,7 @@
 #ifndef HOSTS_OPENMPI_CALLER_H
 #define HOSTS_OPENMPI_CALLER_H
 
-#include "hosts/mpi/functions.h"
+#include "hosts/mpi/base/functions.h"
 #include "lmngr/core/base.h"
 #include <stdatomic.h>
 

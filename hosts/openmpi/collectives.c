@@ -1,7 +1,7 @@
 /* The module's functions, three for each collective. */
 #include "hosts/openmpi/module.h"
 
-#include "hosts/mpi/entry.h"
+#include "hosts/mpi/call/entry.h"
 #include "hosts/openmpi/caller.h"
 #include "hosts/openmpi/request.h"
 #include <ompi/datatype/ompi_datatype.h>
@@ -95,12 +95,12 @@ static int run_internal(struct dropin_call *call)
               __VA_ARGS__)                                                                                             \
     REQUESTED(name##_init, id, DROPIN_FORM_PERSISTENT, (DROPIN_LIST parameters MPI_Comm comm, MPI_Info info),          \
               (DROPIN_LIST arguments comm, info), __VA_ARGS__)
-#include "hosts/mpi/collectives.def"
+#include "hosts/mpi/call/collectives.def"
 #undef COLLECTIVE
 
 void component_module_offer(component_module *module)
 {
 #define OFFER(name) module->super.coll_##name = module->below.coll_##name ? run_##name : NULL;
 #define COLLECTIVE(Name, name, ...) OFFER(name) OFFER(i##name) OFFER(name##_init)
-#include "hosts/mpi/collectives.def"
+#include "hosts/mpi/call/collectives.def"
 }

@@ -12,7 +12,7 @@ static void visit_below(component_module *module, module_visitor *visit, ompi_co
         offsetof(mca_coll_base_comm_coll_t, coll_i##name##_module),                                                    \
         offsetof(mca_coll_base_comm_coll_t, coll_##name##_init_module),
     static const size_t offsets[] = {
-#include "hosts/mpi/collectives.def"
+#include "hosts/mpi/call/collectives.def"
     };
 #undef COLLECTIVE
     for (size_t i = 0; i < LMI_COUNT(offsets); i++) {

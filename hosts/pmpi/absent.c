@@ -1,6 +1,6 @@
 /* A drop-in serves hosts that are older and newer than its own, so it defines functions that the one at hand may lack.
  * A program that probes for one, by dlsym() or a weak reference, must not find it. */
-#include "hosts/mpi/host.h"
+#include "hosts/mpi/base/host.h"
 #include "hosts/pmpi/object.h"
 #include <dlfcn.h>
 #include <string.h>

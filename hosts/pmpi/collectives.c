@@ -1,5 +1,5 @@
 /* The collectives, blocking and not. This file is compiled a second time, with DROPIN_LARGE, for the _c forms. */
-#include "hosts/mpi/entry.h"
+#include "hosts/mpi/call/entry.h"
 #include "hosts/pmpi/export.h"
 #include "hosts/pmpi/progress.h"
 #include "hosts/pmpi/request.h"
@@ -32,6 +32,6 @@ typedef int dropin_count, dropin_displ;
                               .form = DROPIN_FORM_POSTED, .large = DROPIN_LARGE, .comm = comm, __VA_ARGS__);           \
     }                                                                                                                  \
     DROPIN_EXPORT(FORM(I##name));
-#include "hosts/mpi/collectives.def"
+#include "hosts/mpi/call/collectives.def"
 
 #endif

@@ -1,4 +1,4 @@
-#include "hosts/mpi/host.h"
+#include "hosts/mpi/base/host.h"
 
 #include <dlfcn.h>
 

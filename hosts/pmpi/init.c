@@ -1,10 +1,10 @@
 /* Starting with MPI_Init, and ending early with MPI_Abort. */
+#include "hosts/mpi/start/watchdog.h"
 #include "hosts/pmpi/comm.h"
 #include "hosts/pmpi/export.h"
 #include "hosts/pmpi/memory.h"
 #include "hosts/pmpi/request.h"
 #include "hosts/pmpi/selector.h"
-#include "hosts/pmpi/watchdog.h"
 #include "lmngr/core/options.h"
 
 static bool started;

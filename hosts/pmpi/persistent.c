@@ -1,5 +1,5 @@
 /* Persistent collectives go to the host. They are here only to be counted. */
-#include "hosts/mpi/entry.h"
+#include "hosts/mpi/call/entry.h"
 #include "hosts/pmpi/words.h"
 
 #define COUNTED(symbol, arity, id)                                                                                     \

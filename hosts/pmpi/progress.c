@@ -1,6 +1,6 @@
 #include "hosts/pmpi/progress.h"
 
-#include "hosts/pmpi/thread.h"
+#include "hosts/mpi/base/thread.h"
 #include <sched.h>
 #include <string.h>
 

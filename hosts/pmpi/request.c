@@ -1,6 +1,6 @@
 #include "hosts/pmpi/request.h"
 
-#include "hosts/mpi/comm.h"
+#include "hosts/mpi/comm/comm.h"
 #include "hosts/pmpi/export.h"
 #include <stdlib.h>
 

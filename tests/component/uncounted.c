@@ -1,6 +1,6 @@
 /* Open MPI answers some calls above its components: those with bad arguments, and most empty ones. Linked into the
  * cases of tests/mpi, this takes them out of the harness's counts, so that the rest can still be asserted exactly. */
-#include "hosts/mpi/entry.h"
+#include "hosts/mpi/call/entry.h"
 #include "tests/mpi/harness.h"
 #include <mpi-ext.h>
 
@@ -106,4 +106,4 @@ static int uncount(const struct dropin_call *call, int result)
     WRAP_PERSISTENT(Name, DROPIN_FORM_PERSISTENT,                                                                      \
                     (DROPIN_LIST parameters MPI_Comm comm, MPI_Info info, MPI_Request * request),                      \
                     (DROPIN_LIST arguments comm, info, request), .collective = (id), __VA_ARGS__)
-#include "hosts/mpi/collectives.def"
+#include "hosts/mpi/call/collectives.def"

@@ -2,7 +2,7 @@ find_program(LMNGR_PYTHON python3 REQUIRED)
 set(here ${CMAKE_CURRENT_SOURCE_DIR})
 set(common COMPARE=${PROJECT_BINARY_DIR}/${CMAKE_INSTALL_BINDIR}/lmngr-compare PYTHONDONTWRITEBYTECODE=1)
 
-add_library(report-parser OBJECT ../../hosts/mpi/functions.c ../../hosts/mpi/rules_parse.c)
+add_library(report-parser OBJECT ../../hosts/mpi/base/functions.c ../../hosts/mpi/forward/rules_parse.c)
 target_link_libraries(report-parser PUBLIC lmngr)
 lmngr_criterion_program(test-rules rules.c)
 add_executable(show-rules show_rules.c)

@@ -1,5 +1,5 @@
 /* The grammar of LMNGR_FORWARD. */
-#include "hosts/mpi/rules_parse.h"
+#include "hosts/mpi/forward/rules_parse.h"
 #include <criterion/criterion.h>
 #include <stdio.h>
 #include <stdlib.h>

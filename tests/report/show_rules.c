@@ -1,5 +1,5 @@
 /* Prints what a value of LMNGR_FORWARD means, a line for each function of each rule. */
-#include "hosts/mpi/rules_parse.h"
+#include "hosts/mpi/forward/rules_parse.h"
 #include <stdio.h>
 #include <stdlib.h>
 

@@ -2,7 +2,7 @@
 #ifndef HOSTS_MPI_REPORT_SUMMARY_H
 #define HOSTS_MPI_REPORT_SUMMARY_H
 
-#include "hosts/mpi/report.h"
+#include "hosts/mpi/report/report.h"
 #include "lmngr/core/error.h"
 #include <limits.h>
 #include <stdio.h>

@@ -1,5 +1,5 @@
 /* Counting each rank's calls, and bringing the counts together. */
-#include "hosts/mpi/host.h"
+#include "hosts/mpi/base/host.h"
 #include "hosts/mpi/report/summary.h"
 #include "lmngr/core/options.h"
 #include <pthread.h>
@@ -10,7 +10,7 @@ bool dropin_report_is_on;
 
 const char *const dropin_reason_texts[DROPIN_REASONS] = {
 #define REASON(name, text) [DROPIN_##name] = (text),
-#include "hosts/mpi/reasons.def"
+#include "hosts/mpi/base/reasons.def"
 #undef REASON
 };
 
