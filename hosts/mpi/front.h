@@ -69,8 +69,8 @@ extern __attribute__((visibility("hidden"))) atomic_size_t dropin_in_flight;
 /* Gives how many things moved. Any thread may call it, also from inside a call that the semantics made to the host. */
 int dropin_progress(void);
 
-/* The same for a thread that may not call the host. It runs users' operations, but does nothing in a job whose nodes
- * talk through the host's messages. */
+/* The same for a thread that may not call the host. It does nothing in a job whose nodes talk through the host's
+ * messages. */
 int dropin_progress_without_host(void);
 
 /* For the preload's MPI_Op_free: true if a call still uses the operation, and will free it when it ends. */

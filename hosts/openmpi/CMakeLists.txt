@@ -25,16 +25,20 @@ if(LMNGR_SANITIZE MATCHES thread)
   # Open MPI's inline functions have fences, which gcc warns that the sanitizer cannot follow.
   target_compile_options(mca_coll_lmngr PRIVATE $<$<C_COMPILER_ID:GNU>:-Wno-tsan>)
 endif()
-target_include_directories(mca_coll_lmngr SYSTEM PRIVATE ${LMNGR_OPENMPI_HEADERS} uninstalled)
 target_link_libraries(mca_coll_lmngr PRIVATE lmcoll lmngr_host_openmpi Threads::Threads ${CMAKE_DL_LIBS})
 # Open MPI unloads components before it has finished calling their hooks.
 target_link_options(mca_coll_lmngr PRIVATE LINKER:-z,nodelete)
 
+add_library(mca_coll_lmngr_version MODULE version.c)
+target_link_libraries(mca_coll_lmngr_version PRIVATE lmngr_host_openmpi)
+add_dependencies(mca_coll_lmngr mca_coll_lmngr_version)
+
 # Open MPI 5's headers include PMIx's.
 pkg_check_modules(HOST_PMIX QUIET pmix)
-target_include_directories(mca_coll_lmngr SYSTEM PRIVATE ${HOST_PMIX_INCLUDE_DIRS})
-
-set_target_properties(mca_coll_lmngr PROPERTIES PREFIX "" C_VISIBILITY_PRESET hidden C_EXTENSIONS ON
-                      LIBRARY_OUTPUT_DIRECTORY ${CMAKE_LIBRARY_OUTPUT_DIRECTORY}/lmngr/openmpi
-                      INSTALL_RPATH $ORIGIN/../.. INSTALL_RPATH_USE_LINK_PATH ON BUILD_WITH_INSTALL_RPATH ON)
-install(TARGETS mca_coll_lmngr DESTINATION ${CMAKE_INSTALL_LIBDIR}/lmngr/openmpi)
+foreach(module mca_coll_lmngr mca_coll_lmngr_version)
+  target_include_directories(${module} SYSTEM PRIVATE ${LMNGR_OPENMPI_HEADERS} uninstalled ${HOST_PMIX_INCLUDE_DIRS})
+  set_target_properties(${module} PROPERTIES PREFIX "" C_VISIBILITY_PRESET hidden C_EXTENSIONS ON
+                        LIBRARY_OUTPUT_DIRECTORY ${CMAKE_LIBRARY_OUTPUT_DIRECTORY}/lmngr/openmpi
+                        INSTALL_RPATH $ORIGIN/../.. INSTALL_RPATH_USE_LINK_PATH ON BUILD_WITH_INSTALL_RPATH ON)
+  install(TARGETS ${module} DESTINATION ${CMAKE_INSTALL_LIBDIR}/lmngr/openmpi)
+endforeach()

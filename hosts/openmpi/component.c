@@ -1,19 +1,15 @@
 /* What Open MPI loads: the component's description, and its start. */
 #include "hosts/openmpi/module.h"
 
+#include "hosts/mpi/start/watchdog.h"
 #include "hosts/openmpi/abort.h"
 #include "hosts/openmpi/request.h"
+#include "hosts/openmpi/version.h"
 #include <link.h>
 #include <ompi/mca/hook/base/base.h>
 #include <ompi/runtime/mpiruntime.h>
 #include <opal/runtime/opal_progress.h>
 #include <string.h>
-
-#if OMPI_MAJOR_VERSION >= 5
-#define COLL_INTERFACE MCA_COLL_BASE_VERSION_2_4_0
-#else
-#define COLL_INTERFACE MCA_COLL_BASE_VERSION_2_0_0
-#endif
 
 /* Above hcoll's 90, the highest of Open MPI's own, so that LMNGR_FORWARD can leave calls to any of them. */
 static int priority = 95;
@@ -33,6 +29,8 @@ static int register_parameters(void)
 static void start(int argc, char **argv, int requested, int *provided) /* NOLINT(readability-non-const-parameter) */
 {
     (void)argc, (void)argv, (void)requested, (void)provided;
+    dropin_watchdog_meet("without lmngr's component; give every rank the same MCA parameters and LMNGR_MPI");
+    dropin_watchdog_stop();
     opal_progress_register(component_progress);
     dropin_start("component");
     dropin_stop_at_finalize();
@@ -51,7 +49,8 @@ static int query_process(bool has_progress_threads, bool has_mpi_threads)
 {
     (void)has_progress_threads, (void)has_mpi_threads;
     static ompi_hook_base_component_t hooks = {.hookm_mpi_init_bottom = start};
-    if (priority < 0 || dl_iterate_phdr(is_preload, NULL))
+    struct component_host host;
+    if (priority < 0 || component_is_switched_off() || !component_fits_host(&host) || dl_iterate_phdr(is_preload, NULL))
         return OMPI_ERR_NOT_AVAILABLE;
     return ompi_hook_base_register_callbacks(&hooks);
 }
@@ -72,7 +71,7 @@ static __attribute__((destructor)) void report_sessions(void)
 }
 
 const mca_coll_base_component_t mca_coll_lmngr_component = {
-    .collm_version = {COLL_INTERFACE, .mca_component_name = "lmngr",
+    .collm_version = {COMPONENT_INTERFACE, .mca_component_name = "lmngr",
                       MCA_BASE_MAKE_VERSION(component, RELEASE_MAJOR, RELEASE_MINOR, RELEASE_PATCH),
                       .mca_register_component_params = register_parameters},
     .collm_init_query = query_process,

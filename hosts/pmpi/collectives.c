@@ -27,7 +27,7 @@ typedef int dropin_count, dropin_displ;
     DROPIN_EXPORT(FORM(Name));                                                                                         \
     LMI_SHARED int ENTRY(I##name)(DROPIN_LIST parameters MPI_Comm comm, MPI_Request * request)                         \
     {                                                                                                                  \
-        return DROPIN_OR_HOST(dropin_post(&call, request),                                                             \
+        return DROPIN_OR_HOST(dropin_post(&call, __builtin_return_address(0), request),                                \
                               DROPIN_HOST(FORM(I##name))(DROPIN_LIST arguments comm, request), .collective = (id),     \
                               .form = DROPIN_FORM_POSTED, .large = DROPIN_LARGE, .comm = comm, __VA_ARGS__);           \
     }                                                                                                                  \

@@ -19,15 +19,6 @@ void lmi_mpi_obstruct(const char *tool, const char *symbol)
     obstacle.symbol = symbol;
 }
 
-/* A rank that runs without lmngr may be in a collective of its own by now. A barrier that does not block can neither
- * match a blocking call nor give it data. */
-static void meet_all_ranks(void)
-{
-    MPI_Request request;
-    if (DROPIN_HOST(Ibarrier)(MPI_COMM_WORLD, &request) == MPI_SUCCESS)
-        DROPIN_HOST(Wait)(&request, MPI_STATUS_IGNORE);
-}
-
 static bool is_any_rank_obstructed(int rank)
 {
     int own = obstacle.tool ? rank : INT_MAX, first = INT_MAX;
@@ -58,14 +49,12 @@ static void stop_at_finalize(void)
 
 void lmi_mpi_start(void)
 {
-    int host_has_started = 0, rank, size;
+    int host_has_started = 0, rank;
     if (started || PMPI_Initialized(&host_has_started) != MPI_SUCCESS || !host_has_started)
         return;
     started = true;
     PMPI_Comm_rank(MPI_COMM_WORLD, &rank);
-    PMPI_Comm_size(MPI_COMM_WORLD, &size);
-    dropin_watchdog_start(rank, size);
-    meet_all_ranks();
+    dropin_watchdog_meet("without lmngr-run; start every rank under it");
     bool is_obstructed = is_any_rank_obstructed(rank);
     dropin_watchdog_stop();
     if (is_obstructed) {

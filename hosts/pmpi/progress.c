@@ -1,5 +1,6 @@
 #include "hosts/pmpi/progress.h"
 
+#include "hosts/mpi/base/network.h"
 #include "hosts/mpi/base/thread.h"
 #include <sched.h>
 #include <string.h>
@@ -10,7 +11,7 @@ int dropin_poll(void)
     return moved + dropin_requests_complete();
 }
 
-void dropin_poll_or_yield(unsigned *idle_turns)
+static void poll_or_yield(unsigned *idle_turns)
 {
     /* In case the rank that we wait for shares our core. */
     enum { TURNS_PER_YIELD = 256 };
@@ -18,6 +19,16 @@ void dropin_poll_or_yield(unsigned *idle_turns)
         *idle_turns = 0;
     else if (++*idle_turns % TURNS_PER_YIELD == 0)
         sched_yield();
+}
+
+void dropin_poll_before_testing(int count, unsigned *idle_turns)
+{
+    enum { REQUESTS_FOR_A_POLL = 16 };
+    poll_or_yield(idle_turns);
+    for (int polls = count / REQUESTS_FOR_A_POLL; polls > 0 && dropin_in_flight > 0; polls--) {
+        dropin_network_progress(NULL);
+        poll_or_yield(idle_turns);
+    }
 }
 
 /* It works only while another thread is blocked in the host. Under MPI_THREAD_MULTIPLE one may have been blocked since

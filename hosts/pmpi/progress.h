@@ -23,8 +23,9 @@ static inline bool dropin_must_poll(void)
 /* Gives how many things moved. */
 int dropin_poll(void);
 
-/* One turn of a loop that waits. Start *idle_turns at 0. */
-void dropin_poll_or_yield(unsigned *idle_turns);
+/* Precedes a test of `count` requests, which takes the host a time in proportion. It polls for about as long, so that
+ * a wait for many requests does not test them all after each step of one. Start *idle_turns at 0. */
+void dropin_poll_before_testing(int count, unsigned *idle_turns);
 
 /* The helper thread moves requests between these two. */
 void dropin_helper_take_over(void);
@@ -42,16 +43,19 @@ void dropin_helper_hand_back(void);
         host_code;                                                                                                     \
     })
 
-/* The result of `blocking`, or that of `test` once that fails or makes `is_done` true. */
-#define DROPIN_WAIT_IN_HOST(blocking, test, is_done)                                                                   \
+/* The result of `blocking`, or that of `test` once that fails or makes `is_done` true. Both are for `count`
+ * requests. */
+#define DROPIN_WAIT_FOR_MANY(count, blocking, test, is_done)                                                           \
     __extension__({                                                                                                    \
         int host_code = DROPIN_FORWARD;                                                                                \
         for (unsigned idle_turns = 0; host_code == DROPIN_FORWARD && dropin_must_poll();) {                            \
-            dropin_poll_or_yield(&idle_turns);                                                                         \
+            dropin_poll_before_testing(count, &idle_turns);                                                            \
             if ((host_code = (test)) == MPI_SUCCESS && !(is_done))                                                     \
                 host_code = DROPIN_FORWARD;                                                                            \
         }                                                                                                              \
         host_code == DROPIN_FORWARD ? (blocking) : host_code;                                                          \
     })
+
+#define DROPIN_WAIT_IN_HOST(blocking, test, is_done) DROPIN_WAIT_FOR_MANY(1, blocking, test, is_done)
 
 #endif

@@ -2,6 +2,7 @@
 
 #include "hosts/mpi/comm/comm.h"
 #include "hosts/pmpi/export.h"
+#include "hosts/pmpi/fortran.h"
 #include <stdlib.h>
 
 struct request {
@@ -141,7 +142,7 @@ static int make_request(MPI_Comm comm, struct request **made)
     return code;
 }
 
-int dropin_post(struct dropin_call *call, MPI_Request *handle)
+int dropin_post(struct dropin_call *call, const void *caller, MPI_Request *handle)
 {
     if (LMI_UNLIKELY(!handle))
         return DROPIN_FORWARD;
@@ -161,6 +162,7 @@ int dropin_post(struct dropin_call *call, MPI_Request *handle)
     dropin_request_start(collective, note_end, request);
     atomic_store_explicit(&dropin_latest_handle, request->handle, memory_order_relaxed);
     give_up(atomic_exchange_explicit(&latest, request, memory_order_acq_rel));
+    dropin_fortran_shield(call, caller, handle);
     return MPI_SUCCESS;
 }
 

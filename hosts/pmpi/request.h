@@ -4,8 +4,8 @@
 
 #include "hosts/mpi/front.h"
 
-/* Starts the call. The result is as front.h says. */
-int dropin_post(struct dropin_call *call, MPI_Request *handle);
+/* Starts the call, whose entry point returns to `caller`. The result is as front.h says. */
+int dropin_post(struct dropin_call *call, const void *caller, MPI_Request *handle);
 
 /* The requests that the host does not yet know to be complete. */
 extern __attribute__((visibility("hidden"))) atomic_size_t dropin_open_requests;

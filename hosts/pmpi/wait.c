@@ -76,8 +76,8 @@ LMI_SHARED int PMPI_Waitany(int count, MPI_Request requests[], int *ind, MPI_Sta
 {
     int done;
     begin_wait();
-    return ended_one(DROPIN_WAIT_IN_HOST(DROPIN_HOST(Waitany)(count, requests, ind, status),
-                                         DROPIN_HOST(Testany)(count, requests, ind, &done, status), done));
+    return ended_one(DROPIN_WAIT_FOR_MANY(count, DROPIN_HOST(Waitany)(count, requests, ind, status),
+                                          DROPIN_HOST(Testany)(count, requests, ind, &done, status), done));
 }
 DROPIN_EXPORT(Waitany);
 
@@ -85,8 +85,8 @@ LMI_SHARED int PMPI_Waitall(int count, MPI_Request requests[], MPI_Status *statu
 {
     int done;
     begin_wait();
-    return ended_many(DROPIN_WAIT_IN_HOST(DROPIN_HOST(Waitall)(count, requests, statuses),
-                                          DROPIN_HOST(Testall)(count, requests, &done, statuses), done),
+    return ended_many(DROPIN_WAIT_FOR_MANY(count, DROPIN_HOST(Waitall)(count, requests, statuses),
+                                           DROPIN_HOST(Testall)(count, requests, &done, statuses), done),
                       &count, statuses);
 }
 DROPIN_EXPORT(Waitall);
@@ -94,9 +94,9 @@ DROPIN_EXPORT(Waitall);
 LMI_SHARED int PMPI_Waitsome(int count, MPI_Request requests[], int *outcount, int indices[], MPI_Status *statuses)
 {
     begin_wait();
-    return ended_many(DROPIN_WAIT_IN_HOST(DROPIN_HOST(Waitsome)(count, requests, outcount, indices, statuses),
-                                          DROPIN_HOST(Testsome)(count, requests, outcount, indices, statuses),
-                                          *outcount),
+    return ended_many(DROPIN_WAIT_FOR_MANY(count, DROPIN_HOST(Waitsome)(count, requests, outcount, indices, statuses),
+                                           DROPIN_HOST(Testsome)(count, requests, outcount, indices, statuses),
+                                           *outcount),
                       outcount, statuses);
 }
 DROPIN_EXPORT(Waitsome);

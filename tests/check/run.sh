@@ -8,7 +8,7 @@ healthy() {
     local ranks=a,b,a
     [[ $mpi == openmpi ]] || ranks=a,b # MPICH never yields its core
     launch "$ranks" -e 'ranks on 2 nodes' -e '^transports: .*(p2p|verbs)' -e '^reduce_scatter_block( +[0-9.]+/[0-9.]+){2}$' \
-        -e '^Nothing failed' -e '^LMNGR_FORWARD=[a-z]' "$check" -m 64
+        -e '^ireduce_scatter_block( +right){2}$' -e '^Nothing failed' -e '^LMNGR_FORWARD=[a-z]' "$check" -m 64
 }
 
 spoilt() {
@@ -18,10 +18,16 @@ spoilt() {
 }
 
 faults() {
-    spoilt slow -e '^Nothing failed' -e '^LMNGR_FORWARD=(.*,)?scan(:9-)?:nodes=1'
+    local output
+    spoilt slow -e '^Nothing failed' -e '^LMNGR_FORWARD=(.*,)?scan:(0|32)-128:nodes=1(,|$)'
+    output=$(spoilt erratic -e '^Nothing failed')
+    [[ ! $output =~ [=,]scan:(0|32)-128 ]]
+    launch 2 -e 'on 1 node; ranks outnumber cores$' -e '^Ranks outnumber cores' -e '^LMNGR_FORWARD=auto$' \
+        taskset -c "$(grep -Po 'Cpus_allowed_list:\s*\K\d+' /proc/self/status)" \
+        env SPOIL=slow LD_PRELOAD="$spoiler" "$check" --largest 64
     export LAUNCH_FAILS=1
     spoilt wrong -e '^FAILED: scan of 64 bytes gave a wrong result on rank 1' -e 'Remedy: leave it to the host' \
-        -e '^LMNGR_FORWARD=(.*,)?scan:nodes=1'
+        -e '^FAILED: iscan of 8 bytes gave a wrong result' -e '^LMNGR_FORWARD=(.*,)?scan,(.*,)?iscan$'
     LIMIT=4 spoilt endless -e '^FAILED: .* did not end within 4 s' -e '^LMNGR_FORWARD=all'
     launch 1 -e '^FAILED: the job has only one rank' "$check"
     launch 1 -e 'largest is 1G; give from 8' "$check" -m 1G

@@ -1,4 +1,5 @@
-/* Preloaded in front of the drop-in, it makes MPI_Scan wrong, slow or endless, as SPOIL says. */
+/* Preloaded in front of the drop-in, it makes MPI_Scan wrong, slow, erratic or endless, or MPI_Iscan wrong, as SPOIL
+ * says. */
 #include <dlfcn.h>
 #include <mpi.h>
 #include <stdint.h>
@@ -18,7 +19,18 @@ int MPI_Scan(const void *sendbuf, void *recvbuf, int count, MPI_Datatype datatyp
         ((uint32_t *)recvbuf)[15]++;
     if (strcmp(how, "slow") == 0 && count == 16)
         usleep(200000);
+    static unsigned calls;
+    if (strcmp(how, "erratic") == 0 && count == 16)
+        usleep(++calls % 4 == 0 ? 200000 : 5000);
     while (strcmp(how, "endless") == 0)
         pause();
     return result;
+}
+
+int MPI_Iscan(const void *sendbuf, void *recvbuf, int count, MPI_Datatype datatype, MPI_Op op, MPI_Comm comm,
+              MPI_Request *request)
+{
+    const char *how = getenv("SPOIL");
+    return ((__typeof__(MPI_Iscan) *)dlsym(RTLD_NEXT, "MPI_Iscan"))(
+        sendbuf, recvbuf, count, datatype, how && strcmp(how, "wrong") == 0 ? MPI_MAX : op, comm, request);
 }

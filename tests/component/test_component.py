@@ -24,6 +24,7 @@ class Loading(JobTest):
         command = [os.environ["PROGRAM"], "allreduce:8:5"]
         settings = {"OPAL_SYSCONFDIR": str(self.folder), "LMNGR_REPORT": "1"}
         self.assert_totals(self.launch(command, **settings), 5, 0)
+        self.assertNotIn("lmngr", self.launch(command, LMNGR_MPI="none", **settings))
         self.assertNotIn("lmngr:", self.launch(command, OMPI_MCA_coll="^lmngr", **settings))
         self.assertNotIn("lmngr:", self.launch(command, OMPI_MCA_coll_lmngr_priority="-1", **settings))
 

@@ -146,6 +146,8 @@ function(semantics_tests)
   mpi_test(gpu-runtime 2 EXPECT ${gpu_lines} ENVIRONMENT TEST_HOST_TAKES_GPU_BUFFERS=1 TEST_ALL_FORWARDED=1
            COMMAND ${on_rank_1} LD_PRELOAD=$<TARGET_SONAME_FILE:mock-gpu> ${cases} handles_may_be_reused)
   mpi_test(no-fortran 2 ENVIRONMENT TEST_MOCK=no-fortran COMMAND ${mocked})
+  mpi_test(fortran-true 2 ENVIRONMENT TEST_MOCK=true-is-minus-one
+           COMMAND env LD_PRELOAD=$<TARGET_FILE:mock-host-${mpi}> ${cases} fortran_logicals_keep_the_hosts_true)
   # Open MPI 4 cannot be asked about AMD's GPUs, and has no variable of its own for the mock to replace.
   if(mpi STREQUAL openmpi AND HOST_openmpi_VERSION VERSION_LESS 5)
     mpi_test(gpu-unknown 2 EXPECT ${gpu_lines} ENVIRONMENT TEST_GPU_DEVICE=kfd TEST_ALL_FORWARDED=1 COMMAND ${mocked})
@@ -201,6 +203,7 @@ foreach(mpi ${LMNGR_MPIS})
   mpi_test(profiler-preloaded 2 EXPECT "saw 1 broadcasts"
            COMMAND env LD_PRELOAD=$<TARGET_FILE:mock-profiler-${mpi}> ${cases} empty_datatypes)
   language_test(fortran mpif90 programs/bindings.f90 12)
+  language_test(fortran-arrays mpif90 programs/arrays.f90 27000)
   language_test(cxx mpicxx programs/objects.cpp 3)
 
   find_program(LMNGR_VALGRIND valgrind)

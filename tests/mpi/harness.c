@@ -54,6 +54,15 @@ bool through_component(void)
     return setting("COMPONENT", 0);
 }
 
+bool requests_take_users_operations(void)
+{
+#ifdef OPEN_MPI
+    return true;
+#else
+    return setting("THREADS", 0);
+#endif
+}
+
 void count_and_start(enum form form, int code, MPI_Request *request)
 {
     atomic_fetch_add(form == PERSISTENT && !through_component() ? &forwarded : &handled, 1);

@@ -25,6 +25,9 @@ __attribute__((noreturn)) void fail(const char *file, int line, const char *text
 /* Whether Open MPI's component runs the calls, not the preload. */
 bool through_component(void);
 
+/* Otherwise they go to the host, which tests/preload covers. */
+bool requests_take_users_operations(void);
+
 enum form { BLOCKING, POSTED, PERSISTENT, FORMS };
 
 #if defined(OPEN_MPI) && OMPI_MAJOR_VERSION < 5

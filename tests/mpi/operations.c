@@ -272,3 +272,21 @@ CASE(sums_have_the_same_bits_whatever_the_delays)
         CHECK(memcmp((char *)first, (char *)sums, (size_t)count * sizeof *sums) == 0);
     }
 }
+
+/* On two ranks, of a host whose .TRUE. is -1. */
+CASE(fortran_logicals_keep_the_hosts_true)
+{
+    const MPI_Op ops[] = {MPI_LAND, MPI_LOR, MPI_LXOR};
+    const int expected[][4] = {{0, 0, 0, -1}, {0, -1, -1, -1}, {0, -1, -1, 0}};
+    for (size_t op = 0; op < LMI_COUNT(ops); op++)
+        for (enum form form = BLOCKING; form <= POSTED; form++) {
+            int own[4], results[4];
+            MPI_Request request;
+            for (int i = 0; i < 4; i++)
+                own[i] = i >> world_rank & 1 ? -1 : 0;
+            HANDLED(CALL_IN_FORM(form, &request, Allreduce, allreduce, , own, results, 4, MPI_LOGICAL, ops[op],
+                                 MPI_COMM_WORLD));
+            finish_call(form, &request);
+            CHECK(memcmp(results, expected[op], sizeof results) == 0);
+        }
+}

@@ -392,6 +392,7 @@ struct run *begin_trial(const struct trial *trial)
 {
     struct run *run = allocate(sizeof *run);
     run->trial = *trial;
+    run->trial.user_op &= trial->form == BLOCKING || requests_take_users_operations();
     run->op = MPI_SUM;
     MPI_Comm_rank(trial->comm, &run->rank);
     MPI_Comm_size(trial->comm, &run->size);
@@ -401,7 +402,7 @@ struct run *begin_trial(const struct trial *trial)
         (reduces(run) ? prepare_reduction : prepare_move)(run);
     describe_run(run);
     list_run(run, true);
-    if (trial->user_op)
+    if (run->trial.user_op)
         MPI_Op_create(compose_elements, 0, &run->op);
     count_and_start(trial->form, below(&run->own_state, 2) ? call_large(run) : call(run), &run->request);
     if (trial->form != PERSISTENT)

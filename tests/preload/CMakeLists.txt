@@ -84,7 +84,7 @@ lmngr_test(preload-launcher
 function(script_test name)
   lmngr_test(preload-${mpi}-${name} COMMAND ${here}/jobs.sh ${ARGN}
              ENVIRONMENT ${installation} TEST_PROGRAMS=${programs} TEST_MPI=${mpi} TEST_MPIRUN=${LMNGR_MPIRUN_${mpi}}
-                         TEST_PETSC=${PROJECT_BINARY_DIR}/bench/petsc-cg)
+                         TEST_ODD_HOST=$<TARGET_FILE:mock-host-${mpi}> TEST_PETSC=${PROJECT_BINARY_DIR}/bench/petsc-cg)
   set_tests_properties(preload-${mpi}-${name} PROPERTIES PROCESSORS 2)
 endfunction()
 

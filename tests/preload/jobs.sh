@@ -88,6 +88,8 @@ a_rank_without_lmngr_is_named_as_the_cause() {
     LAUNCH_FAILS=1 job 1 "${said[@]}" "${watched[@]}" : -np 1 "$sum"
     LAUNCH_FAILS=1 job 1 "${said[@]}" "$sum" : -np 1 "${watched[@]}"
     lines 0 0 '^sum'
+    LAUNCH_FAILS=1 job 1 -e 'waited 180.0 s.*without lmngr-run.*This ends the job' \
+        env TEST_MOCK=short-naps LD_PRELOAD="$TEST_ODD_HOST" "$run" "$sum" : -np 1 "$sum"
 }
 
 a_late_rank_gives_few_warnings() {
@@ -107,6 +109,8 @@ runs_as_a_component() {
         "$run" --component printenv OMPI_MCA_mca_base_component_path
     job 2 "${handled[@]}" "$run" --component "$run" "$sum"
     lines 1 1 'lmngr: handled'
+    LAUNCH_FAILS=1 job 1 -e "waited 0.5 s.*without lmngr's component" \
+        env LMNGR_TIMEOUT=0.5 "$run" --component "$sum" : -np 1 "$sum"
 }
 
 says_that_the_component_is_open_mpis() {

@@ -57,6 +57,7 @@ modulefiles_find_the_installation() {
     ln -s "$TEST_MODULEFILES"/lmngr/* "$folder/lmngr/linked"
     check 0 "$(realpath "$run")" with_module "$TEST_MODULEFILES" lmngr command -v lmngr-run
     check 0 "$(realpath "$run")" with_module "$folder" lmngr/linked command -v lmngr-run
+    check 0 "$(realpath "$TEST_LIBRARIES")*" with_module "$TEST_MODULEFILES" lmngr printenv LD_LIBRARY_PATH
     check 1 '' with_module "$TEST_MODULEFILES" lmngr printenv LD_PRELOAD
     check 0 "$(realpath "$selector")" with_module "$TEST_MODULEFILES" lmngr-preload printenv LD_PRELOAD
 }

@@ -15,6 +15,9 @@ enum { LONG = 1 << 19, MIXED = 6 };
 
 static int rank, peer;
 static _Atomic int posted;
+static int forwarded;
+static pthread_t main_thread;
+static bool is_threaded; /* as far as the host knows */
 static const char *context = "";
 
 static void fail(int line, const char *text)
@@ -226,6 +229,7 @@ static void in_our_barrier(void)
 
 static void in_forwarded_barrier(void)
 {
+    forwarded++;
     MPI_Barrier(across);
 }
 
@@ -248,6 +252,36 @@ static void in_win_fence(void)
     MPI_Win_fence(0, window);
 }
 
+#if MPI_VERSION * 10 + MPI_SUBVERSION >= 41
+/* Too long for the host to deliver before it is received. */
+static void in_buffered_send(bool detaches)
+{
+    static int sent[LONG], room[LONG + MPI_BSEND_OVERHEAD];
+    void *detached;
+    int size;
+    if (rank == 1) {
+        MPI_Recv(sent, LONG, MPI_INT, peer, 6, other, MPI_STATUS_IGNORE);
+        return;
+    }
+    MPI_Comm_attach_buffer(other, room, sizeof room);
+    MPI_Bsend(sent, LONG, MPI_INT, peer, 6, other);
+    if (!detaches)
+        MPI_Comm_flush_buffer(other);
+    MPI_Comm_detach_buffer(other, &detached, &size);
+    CHECK(detached == room);
+}
+
+static void in_flush_buffer(void)
+{
+    in_buffered_send(false);
+}
+
+static void in_detach_buffer(void)
+{
+    in_buffered_send(true);
+}
+#endif
+
 static const struct call {
     const char *name;
     void (*make)(void);
@@ -262,6 +296,10 @@ static const struct call {
              NAMED(in_forwarded_barrier),
              NAMED(in_sendrecv_replace),
              NAMED(in_comm_split),
+#if MPI_VERSION * 10 + MPI_SUBVERSION >= 41
+             NAMED(in_flush_buffer),
+             NAMED(in_detach_buffer),
+#endif
              NAMED(in_win_fence)};
 
 /* Rank 1 starts late, and the sum takes several steps, so rank 0 cannot have done its part at its own start. */
@@ -389,8 +427,43 @@ static void errors_reach_their_communicator(void)
 static void add(void *terms, void *sums, int *count, MPI_Datatype *type)
 {
     (void)type;
+    CHECK(is_threaded || pthread_equal(pthread_self(), main_thread));
     for (int i = 0; i < 2 * *count; i++)
         ((int *)sums)[i] += ((int *)terms)[i];
+}
+
+/* Below MPI_THREAD_MULTIPLE, only Open MPI moves a request on the program's own thread in every call. */
+static void count_users_operation(int code)
+{
+    CHECK(code == MPI_SUCCESS);
+#ifndef OPEN_MPI
+    if (!is_threaded) {
+        forwarded++;
+        return;
+    }
+#endif
+    posted++;
+}
+
+static void users_operations_keep_to_the_thread_level(void)
+{
+    static int values[LONG];
+    MPI_Op op;
+    MPI_Request request;
+    context = "a user's operation";
+    values[LONG - 1] = 1;
+    MPI_Op_create(add, 1, &op);
+    if (rank == 1)
+        receive_token();
+    count_users_operation(MPI_Iallreduce(MPI_IN_PLACE, values, LONG / 2, MPI_2INT, op, MPI_COMM_WORLD, &request));
+    if (rank == 0) {
+        MPI_Send(&rank, 1, MPI_INT, peer, 5, other);
+        in_comm_split();
+    }
+    CHECK(MPI_Wait(&request, MPI_STATUS_IGNORE) == MPI_SUCCESS && values[LONG - 1] == 2);
+    if (rank == 1)
+        in_comm_split();
+    MPI_Op_free(&op);
 }
 
 static void handles_may_be_freed_in_flight(void)
@@ -407,7 +480,7 @@ static void handles_may_be_freed_in_flight(void)
     MPI_Op_create(add, 1, &op);
     if (rank == 0)
         receive_token();
-    POST(MPI_Iallreduce(own, sums, 1, pair, op, comm, &request));
+    count_users_operation(MPI_Iallreduce(own, sums, 1, pair, op, comm, &request));
     MPI_Op_free(&op);
     MPI_Type_free(&pair);
     MPI_Comm_free(&comm);
@@ -422,6 +495,8 @@ int main(int argc, char **argv)
     int level = strcmp(mode, "multiple") == 0 ? MPI_THREAD_MULTIPLE : MPI_THREAD_SINGLE, provided;
     MPI_Init_thread(&argc, &argv, level, &provided);
     CHECK(provided == level);
+    main_thread = pthread_self();
+    is_threaded = level == MPI_THREAD_MULTIPLE || getenv("LMNGR_PROGRESS_THREAD");
     MPI_Comm_rank(MPI_COMM_WORLD, &rank);
     peer = 1 - rank;
     MPI_Comm_dup(MPI_COMM_WORLD, &other);
@@ -435,10 +510,11 @@ int main(int argc, char **argv)
             requests_move_inside_an_older_call();
             threads_start_and_wait();
         }
+        users_operations_keep_to_the_thread_level();
         handles_may_be_freed_in_flight();
         errors_reach_their_communicator();
         if (rank == 0)
-            printf("expect: ^lmngr: handled %d, forwarded 2$\n", posted);
+            printf("expect: ^lmngr: handled %d, forwarded %d$\n", posted, forwarded);
     }
     MPI_Comm_free(&other);
     return MPI_Finalize();

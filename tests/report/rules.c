@@ -64,7 +64,7 @@ Test(rules, a_bad_rule_is_named_with_its_remedy)
         {"off", "write auto, none, all, or rules"},
         {"none:1k", "write auto, none, all, or rules"},
         {":1k", "write auto, none, all, or rules"},
-        {"bcast:0-1,024", "rule \"024\""},
+        {"scan:0-1,024", "rule \"024\""},
         {"bcast reduce", "put commas between rules"},
         {"bcast>1k", "colons within them"},
         {"bcast:", "neither sizes"},
@@ -79,7 +79,8 @@ Test(rules, a_bad_rule_is_named_with_its_remedy)
         {"bcast:99999999999999999999-", "too large"},
         {"bcast:nodes=0", "no number of nodes is in its range"},
         {"bcast:nodes=2k", "not a whole number"},
-        {"alltoallv:1k-", "the ranks of alltoallv each know another size"},
+        {"alltoallv:1k-", "the ranks of alltoallv may each know another size"},
+        {"bcast:0-64", "the ranks of bcast may each know another size, so leave the sizes out"},
         {"neighbor_*:0-8", "each know another size"},
         {"auto,none", "it contradicts auto"},
     };
@@ -96,7 +97,8 @@ Test(rules, no_size_applies_where_ranks_could_disagree)
     for (int function = 0; function < DROPIN_FUNCTIONS; function++) {
         const char *name = dropin_function_names[function];
         bool is_uneven = strstr(name, "neighbor") || strstr(name, "alltoallv") || strstr(name, "alltoallw") ||
-                         strstr(name, "scatterv") || (strstr(name, "gatherv") && !strstr(name, "allgatherv"));
+                         strstr(name, "bcast") || (strstr(name, "scatter") && !strstr(name, "reduce")) ||
+                         (strstr(name, "gather") && !strstr(name, "allgather"));
         cr_expect_eq(forwards("*:8-", function, 8, 1), !is_uneven, "%s", name);
         cr_expect(forwards("nodes=2", function, 8, 2), "%s", name);
     }
@@ -122,7 +124,7 @@ Test(rules, random_rules_match_their_ranges_and_nothing_else)
 {
     unsigned seed = 1;
     for (int round = 0; round < 3000; round++) {
-        int named = (int)below(&seed, LMCOLL_GATHERV) + DROPIN_COLLECTIVES * (int)below(&seed, 3);
+        int named = LMCOLL_ALLGATHER + (int)below(&seed, 3) + DROPIN_COLLECTIVES * (int)below(&seed, 3);
         size_t least = below(&seed, 6), most = least + below(&seed, 6), most_nodes = 1 + below(&seed, 3);
         char text[100];
         snprintf(text, sizeof text, "%s:%zu-%zu:nodes<=%zu", dropin_function_names[named], least, most, most_nodes);

@@ -5,7 +5,7 @@ import subprocess
 import unittest
 from pathlib import Path
 
-from jobs import JobTest
+from jobs import RUN, JobTest
 
 SAMPLE = Path(__file__).parent / "format-1/lmngr.json"
 BY_RULE = r"forwarded \(a rule in LMNGR_FORWARD\)"
@@ -58,7 +58,7 @@ class Report(JobTest):
         self.assertLessEqual(shape(json.loads(SAMPLE.read_text())), shape(ours))
         comparison = subprocess.check_output([os.environ["COMPARE"], *files], text=True)
         self.assertRegex(comparison, r"\nallreduce +0-64 +40 ")
-        self.assertRegex(comparison, "The host won")
+        self.assertRegex(comparison, "it takes 3 runs of each side")
 
     def test_abort_leaves_the_callers_report(self):
         self.run_steps("allreduce:8:5 abort", fails=True, LMNGR_FORWARD="none",
@@ -75,6 +75,13 @@ class Report(JobTest):
             self.assert_totals(output, 1, 0)
         self.assertEqual(list(self.folder.iterdir()), [])
 
+    def test_a_programs_name_stays_text(self):
+        for name, shown in ('größe "漢" 🙂'.encode(),) * 2, (b"a\xe9\xed\xa0\x80\xc3", ("a" + "\ufffd" * 5).encode()):
+            program = os.fsdecode(os.fsencode(self.folder) + b"/" + name)
+            os.symlink(os.environ["PROGRAM"], program)
+            self.launch([*RUN, program, "barrier"], LMNGR_REPORT_FILE="report.json")
+            self.assertEqual(json.loads((self.folder / "report.json").read_bytes())["program"].encode(), shown)
+
     def test_rank_0_decides(self):
         output = self.run_steps("barrier", ranks=["LMNGR_REPORT=1", ""], LMNGR_REPORT="0", LMNGR_FORWARD="none")
         self.assert_lines(output, "barrier +<=64 +lmngr +2 +1 .*")
@@ -83,13 +90,13 @@ class Report(JobTest):
 
 class Rules(JobTest):
     def test_all_ranks_match_a_size_alike(self):
-        """Ranks describe a bcast differently, a gather's root is in place, and v-blocks straddle the bound."""
+        """V-blocks straddle the bound. A bcast or gather may have room to spare, so sizes leave those alone."""
         steps = "allreduce:1020 allreduce:1024:2 bcast:1020 bcast:1024:2 gather:1020 gather:1024:2 iallreduce:1020"
         output = self.run_steps(steps + " iallreduce:1024:2 allgatherv:508 allgatherv:512:2 gatherv:512 barrier",
                                 ranks=["LMNGR_FORWARD=none,*:1k-", "LMNGR_FORWARD=ALL:>1023;None"])
-        for function in "allreduce", "bcast", "gather", "iallreduce", "allgatherv":
+        for function in "allreduce", "iallreduce", "allgatherv":
             self.assert_lines(output, f"{function}: 1 handled", f"{function}: 2 {BY_RULE}")
-        self.assert_totals(output, 7, 10)
+        self.assert_totals(output, 11, 6)
 
     def test_nodes_are_the_communicators(self):
         output = self.run_steps("allreduce:8:2 bcast:8 pairs allreduce:8:3", LMNGR_TRANSPORTS="shm,p2p",

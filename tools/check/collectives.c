@@ -1,4 +1,4 @@
-/* The 16 collectives, on data whose right results each rank can work out alone. */
+/* The 16 collectives, blocking and not, on data whose right results each rank can work out alone. */
 #include "tools/check/check.h"
 
 enum {
@@ -24,13 +24,14 @@ enum {
 #define INDEX_FACTOR 0x85ebca6bU
 #define UNTOUCHED 0xdeadbeefU
 
-const char *collective_name(int collective)
+const char *function_name(const struct call *call)
 {
-    static const char *const names[COLLECTIVES] = {"barrier",  "bcast",     "reduce",         "allreduce",
-                                                   "scan",     "exscan",    "gather",         "gatherv",
-                                                   "scatter",  "scatterv",  "allgather",      "allgatherv",
-                                                   "alltoall", "alltoallv", "reduce_scatter", "reduce_scatter_block"};
-    return names[collective];
+    static const char *const names[COLLECTIVES] = {
+        "ibarrier",  "ibcast",     "ireduce",         "iallreduce",
+        "iscan",     "iexscan",    "igather",         "igatherv",
+        "iscatter",  "iscatterv",  "iallgather",      "iallgatherv",
+        "ialltoall", "ialltoallv", "ireduce_scatter", "ireduce_scatter_block"};
+    return names[call->collective] + !call->is_posted;
 }
 
 bool has_data(int collective)
@@ -40,7 +41,7 @@ bool has_data(int collective)
 
 bool rules_take_sizes(int collective)
 {
-    return collective != BARRIER && collective != GATHERV && collective != SCATTERV && collective != ALLTOALLV;
+    return collective > BCAST && (collective < GATHER || collective > SCATTERV) && collective != ALLTOALLV;
 }
 
 size_t blocks_of(int collective)
@@ -81,7 +82,9 @@ void prepare_call(struct call *call)
     }
 }
 
-int run_call(const struct side *side, const struct call *call)
+#define CALL(Name, name, ...) (call->is_posted ? side->I##name(__VA_ARGS__, request) : side->Name(__VA_ARGS__))
+
+static int start_call(const struct side *side, const struct call *call, MPI_Request *request)
 {
     const int count = call->count, root = call->root, *counts = call->counts, *displs = call->displs;
     uint32_t *in = call->in, *out = call->out;
@@ -89,38 +92,45 @@ int run_call(const struct side *side, const struct call *call)
     MPI_Comm comm = MPI_COMM_WORLD;
     switch (call->collective) {
     case BARRIER:
-        return side->Barrier(comm);
+        return CALL(Barrier, barrier, comm);
     case BCAST:
-        return side->Bcast(out, count, type, root, comm);
+        return CALL(Bcast, bcast, out, count, type, root, comm);
     case REDUCE:
-        return side->Reduce(in, out, count, type, MPI_SUM, root, comm);
+        return CALL(Reduce, reduce, in, out, count, type, MPI_SUM, root, comm);
     case ALLREDUCE:
-        return side->Allreduce(in, out, count, type, MPI_SUM, comm);
+        return CALL(Allreduce, allreduce, in, out, count, type, MPI_SUM, comm);
     case SCAN:
-        return side->Scan(in, out, count, type, MPI_SUM, comm);
+        return CALL(Scan, scan, in, out, count, type, MPI_SUM, comm);
     case EXSCAN:
-        return side->Exscan(in, out, count, type, MPI_SUM, comm);
+        return CALL(Exscan, exscan, in, out, count, type, MPI_SUM, comm);
     case GATHER:
-        return side->Gather(in, count, type, out, count, type, root, comm);
+        return CALL(Gather, gather, in, count, type, out, count, type, root, comm);
     case GATHERV:
-        return side->Gatherv(in, count, type, out, counts, displs, type, root, comm);
+        return CALL(Gatherv, gatherv, in, count, type, out, counts, displs, type, root, comm);
     case SCATTER:
-        return side->Scatter(in, count, type, out, count, type, root, comm);
+        return CALL(Scatter, scatter, in, count, type, out, count, type, root, comm);
     case SCATTERV:
-        return side->Scatterv(in, counts, displs, type, out, count, type, root, comm);
+        return CALL(Scatterv, scatterv, in, counts, displs, type, out, count, type, root, comm);
     case ALLGATHER:
-        return side->Allgather(in, count, type, out, count, type, comm);
+        return CALL(Allgather, allgather, in, count, type, out, count, type, comm);
     case ALLGATHERV:
-        return side->Allgatherv(in, count, type, out, counts, displs, type, comm);
+        return CALL(Allgatherv, allgatherv, in, count, type, out, counts, displs, type, comm);
     case ALLTOALL:
-        return side->Alltoall(in, count, type, out, count, type, comm);
+        return CALL(Alltoall, alltoall, in, count, type, out, count, type, comm);
     case ALLTOALLV:
-        return side->Alltoallv(in, counts, displs, type, out, counts, displs, type, comm);
+        return CALL(Alltoallv, alltoallv, in, counts, displs, type, out, counts, displs, type, comm);
     case REDUCE_SCATTER:
-        return side->Reduce_scatter(in, out, counts, type, MPI_SUM, comm);
+        return CALL(Reduce_scatter, reduce_scatter, in, out, counts, type, MPI_SUM, comm);
     default:
-        return side->Reduce_scatter_block(in, out, count, type, MPI_SUM, comm);
+        return CALL(Reduce_scatter_block, reduce_scatter_block, in, out, count, type, MPI_SUM, comm);
     }
+}
+
+int run_call(const struct side *side, const struct call *call)
+{
+    MPI_Request request;
+    int error = start_call(side, call, &request);
+    return error == MPI_SUCCESS && call->is_posted ? side->Wait(&request, MPI_STATUS_IGNORE) : error;
 }
 
 static uint32_t expected(const struct call *call, int block, size_t i)

@@ -12,7 +12,7 @@ static const char *current_remedy;
 static size_t waited_ms, limit;
 static char *failures[MOST_FAILURES];
 static size_t failure_count;
-static char rules[4096];
+static char rules[8192];
 
 static void add_failure(const char *what, const char *remedy)
 {
@@ -46,13 +46,28 @@ void step(const char *remedy, const char *format, ...)
     va_end(args);
 }
 
-void suggest_forwarding(const char *collective, const char *sizes)
+static __attribute__((format(printf, 1, 2))) void add_rule(const char *format, ...)
 {
+    va_list args;
+    va_start(args, format);
     pthread_mutex_lock(&lock);
-    size_t used = strlen(rules);
-    snprintf(rules + used, sizeof rules - used, "%s%s%s%s:nodes=%s", used ? "," : "", collective, *sizes ? ":" : "",
-             sizes, nodes > 1 ? "2-" : "1");
+    if (*rules)
+        strncat(rules, ",", sizeof rules - strlen(rules) - 1);
+    vsnprintf(rules + strlen(rules), sizeof rules - strlen(rules), format, args);
     pthread_mutex_unlock(&lock);
+    va_end(args);
+}
+
+void insist_on_forwarding(const char *function)
+{
+    add_rule("%s", function);
+}
+
+/* The rule reaches no further than what was timed. */
+void suggest_forwarding(const char *function, const char *sizes)
+{
+    if (!is_crowded)
+        add_rule("%s%s%s:nodes=%d", function, *sizes ? ":" : "", sizes, nodes);
 }
 
 static void print_findings(bool timed_everything)
@@ -64,10 +79,13 @@ static void print_findings(bool timed_everything)
         printf("And %zu more failures.\n", failure_count - MOST_FAILURES);
     if (failure_count == 0)
         puts("Nothing failed.");
+    if (is_crowded)
+        puts(
+            "Ranks outnumber cores, so the times are the scheduler's and give no rule. Run it again with fewer ranks.");
     if (!timed_everything)
         puts("The check did not finish. Until it does, use:\nLMNGR_FORWARD=all");
     else
-        printf("For jobs of this shape, use:\nLMNGR_FORWARD=%s\n", *rules ? rules : "auto");
+        printf("Use:\nLMNGR_FORWARD=%s\n", *rules ? rules : "auto");
     fflush(stdout);
 }
 

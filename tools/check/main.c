@@ -1,11 +1,13 @@
 #include "tools/check/check.h"
 #include <dlfcn.h>
 #include <getopt.h>
+#include <sched.h>
 
 enum { EXIT_USAGE = 2 };
 
 struct side ours, host;
 int rank = -1, ranks, nodes;
+bool is_crowded;
 MPI_Comm leaders;
 
 static const char usage[] =
@@ -81,6 +83,26 @@ static bool find_functions(void)
     return true;
 }
 
+/* Whether a machine's ranks outnumber the processors that they may use, or this rank's own are all another's too. */
+static bool lacks_cores(MPI_Comm machine)
+{
+    enum { MOST_CPUS = 8192 };
+    int size, sharers[MOST_CPUS], cpus = 0;
+    cpu_set_t own[MOST_CPUS / CPU_SETSIZE];
+    if (sched_getaffinity(0, sizeof own, own) != 0)
+        memset(own, 0xff, sizeof own);
+    for (size_t cpu = 0; cpu < MOST_CPUS; cpu++)
+        sharers[cpu] = CPU_ISSET_S(cpu, sizeof own, own) != 0;
+    MPI_Comm_size(machine, &size);
+    host.Allreduce(MPI_IN_PLACE, sharers, MOST_CPUS, MPI_INT, MPI_SUM, machine);
+    double share = 0;
+    for (size_t cpu = 0; cpu < MOST_CPUS; cpu++) {
+        cpus += sharers[cpu] > 0;
+        share += CPU_ISSET_S(cpu, sizeof own, own) ? 1.0 / sharers[cpu] : 0;
+    }
+    return size > cpus || share < 0.51;
+}
+
 /* As lmngr sees them: LMNGR_NODE_ID may split a machine. */
 static void find_nodes(void)
 {
@@ -94,6 +116,9 @@ static void find_nodes(void)
     MPI_Comm_rank(node, &local_rank);
     host.Comm_split(MPI_COMM_WORLD, local_rank == 0 ? 0 : MPI_UNDEFINED, rank, &leaders);
     host.Allreduce(&(int){local_rank == 0}, &nodes, 1, MPI_INT, MPI_SUM, MPI_COMM_WORLD);
+    int crowded = lacks_cores(machine);
+    host.Allreduce(MPI_IN_PLACE, &crowded, 1, MPI_INT, MPI_MAX, MPI_COMM_WORLD);
+    is_crowded = crowded;
     host.Comm_free(&node);
     host.Comm_free(&machine);
 }
@@ -113,7 +138,8 @@ static bool check(size_t largest)
     step("check the host MPI by itself, since lmngr has no part in this", "counting the nodes through the host MPI");
     find_nodes();
     if (rank == 0)
-        printf("lmngr-check %s: %d ranks on %d node%s\n", LMNGR_RELEASE, ranks, nodes, nodes == 1 ? "" : "s");
+        printf("lmngr-check %s: %d ranks on %d node%s%s\n", LMNGR_RELEASE, ranks, nodes, nodes == 1 ? "" : "s",
+               is_crowded ? "; ranks outnumber cores" : "");
     check_network();
     return check_collectives(largest);
 }

@@ -35,13 +35,19 @@ static lmngr_status gather(void *comm, const void *send, void *recv, size_t len,
     return error == MPI_SUCCESS ? LMNGR_OK : LMNGR_ERR_SYSTEM;
 }
 
+struct message {
+    MPI_Request handle;
+    bool is_receive;
+};
+
 static lmngr_status test(void *comm, void *request)
 {
     (void)comm;
-    int done = 0, error = host.Test(request, &done, MPI_STATUS_IGNORE);
+    struct message *message = request;
+    int done = 0, error = host.Test(&message->handle, &done, MPI_STATUS_IGNORE);
     if (error == MPI_SUCCESS && !done)
         return LMNGR_PENDING;
-    free(request);
+    free(message);
     return error == MPI_SUCCESS ? LMNGR_OK : LMNGR_ERR_SYSTEM;
 }
 
@@ -49,20 +55,41 @@ static lmngr_status start_send(void *comm, int peer, int tag, const void *data, 
                                void **request)
 {
     (void)flags;
-    MPI_Isend(data, (int)len, MPI_BYTE, peer, tag, *(MPI_Comm *)comm, *request = allocate(sizeof(MPI_Request)));
-    return test(comm, *request);
+    struct message *message = *request = allocate(sizeof *message);
+    MPI_Isend(data, (int)len, MPI_BYTE, peer, tag, *(MPI_Comm *)comm, &message->handle);
+    return test(comm, message);
 }
 
 static lmngr_status start_receive(void *comm, int peer, int tag, void *data, size_t len, void **request)
 {
-    MPI_Irecv(data, (int)len, MPI_BYTE, peer, tag, *(MPI_Comm *)comm, *request = allocate(sizeof(MPI_Request)));
-    return test(comm, *request);
+    struct message *message = *request = allocate(sizeof *message);
+    message->is_receive = true;
+    MPI_Irecv(data, (int)len, MPI_BYTE, peer, tag, *(MPI_Comm *)comm, &message->handle);
+    return test(comm, message);
+}
+
+static void cancel(void *comm, void *request)
+{
+    (void)comm;
+    struct message *message = request;
+    if (message->is_receive) {
+        MPI_Cancel(&message->handle);
+        host.Wait(&message->handle, MPI_STATUS_IGNORE);
+    } else {
+        MPI_Request_free(&message->handle);
+    }
+    free(message);
 }
 
 static lmngr_status create_team(MPI_Comm *comm, lmcoll_team **team)
 {
     lmcoll_bootstrap bootstrap = {sizeof bootstrap, comm, gather, test};
-    lmcoll_p2p p2p = {.struct_size = sizeof p2p, .arg = comm, .send = start_send, .recv = start_receive, .test = test};
+    lmcoll_p2p p2p = {.struct_size = sizeof p2p,
+                      .arg = comm,
+                      .send = start_send,
+                      .recv = start_receive,
+                      .test = test,
+                      .cancel = cancel};
     lmcoll_team_params params = {
         .struct_size = sizeof params, .bootstrap = &bootstrap, .p2p = &p2p, .flags = LMCOLL_TEAM_NO_THREAD};
     MPI_Comm_rank(*comm, &params.rank);

@@ -3,12 +3,17 @@
 #include <dlfcn.h>
 #include <math.h>
 
-enum { SMALLEST = 8, SIZE_STEP = 8, MOST_SIZES = 8, LARGEST_BUFFER = 16 << 20, BATCHES = 5, MOST_CALLS = 1000 };
+enum { SMALLEST = 8, SIZE_STEP = 8, MOST_SIZES = 8, LARGEST_BUFFER = 16 << 20, BATCHES = 7, MOST_CALLS = 1000 };
 
 #define BATCH_SECONDS 0.002
 /* Less than this is noise, or not worth a rule. */
 #define SLOWER_RATIO 1.1
 #define SLOWER_SECONDS 0.1e-6
+
+/* Of one call, over the batches. */
+struct spread {
+    double least, median, most;
+};
 
 enum outcome { RIGHT, WRONG, FORWARDED, ERROR };
 
@@ -86,8 +91,8 @@ static int ascending(const void *left, const void *right)
     return (*(const double *)left > *(const double *)right) - (*(const double *)left < *(const double *)right);
 }
 
-/* Gives the medians of batches that take turns: lmngr's, and then the host's. */
-static enum outcome time_sides(const struct call *call, const char *what, double seconds[2])
+/* Gives the seconds in batches that take turns: lmngr's, and then the host's. */
+static enum outcome time_sides(const struct call *call, const char *what, struct spread seconds[2])
 {
     const struct side *sides[] = {&ours, &host};
     double batches[2][BATCHES], longest = 0;
@@ -105,14 +110,18 @@ static enum outcome time_sides(const struct call *call, const char *what, double
     }
     for (int side = 0; side < 2 && !any_error; side++) {
         qsort(batches[side], BATCHES, sizeof(double), ascending);
-        seconds[side] = batches[side][BATCHES / 2];
+        seconds[side] = (struct spread){batches[side][0], batches[side][BATCHES / 2], batches[side][BATCHES - 1]};
     }
     return any_error ? agree(error == MPI_SUCCESS ? RIGHT : ERROR, error, what) : RIGHT;
 }
 
-static bool is_slower(const double seconds[2])
+/* By more than the batches of either side differ among themselves. */
+static bool is_slower(const struct spread seconds[2])
 {
-    return seconds[0] > SLOWER_RATIO * seconds[1] && seconds[0] > seconds[1] + SLOWER_SECONDS;
+    const struct spread *own = &seconds[0], *hosts = &seconds[1];
+    double loss = own->median - hosts->median;
+    return own->least > SLOWER_RATIO * hosts->most && loss > SLOWER_SECONDS &&
+           loss > fmax(own->most - own->least, hosts->most - hosts->least);
 }
 
 static size_t size_at(size_t index)
@@ -123,29 +132,27 @@ static size_t size_at(size_t index)
     return bytes;
 }
 
-/* A size stands for those since the one before, and the last for all beyond it too. */
-static void suggest_ranges(const char *name, double seconds[][2], size_t count)
+/* A size stands for those from half of it to twice it, and for those up to the next size that was slower too. */
+static void suggest_ranges(const char *name, const bool *slower, size_t count)
 {
     for (size_t first = 0, end; first < count; first = end + 1) {
-        char sizes[80], last[32];
-        for (end = first; end < count && is_slower(seconds[end]);)
+        char sizes[80], least[32], most[32];
+        for (end = first; end < count && slower[end];)
             end++;
         if (end == first)
             continue;
-        snprintf(sizes, sizeof sizes, "%zu-%s", first ? size_at(first - 1) + 1 : 0,
-                 end == count ? "" : size_text(size_at(end - 1), last));
-        suggest_forwarding(name, first == 0 && end == count ? "" : sizes);
+        snprintf(sizes, sizeof sizes, "%s-%s", first ? size_text(size_at(first) / 2, least) : "0",
+                 size_text(2 * size_at(end - 1), most));
+        suggest_forwarding(name, sizes);
     }
 }
 
-/* By the geometric means. */
-static void suggest_whole(const char *name, double seconds[][2], size_t count)
+/* Such a rule takes every size from lmngr, so the host must have won them all, up to long ones. */
+static void suggest_whole(const struct call *call, const bool *slower, size_t count)
 {
-    double means[2] = {1, 1};
-    for (size_t i = 0; i < 2 * count; i++)
-        means[i % 2] *= pow(seconds[i / 2][i % 2], 1 / (double)count);
-    if (is_slower(means))
-        suggest_forwarding(name, "");
+    enum { LONG_BYTES = 256 << 10 };
+    if (!memchr(slower, false, count) && (!has_data(call->collective) || size_at(count - 1) >= LONG_BYTES))
+        suggest_forwarding(function_name(call), "");
 }
 
 static size_t count_sizes(int collective, size_t largest)
@@ -157,31 +164,48 @@ static size_t count_sizes(int collective, size_t largest)
     return count;
 }
 
+/* A loss counts only if it is there again when it is timed anew. */
+static enum outcome time_size(const struct call *call, const char *what, char text[32], bool *slower)
+{
+    struct spread seconds[2] = {{0}};
+    enum outcome outcome = time_sides(call, what, seconds);
+    if (outcome == RIGHT && !is_crowded && is_slower(seconds) && (outcome = time_sides(call, what, seconds)) == RIGHT)
+        *slower = is_slower(seconds);
+    double own = seconds[0].median, hosts = seconds[1].median;
+    snprintf(text, 32, "%.*f/%.*f", own < 1e-4, own * 1e6, hosts < 1e-4, hosts * 1e6);
+    return outcome;
+}
+
+/* Non-blocking calls are only checked. What they are worth depends on the work that a program does meanwhile. */
 static enum outcome check_collective(struct call *call, size_t largest)
 {
-    const char *name = collective_name(call->collective);
-    double seconds[MOST_SIZES][2] = {{0}};
+    const char *name = function_name(call);
+    bool slower[MOST_SIZES] = {false};
     char row[256], what[96], text[32];
     enum outcome outcome = RIGHT;
     size_t count = count_sizes(call->collective, largest);
-    int used = snprintf(row, sizeof row, "%-20s", name);
+    int used = snprintf(row, sizeof row, "%-21s", name);
     for (size_t i = 0; i < count && outcome == RIGHT; i++) {
         snprintf(what, sizeof what, has_data(call->collective) ? "%s of %s bytes" : "%s", name,
                  size_text(size_at(i), text));
         step(hang_remedy, "%s", what);
         call->count = (int)(size_at(i) / sizeof *call->in);
         call->root = i % 2 ? ranks - 1 : 0;
-        if ((outcome = verify(call, what)) == RIGHT && (outcome = time_sides(call, what, seconds[i])) == RIGHT)
-            snprintf(text, sizeof text, "%.*f/%.*f", seconds[i][0] < 1e-4, seconds[i][0] * 1e6, seconds[i][1] < 1e-4,
-                     seconds[i][1] * 1e6);
-        used += snprintf(row + used, sizeof row - (size_t)used, " %13.24s", outcome == RIGHT ? text : "FAILED");
+        if ((outcome = verify(call, what)) == RIGHT && !call->is_posted)
+            outcome = time_size(call, what, text, &slower[i]);
+        used += snprintf(row + used, sizeof row - (size_t)used, " %13.24s",
+                         outcome != RIGHT  ? "FAILED"
+                         : call->is_posted ? "right"
+                                           : text);
     }
     if (rank == 0)
         puts(row);
     if (outcome == WRONG)
-        suggest_forwarding(name, "");
+        insist_on_forwarding(name);
+    else if (outcome == RIGHT && rules_take_sizes(call->collective))
+        suggest_ranges(name, slower, count);
     else if (outcome == RIGHT)
-        (rules_take_sizes(call->collective) ? suggest_ranges : suggest_whole)(name, seconds, count);
+        suggest_whole(call, slower, count);
     return outcome;
 }
 
@@ -194,17 +218,21 @@ bool check_collectives(size_t largest)
                         .counts = allocate((size_t)ranks * sizeof(int)),
                         .displs = allocate((size_t)ranks * sizeof(int))};
     if (rank == 0) {
-        printf("\n%-20s", "us, lmngr/host");
+        printf("\n%-21s", "us, lmngr/host");
         for (size_t i = 0; i < MOST_SIZES && size_at(i) <= largest; i++)
             printf(" %13s", size_text(size_at(i), text));
         putchar('\n');
     }
     MPI_Comm_set_errhandler(MPI_COMM_WORLD, MPI_ERRORS_RETURN);
-    while (call.collective < COLLECTIVES && check_collective(&call, largest) < FORWARDED)
-        call.collective++;
+    bool goes_on = true;
+    for (int function = 0; function < 2 * COLLECTIVES && goes_on; function++) {
+        call.collective = function % COLLECTIVES;
+        call.is_posted = function >= COLLECTIVES;
+        goes_on = check_collective(&call, largest) < FORWARDED;
+    }
     free(call.in);
     free(call.out);
     free(call.counts);
     free(call.displs);
-    return call.collective == COLLECTIVES;
+    return goes_on;
 }

@@ -14,6 +14,8 @@ add_library(lmngr-select MODULE alias.c choose.c rebind.c select.c ../../hosts/p
 target_compile_definitions(lmngr-select PRIVATE "RUN_BUILDS=${builds}")
 target_link_libraries(lmngr-select PRIVATE Threads::Threads ${CMAKE_DL_LIBS})
 set_target_properties(lmngr-select PROPERTIES C_VISIBILITY_PRESET hidden)
+# In every kind of build its functions must jump to the drop-in's, which look at who called them (hosts/pmpi/fortran.h).
+set_source_files_properties(select.c PROPERTIES COMPILE_OPTIONS "-O2;-foptimize-sibling-calls")
 # rebind.c writes to the symbol table, which must therefore not share a page with code.
 target_link_options(lmngr-select PRIVATE LINKER:-z,separate-code)
 if(LMNGR_SANITIZE)

@@ -1,8 +1,8 @@
 /* Finding the MPI that the process has loaded, its drop-in, and the tools that stand between the two. */
+#include "hosts/mpi/base/option.h"
 #include "hosts/pmpi/selector.h"
 #include "tools/run/alias.h"
 #include "tools/run/builds.h"
-#include "tools/run/option.h"
 #include "tools/run/select.h"
 #include <dlfcn.h>
 #include <limits.h>
@@ -27,11 +27,7 @@ static struct {
 /* All ranks would say the same. */
 static __attribute__((format(printf, 1, 2))) void say(const char *format, ...)
 {
-    static const char *const variables[] = {"OMPI_COMM_WORLD_RANK", "PMI_RANK", "PMIX_RANK", "SLURM_PROCID"};
-    const char *rank = NULL;
-    for (size_t i = 0; i < LMI_COUNT(variables) && !rank; i++)
-        rank = getenv(variables[i]);
-    if (rank && strcmp(rank, "0") != 0)
+    if (!option_rank_is_first())
         return;
     char *text;
     va_list args;

@@ -1,7 +1,7 @@
 /* lmngr-run: becomes the given program, with the MPI drop-in preloaded or Open MPI's component turned on. */
+#include "hosts/mpi/base/option.h"
 #include "tools/run/builds.h"
 #include "tools/run/needs.h"
-#include "tools/run/option.h"
 #include <errno.h>
 #include <limits.h>
 #include <stdarg.h>

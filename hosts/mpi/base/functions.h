@@ -29,7 +29,7 @@ extern const char *const dropin_function_names[DROPIN_FUNCTIONS];
 
 /* A call's size is the bytes of its vector (bcast, reduce, allreduce and the scans) or of one rank's block. Where
  * blocks differ it is the longest: of all in allgatherv and reduce_scatter, and otherwise of those that the rank knows.
- * This says whether all ranks of a call therefore find the same size. */
+ * This says whether all ranks of a call therefore find the same size, if they keep to the standard. */
 bool dropin_size_is_shared(int function);
 
 #endif

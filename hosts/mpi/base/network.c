@@ -1,5 +1,7 @@
 #include "hosts/mpi/base/network.h"
 
+#include <sched.h>
+
 _Thread_local bool dropin_calling_host, dropin_avoiding_host;
 
 static struct {
@@ -58,13 +60,18 @@ void dropin_network_progress(void *unused)
     atomic_flag_clear_explicit(&network.testing, memory_order_release);
 }
 
-/* The host's handle itself serves as the request, so a message allocates nothing here. */
-static lmngr_status started(const char *function, int code, const MPI_Request *handle, void **request)
+/* A request is the host's handle with a bit below it that marks a receive, so a message allocates nothing here. */
+static lmngr_status started(bool is_receive, int code, const MPI_Request *handle, void **request)
 {
     if (LMI_UNLIKELY(code != MPI_SUCCESS))
-        return dropin_network_failed(function, code);
-    *request = (void *)(uintptr_t)*handle;
+        return dropin_network_failed(is_receive ? "MPI_Irecv" : "MPI_Isend", code);
+    *request = (void *)((uintptr_t)*handle << 1 | is_receive);
     return LMNGR_PENDING;
+}
+
+static MPI_Request handle_of(void *request)
+{
+    return (MPI_Request)((uintptr_t)request >> 1);
 }
 
 static lmngr_status p2p_send(void *arg, int peer, int tag, const void *data, size_t len, unsigned flags, void **request)
@@ -74,7 +81,7 @@ static lmngr_status p2p_send(void *arg, int peer, int tag, const void *data, siz
     int code = flags & LMCOLL_SEND_SYNCHRONOUS
                    ? DROPIN_HOST(Issend)(data, (int)len, MPI_BYTE, peer, tag, network.comm, &handle)
                    : DROPIN_HOST(Isend)(data, (int)len, MPI_BYTE, peer, tag, network.comm, &handle);
-    return started("MPI_Isend", code, &handle, request);
+    return started(false, code, &handle, request);
 }
 
 static lmngr_status p2p_recv(void *arg, int peer, int tag, void *data, size_t len, void **request)
@@ -82,25 +89,32 @@ static lmngr_status p2p_recv(void *arg, int peer, int tag, void *data, size_t le
     (void)arg;
     MPI_Request handle;
     int code = DROPIN_HOST(Irecv)(data, (int)len, MPI_BYTE, peer, tag, network.comm, &handle);
-    return started("MPI_Irecv", code, &handle, request);
+    return started(true, code, &handle, request);
 }
 
 static lmngr_status p2p_test(void *arg, void *request)
 {
     (void)arg;
-    MPI_Request handle = (MPI_Request)(uintptr_t)request;
+    MPI_Request handle = handle_of(request);
     int done, code = DROPIN_HOST(Test)(&handle, &done, MPI_STATUS_IGNORE);
     if (LMI_UNLIKELY(code != MPI_SUCCESS))
         return dropin_network_failed("MPI_Test", code);
     return done ? LMNGR_OK : LMNGR_PENDING;
 }
 
+/* MPI cannot take a send back, nor a receive that has been matched. The loop is not MPI_Wait, because this may be
+ * inside Open MPI's progress engine, where a second wait would sleep behind the first. */
 static void p2p_cancel(void *arg, void *request)
 {
     (void)arg;
-    MPI_Request handle = (MPI_Request)(uintptr_t)request;
+    MPI_Request handle = handle_of(request);
+    if (!((uintptr_t)request & 1)) {
+        DROPIN_HOST(Request_free)(&handle);
+        return;
+    }
     DROPIN_HOST(Cancel)(&handle);
-    DROPIN_HOST(Request_free)(&handle);
+    for (int done = 0; DROPIN_HOST(Test)(&handle, &done, MPI_STATUS_IGNORE) == MPI_SUCCESS && !done;)
+        sched_yield();
 }
 
 lmcoll_p2p dropin_network_p2p(void)

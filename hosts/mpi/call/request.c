@@ -242,8 +242,8 @@ static int create(struct dropin_call *call, struct dropin_request **request)
     if (LMI_LIKELY(result != DROPIN_NOT_SHORT))
         return result;
     /* A direct call has not been screened for a reduction that only the host knows. */
-    if (dropin_is_reduction(call->collective) && dropin_reduction_is_undefined(call))
-        return dropin_forward(call, DROPIN_UNDEFINED_REDUCTION);
+    if (dropin_is_reduction(call->collective) && (result = dropin_policy_screen_reduction(call)) != MPI_SUCCESS)
+        return result;
     return create_in_general(call, comm, request);
 }
 

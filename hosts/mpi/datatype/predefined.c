@@ -1,5 +1,6 @@
 #include "hosts/mpi/datatype/predefined.h"
 
+#include "hosts/mpi/base/network.h"
 #include "hosts/mpi/datatype/datatype.h"
 #include <float.h>
 #include <limits.h>
@@ -23,6 +24,7 @@ enum family {
     UNSIGNED,
     FORTRAN_INTEGER,
     BOOLEAN,
+    FORTRAN_LOGICAL,
     REAL,
     LONG_REAL,
     COMPLEX,
@@ -47,6 +49,8 @@ static const struct {
     [FORTRAN_INTEGER] = {ORDERED | BITWISE,
                          {{1, LMCOLL_INT8}, {2, LMCOLL_INT16}, {4, LMCOLL_INT32}, {8, LMCOLL_INT64}}},
     [BOOLEAN] = {LOGICAL, {{1, LMCOLL_UINT8}, {2, LMCOLL_UINT16}, {4, LMCOLL_UINT32}, {8, LMCOLL_UINT64}}},
+    /* With no operations, since dropin_type_reduces_as() has to ask the host. */
+    [FORTRAN_LOGICAL] = {0, {{1, LMCOLL_UINT8}, {2, LMCOLL_UINT16}, {4, LMCOLL_UINT32}, {8, LMCOLL_UINT64}}},
     [REAL] = {ORDERED, {{2, LMCOLL_FLOAT16}, {4, LMCOLL_FLOAT}, {8, LMCOLL_DOUBLE}, {16, LMCOLL_FLOAT128}}},
     [LONG_REAL] = {ORDERED, {{sizeof(long double), LMCOLL_LONG_DOUBLE}}},
     [COMPLEX] = {ARITHMETIC, {{8, LMCOLL_COMPLEX_FLOAT}, {16, LMCOLL_COMPLEX_DOUBLE}, {32, LMCOLL_COMPLEX_FLOAT128}}},
@@ -74,7 +78,7 @@ static const struct named_type named_types[] = {
     {MPI_UNSIGNED_LONG, UNSIGNED}, {MPI_UNSIGNED_LONG_LONG, UNSIGNED},
     {MPI_UINT8_T, UNSIGNED}, {MPI_UINT16_T, UNSIGNED}, {MPI_UINT32_T, UNSIGNED}, {MPI_UINT64_T, UNSIGNED},
     {MPI_AINT, FORTRAN_INTEGER}, {MPI_OFFSET, FORTRAN_INTEGER}, {MPI_COUNT, FORTRAN_INTEGER},
-    {MPI_C_BOOL, BOOLEAN}, {MPI_CXX_BOOL, BOOLEAN}, {MPI_LOGICAL, BOOLEAN},
+    {MPI_C_BOOL, BOOLEAN}, {MPI_CXX_BOOL, BOOLEAN}, {MPI_LOGICAL, FORTRAN_LOGICAL},
     {MPI_LONG_DOUBLE, LONG_REAL},
     {MPI_C_COMPLEX, COMPLEX}, {MPI_C_FLOAT_COMPLEX, COMPLEX}, {MPI_C_DOUBLE_COMPLEX, COMPLEX},
     {MPI_CXX_FLOAT_COMPLEX, COMPLEX}, {MPI_CXX_DOUBLE_COMPLEX, COMPLEX},
@@ -90,7 +94,8 @@ static const struct named_type named_types[] = {
     {MPI_INTEGER8, FORTRAN_INTEGER},
 #endif
 #ifdef MPI_LOGICAL8
-    {MPI_LOGICAL1, BOOLEAN}, {MPI_LOGICAL2, BOOLEAN}, {MPI_LOGICAL4, BOOLEAN}, {MPI_LOGICAL8, BOOLEAN},
+    {MPI_LOGICAL1, FORTRAN_LOGICAL}, {MPI_LOGICAL2, FORTRAN_LOGICAL}, {MPI_LOGICAL4, FORTRAN_LOGICAL},
+    {MPI_LOGICAL8, FORTRAN_LOGICAL},
 #endif
 #ifdef MPI_REAL8
     {MPI_REAL4, REAL}, {MPI_REAL8, REAL}, {MPI_COMPLEX8, COMPLEX}, {MPI_COMPLEX16, COMPLEX},
@@ -131,32 +136,25 @@ static struct dropin_type describe(MPI_Datatype handle, enum family family)
 }
 
 /* A host that was built without Fortran or C++ may still name their types, and calls any question about them an error.
- * That goes to the handler of the world or of MPI_COMM_SELF, depending on its version. */
-static void describe_named_types(void)
+ * This question takes the error to the private communicator. The program's handlers are not to be borrowed: MPICH
+ * treats one that was set back to MPI_ERRORS_ARE_FATAL unlike one that nobody has chosen. */
+static bool host_has_type(MPI_Datatype handle)
 {
-    const MPI_Comm comms[] = {MPI_COMM_WORLD, MPI_COMM_SELF};
-    MPI_Errhandler handlers[LMI_COUNT(comms)];
-    for (size_t i = 0; i < LMI_COUNT(comms); i++) {
-        PMPI_Comm_get_errhandler(comms[i], &handlers[i]);
-        PMPI_Comm_set_errhandler(comms[i], MPI_ERRORS_RETURN);
-    }
-    for (const struct named_type *type = named_types; type < named_types + LMI_COUNT(named_types); type++)
-        if (type->handle != MPI_DATATYPE_NULL)
-            *dropin_type_find(type->handle) = describe(type->handle, type->family);
-    for (size_t i = 0; i < LMI_COUNT(comms); i++) {
-        PMPI_Comm_set_errhandler(comms[i], handlers[i]);
-        PMPI_Errhandler_free(&handlers[i]);
-    }
+    int size;
+    return handle != MPI_DATATYPE_NULL && PMPI_Pack_size(1, handle, dropin_network_comm(), &size) == MPI_SUCCESS;
 }
 
 void dropin_predefined_start(void)
 {
-    describe_named_types();
+    for (const struct named_type *type = named_types; type < named_types + LMI_COUNT(named_types); type++)
+        if (host_has_type(type->handle))
+            *dropin_type_find(type->handle) = describe(type->handle, type->family);
     for (unsigned op = 0; op < LMI_COUNT(named_ops); op++)
         *dropin_op_find(named_ops[op]) = (struct dropin_op){named_ops[op], 1U << op, (lmcoll_op)op};
 }
 
-struct dropin_type dropin_type_of_fortran_kind(MPI_Datatype handle)
+/* How a type from MPI_Type_create_f90_integer, _real or _complex reduces; for any other, `ops` is 0. */
+static struct dropin_type describe_fortran_kind(MPI_Datatype handle)
 {
     int combiner = dropin_type_combiner(handle);
     if (combiner == MPI_COMBINER_F90_INTEGER)
@@ -171,4 +169,34 @@ struct dropin_type dropin_type_of_fortran_kind(MPI_Datatype handle)
     bool real = combiner == MPI_COMBINER_F90_REAL;
     struct dropin_type extended = describe(handle, real ? LONG_REAL : LONG_COMPLEX);
     return extended.ops && precision_and_range[0] <= LDBL_DIG ? extended : describe(handle, real ? REAL : COMPLEX);
+}
+
+static bool is_fortran_logical(const struct dropin_type *type)
+{
+    return type->native && !type->ops;
+}
+
+struct dropin_type dropin_type_reduces_as(MPI_Datatype handle)
+{
+    struct dropin_type type = *dropin_type_find(handle);
+    if (is_fortran_logical(&type))
+        type.ops = LOGICAL;
+    return type.handle ? type : describe_fortran_kind(handle);
+}
+
+/* It is asked each time, because MPICH learns the value only when Fortran first calls it. */
+static bool host_writes_true_as_one(void)
+{
+    uint64_t operand = UINT64_MAX, result = 0;
+    if (!dropin_type_find(MPI_LOGICAL)->handle)
+        return true;
+    PMPI_Reduce_local(&operand, &result, 1, MPI_LOGICAL, MPI_LOR);
+    return result == 1;
+}
+
+lmcoll_op dropin_op_for_type(const struct dropin_op *op, MPI_Datatype type)
+{
+    if (!is_fortran_logical(dropin_type_find(type)) || host_writes_true_as_one())
+        return op->native;
+    return op->native == LMCOLL_LAND ? LMCOLL_BAND : op->native == LMCOLL_LOR ? LMCOLL_BOR : LMCOLL_BXOR;
 }

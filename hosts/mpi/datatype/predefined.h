@@ -56,7 +56,11 @@ static inline bool dropin_rounds(lmcoll_type type, lmcoll_op op, int ranks)
 
 void dropin_predefined_start(void);
 
-/* How a type from MPI_Type_create_f90_integer, _real or _complex reduces; for any other, `ops` is 0. */
-struct dropin_type dropin_type_of_fortran_kind(MPI_Datatype handle);
+/* How any valid type reduces, also those for which the table has no operations: Fortran's logicals and kinds. */
+struct dropin_type dropin_type_reduces_as(MPI_Datatype handle);
+
+/* The native form of an operation that the type allows. Where Fortran's .TRUE. is not 1, its logicals are combined bit
+ * by bit, which keeps that value. */
+lmcoll_op dropin_op_for_type(const struct dropin_op *op, MPI_Datatype type);
 
 #endif

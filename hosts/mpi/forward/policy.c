@@ -59,6 +59,17 @@ static int survey(struct dropin_call *call, struct dropin_comm *comm)
     return result == MPI_SUCCESS ? forward_by_shape(call, comm) : result;
 }
 
+int dropin_policy_screen_reduction(struct dropin_call *call)
+{
+    if (dropin_reduction_is_undefined(call))
+        return dropin_forward(call, DROPIN_UNDEFINED_REDUCTION);
+    /* The helper thread would have to run it, and only the host can: through MPI_Reduce_local, which that thread may
+     * not call. */
+    if (may_stand_still(call->form) && !dropin_op_find(call->op)->bit)
+        return dropin_forward(call, DROPIN_USER_OP);
+    return MPI_SUCCESS;
+}
+
 int dropin_policy_screen(struct dropin_call *call, struct dropin_comm **record)
 {
     if (LMI_UNLIKELY(dropin_report_is_on) && !dropin_calling_host)
@@ -75,8 +86,8 @@ int dropin_policy_screen(struct dropin_call *call, struct dropin_comm **record)
     }
     if (!dropin_is_reduction(call->collective))
         return MPI_SUCCESS;
-    if (dropin_reduction_is_undefined(call))
-        return dropin_forward(call, DROPIN_UNDEFINED_REDUCTION);
+    if ((result = dropin_policy_screen_reduction(call)) != MPI_SUCCESS)
+        return result;
     return host_has_rounded(comm, call) ? dropin_forward(call, DROPIN_KEEPS_BITS) : MPI_SUCCESS;
 }
 

@@ -123,6 +123,13 @@ static bool is_reduction(int function)
            (collective >= LMCOLL_REDUCE_SCATTER && collective <= LMCOLL_EXSCAN);
 }
 
+/* Hosts let a receiver of these offer more room than is sent, and a rank may know only its room. */
+static bool may_have_room_to_spare(int function)
+{
+    int collective = function % DROPIN_COLLECTIVES;
+    return collective == LMCOLL_BCAST || collective == LMCOLL_GATHER || collective == LMCOLL_SCATTER;
+}
+
 /* A rule by size leaves out the functions whose ranks could match it differently. */
 static lmngr_status parse_name(char *pattern, bool reproducible, struct dropin_rule *rule)
 {
@@ -131,7 +138,7 @@ static lmngr_status parse_name(char *pattern, bool reproducible, struct dropin_r
     for (int function = 0; function < DROPIN_FUNCTIONS; function++) {
         if (strcmp(pattern, "all") != 0 && fnmatch(pattern, dropin_function_names[function], 0) != 0)
             continue;
-        bool usable = !by_size || dropin_size_is_shared(function);
+        bool usable = !by_size || (dropin_size_is_shared(function) && !may_have_room_to_spare(function));
         any_named = true;
         any_usable |= usable;
         rule->names[function] = usable && !(reproducible && is_reduction(function));
@@ -139,7 +146,8 @@ static lmngr_status parse_name(char *pattern, bool reproducible, struct dropin_r
     if (!any_named)
         return refuse_name(pattern);
     if (!any_usable)
-        return LMI_FAIL(LMNGR_ERR_ARG, "the ranks of %.60s each know another size, so leave the sizes out", pattern);
+        return LMI_FAIL(LMNGR_ERR_ARG, "the ranks of %.60s may each know another size, so leave the sizes out",
+                        pattern);
     return LMNGR_OK;
 }
 

@@ -8,16 +8,35 @@
 
 enum { FORMAT = 1 };
 
-/* Only ASCII is kept, since a name need not be valid UTF-8. */
+/* The bytes of the character that starts the text, or 0 if that is not valid UTF-8. */
+static size_t character_bytes(const unsigned char *text, size_t len)
+{
+    static const uint32_t least[] = {[2] = 0x80, [3] = 0x800, [4] = 0x10000};
+    if (*text < 0x80)
+        return 1;
+    size_t bytes = *text < 0xc0 || *text >= 0xf8 ? 0 : *text < 0xe0 ? 2 : *text < 0xf0 ? 3 : 4;
+    if (bytes > len)
+        return 0;
+    uint32_t code = *text & 0x7fU >> bytes;
+    for (size_t i = 1; i < bytes; i++) {
+        if (text[i] >> 6 != 2)
+            return 0;
+        code = code << 6 | (text[i] & 0x3fU);
+    }
+    return code >= least[bytes] && code <= 0x10ffff && (code < 0xd800 || code > 0xdfff) ? bytes : 0;
+}
+
+/* A file's name need not be UTF-8, as JSON must. Each stray byte becomes the replacement character. */
 static void write_string(FILE *out, const char *text, size_t len)
 {
     fputc('"', out);
-    for (size_t i = 0; i < len; i++) {
-        unsigned char byte = (unsigned char)text[i];
-        if (byte < ' ' || byte == '"' || byte == '\\')
-            fprintf(out, "\\u%04x", byte);
+    for (size_t i = 0, bytes; i < len; i += lmi_max(bytes, 1)) {
+        const unsigned char *first = (const unsigned char *)text + i;
+        bytes = character_bytes(first, len - i);
+        if (bytes == 0 || *first < ' ' || *first == '"' || *first == '\\')
+            fprintf(out, "\\u%04x", bytes == 0 ? 0xfffd : *first);
         else
-            fputc(byte < 0x80 ? byte : '?', out);
+            fwrite(first, 1, bytes, out);
     }
     fputc('"', out);
 }

@@ -115,7 +115,8 @@ bool dropin_start(const char *front_end)
         explain_forwarding();
     if (world_team)
         bind_allgather(world_team->bootstrap.size);
-    dropin_types_start();
+    if (network_is_open)
+        dropin_types_start();
     dropin_comms_start(world_team, reason);
     dropin_calling_host = false;
     return world_team;
@@ -130,9 +131,10 @@ void dropin_stop(void)
     dropin_comms_stop();
     dropin_teams_stop();
     dropin_nodes_stop();
-    dropin_types_stop();
-    if (network_is_open)
+    if (network_is_open) {
+        dropin_types_stop();
         dropin_network_close();
+    }
     dropin_calling_host = false;
 }
 

@@ -3,18 +3,12 @@
 
 #include <string.h>
 
-static struct dropin_type reducible_type(MPI_Datatype handle)
-{
-    const struct dropin_type *type = dropin_type_find(handle);
-    return type->handle ? *type : dropin_type_of_fortran_kind(handle);
-}
-
 bool dropin_reduction_is_undefined(const struct dropin_call *call)
 {
     uint32_t op = dropin_op_find(call->op)->bit;
     MPI_Datatype type = call->send.type;
     return op && !(dropin_type_find(type)->ops & op) && dropin_type_check(type) == MPI_SUCCESS &&
-           !(reducible_type(type).ops & op);
+           !(dropin_type_reduces_as(type).ops & op);
 }
 
 /* ---- Windows ---- */
@@ -172,9 +166,9 @@ static int read_operation(struct dropin_work *work, const struct dropin_call *ca
     const struct dropin_op *op = dropin_op_find(call->op);
     bool may_be_packed = true;
     if (op->bit) {
-        struct dropin_type type = reducible_type(call->send.type);
+        struct dropin_type type = dropin_type_reduces_as(call->send.type);
         work->args.type = (lmcoll_type)type.native;
-        work->args.op = op->native;
+        work->args.op = dropin_op_for_type(op, call->send.type);
         work->rounds = dropin_rounds(work->args.type, op->native, ranks);
         reduction->stride = (size_t)reduction->layout->extent;
         /* All ranks pass the same predefined type. */

@@ -1,6 +1,6 @@
-/* Reading an LMNGR_ variable as the library does, which is not loaded yet. */
-#ifndef RUN_OPTION_H
-#define RUN_OPTION_H
+/* Reading the environment as the library does, where that is not loaded. */
+#ifndef HOSTS_MPI_BASE_OPTION_H
+#define HOSTS_MPI_BASE_OPTION_H
 
 #include <stdbool.h>
 #include <stdlib.h>
@@ -23,6 +23,16 @@ static inline bool option_is(const char *variable, const char *words)
         if (!*end)
             return false;
     }
+}
+
+/* Whether the launcher calls this process rank 0, or there is no launcher. */
+static inline bool option_rank_is_first(void)
+{
+    static const char *const variables[] = {"OMPI_COMM_WORLD_RANK", "PMI_RANK", "PMIX_RANK", "SLURM_PROCID", NULL};
+    const char *rank = NULL;
+    for (const char *const *variable = variables; *variable && !rank; variable++)
+        rank = getenv(*variable);
+    return !rank || strcmp(rank, "0") == 0;
 }
 
 #endif
