@@ -33,10 +33,11 @@ lmngr_status bcol_shm_group_open(lmcoll_port *base, const lmcoll_group_setup *se
                                                      [LMCOLL_ALLREDUCE] = bcol_shm_pair_allreduce};
     if (setup->level != LMCOLL_LEVEL_NODE)
         return LMNGR_ERR_UNSUPPORTED;
-    struct shm_group *group = aligned_alloc(_Alignof(struct shm_group), sizeof *group);
+    struct shm_group *group = malloc(sizeof *group);
     if (!group)
         return LMI_FAIL(LMNGR_ERR_NOMEM, "no memory for a node's group; free some");
-    memset(group, 0, offsetof(struct shm_group, sum));
+    memset(group, 0, offsetof(struct shm_group, room));
+    group->sum = (char *)lmi_align_up((uintptr_t)group->room, LMI_CACHE_LINE);
     group->port = (struct shm_port *)base;
     group->top = -1;
     bool is_flat = setup->size <= BCOL_DIRECT_RANKS;
@@ -61,22 +62,29 @@ void bcol_shm_group_close(void *state)
 
 void bcol_shm_group_free(struct shm_group *group)
 {
-    for (int level = 0; level < BCOL_TREE_LEVELS; level++)
+    for (int level = 0; level <= group->top; level++)
         free(group->levels[level]);
-    bcol_tree_free(&group->tree);
+    if (group->port->count > BCOL_DIRECT_RANKS)
+        bcol_tree_free(&group->tree);
     free(group);
 }
 
 static lmngr_status build_tree(struct shm_group *group)
 {
+    static const int led_by_first[BCOL_DIRECT_RANKS];
     const struct shm_port *port = group->port;
+    if (port->count <= BCOL_DIRECT_RANKS) {
+        group->tree = (struct bcol_tree){port->count, 1, {(int *)led_by_first}};
+        group->top = 0;
+        return LMNGR_OK;
+    }
     int *members = malloc((size_t)port->count * sizeof *members);
     if (!members)
         return LMI_FAIL(LMNGR_ERR_NOMEM, "no memory for a list of %d ranks; free some", port->count);
     for (int member = 0; member < port->count; member++)
         members[member] = port->members[member].rank;
-    const lmcoll_place *places = port->count > BCOL_DIRECT_RANKS ? port->endpoint->setup.places : NULL;
-    lmngr_status status = bcol_tree_build(&group->tree, port->count, places, port->setup.ranks, members);
+    lmngr_status status =
+        bcol_tree_build(&group->tree, port->count, port->endpoint->setup.places, port->setup.ranks, members);
     free(members);
     BCOL_TRY(status);
     group->top = bcol_tree_top(&group->tree, BCOL_DIRECT_RANKS);

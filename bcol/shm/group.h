@@ -47,8 +47,8 @@ struct shm_group {
     struct bcol_tree tree;
     struct shm_source parent; /* in the last broadcast */
     /* Only a tree has sums to keep, and those are short, so an operand that is set aside fits behind them. */
-    char *aside;
-    _Alignas(LMI_CACHE_LINE) char sum[BCOL_SHORT_BYTES];
+    char *sum, *aside;
+    char room[LMI_CACHE_LINE + BCOL_SHORT_BYTES]; /* `sum` is its first whole cache line */
 };
 
 lmngr_status bcol_shm_make_level(struct shm_group *group, int number);
@@ -91,7 +91,7 @@ BCOL_INLINE lmngr_status shm_await(struct shm_source source, const lmcoll_task *
     /* Pairs with shm_publish(). */
     for (unsigned polls = task->polls; (uint16_t)atomic_load_explicit(&line->flag, memory_order_acquire) != count;
          polls--) {
-        if (LMI_UNLIKELY(polls == 0 || len > SHM_INLINE_BYTES))
+        if (LMI_UNLIKELY(polls == 0 || len > SHM_INLINE_BYTES || !source.receiver->ack))
             return bcol_shm_await_slowly(source, polls, len);
         lmi_cpu_relax();
     }

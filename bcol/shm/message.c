@@ -5,6 +5,9 @@
 /* The receiver starts on one chunk while the sender writes the next. */
 enum { CHUNKS_PER_MESSAGE = 2 };
 
+/* A receiver asks for such a short payload at once, and for one as long behind it. */
+enum { PREFETCHED_UP_TO = 512 };
+
 /* To map a peer's pool, not counting those that it did not answer. */
 enum { MOST_ATTEMPTS = 3 };
 
@@ -86,10 +89,14 @@ static lmngr_status stage(lmcoll_message *message)
 static lmngr_status begin_send(struct shm_link *link, lmcoll_message *message)
 {
     BCOL_TRY(shm_room(link->port, &link->out));
+    /* Messages come in bursts, and the next one's line can be fetched along with this one's. */
+    bcol_prefetch_to_write(&link->out.ring[(link->out.sent + 2) & link->out.ring_mask]);
     if (message->len <= SHM_INLINE_BYTES) {
         shm_post_inline(&link->out, message->data, message->len, message->signature);
         return LMNGR_OK;
     }
+    if (message->len <= BCOL_SHORT_BYTES && !bcol_hints(message)->twin)
+        return bcol_shm_post_short(link->port, &link->out, message->data, message->len, message->signature);
     /* Where the caches are slow to hand lines over, so is any copy from this rank's buffer. */
     bool is_staged = bcol_hints(message)->via_memory || link->out.long_writing.way == SHM_STREAMED;
     if (message->len > BCOL_SHORT_BYTES && !is_staged && bcol_shm_start_rendezvous(link, message))
@@ -151,6 +158,8 @@ lmngr_status bcol_shm_peek(lmcoll_message *message, const char **bytes, size_t *
         return bcol_shm_peek_rendezvous(link, message, bytes, len);
     uint64_t flag;
     BCOL_TRY(shm_poll(link, &link->in, &flag));
+    /* The rest of a burst then comes while this message is handled. */
+    __builtin_prefetch(&link->in.ring[(link->in.taken + 2) & link->in.ring_mask]);
     unsigned kind = shm_kind_of(flag);
     message->signature = shm_signature_of(flag);
     message->sent_len = shm_message_len(&link->in, kind);
@@ -159,6 +168,9 @@ lmngr_status bcol_shm_peek(lmcoll_message *message, const char **bytes, size_t *
     if (kind == SHM_IN_SEGMENT && message->sent_len > BCOL_SHORT_BYTES && message->done == 0)
         map_blocks(link);
     *bytes = shm_payload(link, &link->in, kind, len);
+    if (kind == SHM_IN_SEGMENT && *len <= PREFETCHED_UP_TO)
+        for (size_t i = 0; i < 2 * *len; i += LMI_CACHE_LINE)
+            __builtin_prefetch((const char *)((uintptr_t)*bytes + i));
     return *bytes && *len <= message->sent_len - message->done ? LMNGR_OK : bcol_shm_bad_line(link);
 }
 

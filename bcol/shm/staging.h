@@ -30,6 +30,10 @@ void bcol_shm_unclaim_staging(struct shm_port *port, const struct shm_staging *s
 bool bcol_shm_blocks_are_idle(const struct shm_port *port, bool spares_the_dead);
 void bcol_shm_return_blocks(struct shm_port *port);
 
+/* steps.c: sends up to BCOL_SHORT_BYTES in one line, or gives LMNGR_PENDING and has changed nothing. */
+lmngr_status bcol_shm_post_short(struct shm_port *port, struct shm_sender *sender, const char *data, size_t len,
+                                 uint32_t signature);
+
 /* writing.c: copies into staging, in the way that has lately been faster. */
 void bcol_shm_write_staging(const struct shm_port *port, struct shm_writing *writing, char *out, const char *in,
                             size_t len);

@@ -17,8 +17,8 @@ static void prefetch_for_sending(const struct shm_port *port, size_t len)
         bcol_prefetch_to_write(next + i);
 }
 
-static lmngr_status try_posting(struct shm_port *port, struct shm_sender *sender, const char *data, size_t len,
-                                uint32_t signature)
+lmngr_status bcol_shm_post_short(struct shm_port *port, struct shm_sender *sender, const char *data, size_t len,
+                                 uint32_t signature)
 {
     BCOL_TRY(shm_room(port, sender));
     if (len <= SHM_INLINE_BYTES) {
@@ -44,7 +44,7 @@ static lmngr_status try_posting(struct shm_port *port, struct shm_sender *sender
 lmngr_status bcol_shm_post_slowly(struct shm_group *group, struct shm_sender *sender, const lmcoll_task *task,
                                   const char *data, size_t len)
 {
-    lmngr_status status = try_posting(group->port, sender, data, len, task->signature);
+    lmngr_status status = bcol_shm_post_short(group->port, sender, data, len, task->signature);
     if (status == LMNGR_PENDING)
         group->wait = (struct shm_wait){.sender = sender};
     return status;
@@ -56,8 +56,14 @@ lmngr_status bcol_shm_await_slowly(struct shm_source source, unsigned polls, siz
     const struct shm_link *link = source.link;
     uintptr_t likely = (uintptr_t)link->peer_spare + shm_spare_offset(link->peer_spare_used, len);
     size_t prefetched = len > SHM_INLINE_BYTES && len <= PREFETCH_ARRIVING_UP_TO ? len : 0;
-    if (LMI_UNLIKELY(!source.receiver->ack))
-        BCOL_TRY(bcol_shm_find_channel(source.link, source.receiver));
+    for (; LMI_UNLIKELY(!source.receiver->ack); polls--) {
+        lmngr_status status = bcol_shm_find_channel(source.link, source.receiver);
+        if (status == LMNGR_OK)
+            break;
+        if (status != LMNGR_PENDING || polls == 0)
+            return status;
+        lmi_cpu_relax();
+    }
     for (; !shm_arrival(source.receiver); polls--) {
         if (polls == 0)
             return LMNGR_PENDING;

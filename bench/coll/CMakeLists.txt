@@ -1,7 +1,7 @@
 # lmcoll-bench uses the first MPI found, and any other gets lmcoll-bench-<mpi>.
 foreach(mpi ${LMNGR_MPIS})
   add_library(lmcoll_bench_${mpi} OBJECT collectives.c compare.c floor.c main.c native.c options.c overlap.c sides.c
-                                         timing.c)
+                                         tagged.c timing.c)
   target_compile_definitions(lmcoll_bench_${mpi} PRIVATE LMNGR_RELEASE="${PROJECT_VERSION}")
   target_link_libraries(lmcoll_bench_${mpi} PUBLIC lmcoll lmngr_host_${mpi} ${CMAKE_DL_LIBS} m)
 

@@ -3,6 +3,7 @@
 #define BENCH_H
 
 #include "lmngr/core/base.h"
+#include <lmngr/coll.h>
 #include <mpi.h>
 
 enum { EXIT_USAGE = 2 };
@@ -29,7 +30,7 @@ bool on_any_rank(bool condition);
 enum { MOST_DIMENSIONS = 4 };
 
 struct options {
-    enum { COMMAND_COMPARE, COMMAND_FLOOR, COMMAND_NATIVE } command;
+    enum { COMMAND_COMPARE, COMMAND_FLOOR, COMMAND_NATIVE, COMMAND_DERIVE, COMMAND_HALO, COMMAND_IN_FLIGHT } command;
     bool chosen[FORM_COUNT][COLLECTIVE_COUNT];
     size_t min_bytes, max_bytes, factor;
     long iterations, warmup; /* -1 leaves them to the size */
@@ -74,7 +75,8 @@ struct options parse_options(int argc, char **argv);
     X(Neighbor_alltoall, Ineighbor_alltoall, SENT, RECEIVED, MPI_Comm)                                                 \
     X(Neighbor_alltoallv, Ineighbor_alltoallv, SENT_V, RECEIVED_V, MPI_Comm)                                           \
     X(Neighbor_alltoallw, Ineighbor_alltoallw, SENT_W(MPI_Aint), RECEIVED_W(MPI_Aint), MPI_Comm)
-#define SIDE_HELPERS(X) X(Alloc_mem) X(Free_mem) X(Start) X(Test) X(Wait) X(Request_free)
+#define SIDE_HELPERS(X) X(Alloc_mem) X(Free_mem) X(Start) X(Test) X(Wait) X(Request_free)                                 \
+    X(Isend) X(Irecv) X(Waitall) X(Comm_dup) X(Comm_free)
 /* clang-format on */
 #define COLLECTIVE_FIELDS(name, iname, ...)                                                                            \
     int (*(name))(__VA_ARGS__), (*(iname))(__VA_ARGS__, MPI_Request *),                                                \
@@ -157,11 +159,19 @@ struct overlap {
 /* Measures how much of each side's call, whose time is in `pair`, hides behind as long a computation. */
 void measure_overlap(const struct contender pair[2], const struct options *options, struct overlap overlaps[2]);
 
-/* ---- compare.c, floor.c and native.c ---- */
+/* ---- compare.c, floor.c, native.c and tagged.c ---- */
 
 int run_comparison(const struct options *options);
 int run_floor(const struct options *options);
 int run_native(const struct options *options);
+int run_derive(const struct options *options);
+int run_halo(const struct options *options);
+int run_in_flight(const struct options *options);
+
+/* A team of all ranks, whom MPI only introduces. */
+lmcoll_team *native_team(size_t flags);
+/* Ends the job unless a call to lmngr has succeeded. */
+void check(lmngr_status status);
 
 /* Prints each time and its ratio to the first. */
 void print_ratios(const struct contender *contenders, const char *const *names, int count, const char *heading,

@@ -40,9 +40,10 @@ int main(int argc, char **argv)
     if (ranks < 2)
         quit(EXIT_USAGE, "needs at least 2 ranks; start it as: mpirun -np 2 %s ...", argv[0]);
     sides_open(&options);
-    int status = options.command == COMMAND_FLOOR    ? run_floor(&options)
-                 : options.command == COMMAND_NATIVE ? run_native(&options)
-                                                     : run_comparison(&options);
+    static int (*const commands[])(const struct options *) = {
+        [COMMAND_COMPARE] = run_comparison, [COMMAND_FLOOR] = run_floor, [COMMAND_NATIVE] = run_native,
+        [COMMAND_DERIVE] = run_derive,      [COMMAND_HALO] = run_halo,   [COMMAND_IN_FLIGHT] = run_in_flight};
+    int status = commands[options.command](&options);
     sides_close();
     MPI_Finalize();
     return status;

@@ -11,7 +11,7 @@ static const char usage[] =
     "Usage: mpirun -np N lmcoll-bench COMMAND [FLAG...]\n"
     "Times lmngr's collectives and the host MPI's in the same run.\n"
     "\n"
-    "Commands, of which all but the last two can be joined by commas:\n"
+    "Commands, of which all but the last five can be joined by commas:\n"
     "  barrier bcast reduce allreduce gather gatherv scatter scatterv allgather allgatherv\n"
     "  alltoall alltoallv reduce_scatter reduce_scatter_block scan exscan\n"
     "  all          each of those in turn\n"
@@ -22,6 +22,9 @@ static const char usage[] =
     "  persistent   all 22, as persistent requests; or name one, such as allreduce_persistent\n"
     "  floor        barrier and 8-byte allreduce beside a bare exchange of flags between 2 ranks\n"
     "  native       an 8-byte allreduce through <lmngr/coll.h>: blocking, non-blocking and persistent\n"
+    "  derive       making a subteam, one allreduce and destroying it, beside the host's MPI_Comm_dup\n"
+    "  halo         tagged messages to and from all neighbours, beside the host's MPI_Isend and MPI_Irecv\n"
+    "  in_flight    one tagged message with 1,000 in flight and with 100,000\n"
     "\n"
     "Flags:\n"
     "  -m, --message-size [MIN:]MAX  bytes in one rank's block; k and M are powers of 1024 (default 1:1M)\n"
@@ -122,13 +125,16 @@ static void choose(const char *word, struct options *options)
 
 static void parse_command(char *words, struct options *options)
 {
-    if (strcmp(words, "floor") == 0)
-        options->command = COMMAND_FLOOR;
-    else if (strcmp(words, "native") == 0)
-        options->command = COMMAND_NATIVE;
-    else
-        while (words)
-            choose(strsep(&words, ","), options);
+    static const char *const names[] = {[COMMAND_FLOOR] = "floor",
+                                        [COMMAND_NATIVE] = "native",
+                                        [COMMAND_DERIVE] = "derive",
+                                        [COMMAND_HALO] = "halo",
+                                        [COMMAND_IN_FLIGHT] = "in_flight"};
+    options->command = COMMAND_IN_FLIGHT;
+    while (options->command != COMMAND_COMPARE && strcmp(words, names[options->command]) != 0)
+        options->command--;
+    while (words && options->command == COMMAND_COMPARE)
+        choose(strsep(&words, ","), options);
     if (options->overlap &&
         (options->command != COMMAND_COMPARE || memchr(options->chosen[BLOCKING], true, COLLECTIVE_COUNT)))
         quit(EXIT_USAGE, "--overlap is for non-blocking and persistent collectives, such as iallreduce");

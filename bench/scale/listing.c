@@ -46,8 +46,7 @@ struct sim_rank listing_open(int nodes, int per_node, int rank)
             (lmcoll_place){i / per_node, i % per_node, {LMCOLL_NO_DOMAIN, LMCOLL_NO_DOMAIN, LMCOLL_NO_DOMAIN}, 0};
     }
     sim_require(coll_hierarchy_build(&team->hierarchy, &team->context->setup, team->ranks, size, rank));
-    team->engine = present(aligned_alloc(_Alignof(struct coll_engine), sizeof *team->engine));
-    memset(team->engine, 0, sizeof *team->engine);
+    team->engine = present(calloc(1, sizeof *team->engine));
     coll_pipeline_init(&team->engine->pipeline, team);
     team->engine->pipeline.variant = coll_plain_variant;
     return (struct sim_rank){rank, size, per_node, team, NULL};

@@ -96,6 +96,7 @@ static void dispose(lmcoll_team *team)
     coll_engine_free(team);
     coll_hierarchy_free(&team->hierarchy);
     coll_failure_free(team);
+    free(team->slots);
     free(team->description);
     free(team);
 }
@@ -172,9 +173,10 @@ lmngr_status lmcoll_team_destroy(lmcoll_team *team)
 {
     if (!team)
         return LMI_FAIL(LMNGR_ERR_ARG, "the team to destroy is NULL");
-    if (team->requests > 0)
+    size_t requests = coll_count_requests(team);
+    if (requests > 0)
         return LMI_FAIL(LMNGR_ERR_STATE, "the team still has %zu requests; wait for them and free them first",
-                        (size_t)team->requests);
+                        requests);
     if (team->made == LMNGR_PENDING && !team->failure)
         BCOL_TRY(coll_check_made(team));
     coll_withdraw_team(team);

@@ -7,7 +7,7 @@
 enum { HAS_ANY_TAG = 1, HAS_ANY_RANK = 2 };
 
 /* Programs count their tags, so runs of this many share a stretch of buckets, which keeps a large table in cache. */
-enum { RUN_OF_TAGS = 256 };
+enum { RUN_OF_TAGS = 256, FIRST_BUCKETS = 16 };
 
 static uint64_t pattern_of(int peer, int tag)
 {
@@ -34,7 +34,7 @@ static struct coll_match_entry **buckets_of(struct coll_match_table *table)
 
 static size_t hash_of(uint64_t pattern)
 {
-    return coll_finish_hash(coll_mix(0, pattern / RUN_OF_TAGS)) + pattern;
+    return (coll_mix(0, pattern / RUN_OF_TAGS) >> 32) + pattern;
 }
 
 /* Where the pattern's oldest entry is linked, or would be. */
@@ -48,7 +48,7 @@ static struct coll_match_entry **find_queue(struct coll_match_table *table, uint
 
 static void grow(struct coll_match_table *table)
 {
-    size_t mask = 4 * table->mask + 3;
+    size_t mask = table->buckets ? 4 * table->mask + 3 : FIRST_BUCKETS - 1;
     struct coll_match_entry **buckets = calloc(mask + 1, sizeof(void *));
     if (!buckets)
         return;
@@ -76,7 +76,7 @@ static void append(struct coll_match_table *table, struct coll_match_entry *entr
     }
     *entry = (struct coll_match_entry){pattern, entry, entry, NULL};
     *place = entry;
-    if (2 * ++table->queues > table->mask + 4)
+    if (2 * table->queues++ > table->mask)
         grow(table);
 }
 

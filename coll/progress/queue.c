@@ -36,12 +36,14 @@ static void release(lmcoll_team *team)
     atomic_store_explicit(&team->claimed, false, memory_order_release);
 }
 
+/* With the claim. */
 static bool is_busy(const lmcoll_team *team)
 {
-    return team->queued > 0 || team->tagged_in_flight > 0;
+    return team->queued > 0 || team->tagged_in_inbox > 0 || team->tagged_in_flight > 0;
 }
 
-/* The caller has made the team busy, which unlist_if_idle() sees unless this sees that it is not listed. */
+/* The caller has the claim, or has made the team busy, which unlist_if_idle() sees unless this sees that it is not
+ * listed. */
 static void list_team(lmcoll_team *team)
 {
     if (LMI_LIKELY(team->listed))
@@ -118,6 +120,8 @@ static bool empty_inbox(lmcoll_team *team, struct coll_callbacks *due)
     }
     for (lmcoll_request *next; oldest; oldest = next) {
         next = oldest->next;
+        if (oldest->kind != COLL_COLLECTIVE)
+            team->tagged_in_inbox--;
         admit(team, oldest, due);
     }
     return true;
@@ -183,8 +187,8 @@ static bool advance(lmcoll_team *team, unsigned polls, bool watches, struct coll
     }
     moved |= empty_inbox(team, due);
     moved |= advance_collectives(team, polls, watches, due);
-    if (atomic_load_explicit(&team->tagged_in_flight, memory_order_relaxed) > 0)
-        moved |= coll_tagged_advance(team, watches, due);
+    if (team->tagged_in_flight > 0)
+        moved |= coll_tagged_advance(team, moved || team->first_queued ? 0 : polls, watches, due);
     return moved;
 }
 
@@ -230,21 +234,28 @@ bool coll_advance_team(lmcoll_team *team, bool watches)
     return try_advancing(team, 0, watches);
 }
 
-void coll_spin_on_team(lmcoll_team *team)
+bool coll_spin_on_team(lmcoll_team *team)
 {
-    try_advancing(team, team->made == LMNGR_OK ? team->spin_polls : 0, false);
+    return try_advancing(team, team->made == LMNGR_OK ? team->spin_polls : 0, false);
 }
 
-void coll_enqueue(lmcoll_request *request)
+static bool claim_if_made(lmcoll_team *team)
+{
+    return team->made != LMNGR_PENDING && claim(team);
+}
+
+BCOL_INLINE void enqueue(lmcoll_request *request, bool has_claim)
 {
     lmcoll_team *team = request->team;
     request->begun = false;
     request->patience = (struct coll_patience){0};
     atomic_store_explicit(&request->status, LMNGR_PENDING, memory_order_relaxed);
+    bool is_collective = request->kind == COLL_COLLECTIVE;
     /* All that needs the team comes first: once another thread has the request, its callback may destroy both. */
-    (*(request->kind == COLL_COLLECTIVE ? &team->queued : &team->tagged_in_flight))++;
+    if (is_collective || !has_claim)
+        (*(is_collective ? &team->queued : &team->tagged_in_inbox))++;
     list_team(team);
-    if (team->made == LMNGR_PENDING || !claim(team)) {
+    if (!has_claim) {
         request->next = team->inbox;
         while (!atomic_compare_exchange_weak(&team->inbox, &request->next, request))
             continue;
@@ -253,8 +264,33 @@ void coll_enqueue(lmcoll_request *request)
     struct coll_callbacks due = {0};
     empty_inbox(team, &due);
     admit(team, request, &due);
-    advance(team, 0, false, &due);
+    if (is_collective || team->failure)
+        advance(team, 0, false, &due);
     release_and_notify(team, &due);
+}
+
+void coll_enqueue(lmcoll_request *request)
+{
+    enqueue(request, claim_if_made(request->team));
+}
+
+lmngr_status coll_post_message(lmcoll_team *team, enum coll_request_kind kind, struct bcol_span buffer, int peer,
+                               int tag, lmcoll_request **posted)
+{
+    bool has_claim = claim_if_made(team);
+    lmcoll_request *request = coll_allocate_request(team, kind, has_claim);
+    if (!request) {
+        if (has_claim)
+            release(team);
+        return LMNGR_ERR_NOMEM;
+    }
+    request->message.data = buffer.at;
+    request->message.len = buffer.len;
+    request->message.peer = peer;
+    request->message.tag = tag;
+    *posted = request;
+    enqueue(request, has_claim);
+    return LMNGR_OK;
 }
 
 void coll_post_creation(lmcoll_team *team, struct coll_posted_creation *creation)

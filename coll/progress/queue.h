@@ -8,6 +8,9 @@
 #include "coll/progress/request.h"
 
 void coll_enqueue(lmcoll_request *request);
+/* Makes a tagged message's request and enqueues it. */
+lmngr_status coll_post_message(lmcoll_team *team, enum coll_request_kind kind, struct bcol_span buffer, int peer,
+                               int tag, lmcoll_request **posted);
 
 /* A posted team's first request. Both are called with the team's claim, and clear team->creation when it has ended. */
 struct coll_posted_creation {
@@ -21,8 +24,8 @@ void coll_post_creation(lmcoll_team *team, struct coll_posted_creation *creation
 
 /* Polls a team's requests once, and with `watches` looks for failures too. True if any moved. */
 bool coll_advance_team(lmcoll_team *team, bool watches);
-/* The same for a thread that has begun to wait: the first collective may poll for a few microseconds. */
-void coll_spin_on_team(lmcoll_team *team);
+/* The same for a thread that has begun to wait: it may poll for a few microseconds. */
+bool coll_spin_on_team(lmcoll_team *team);
 
 enum coll_teams { COLL_ALL_TEAMS, COLL_THREADS_TEAMS };
 

@@ -5,6 +5,10 @@
 #include <stdlib.h>
 #include <string.h>
 
+enum { MOST_SPINS = 8, SLOTS = 32 };
+
+#define MESSAGE_BYTES (offsetof(lmcoll_request, message) + sizeof(struct coll_message))
+
 static lmngr_status repeat_outcome(const lmcoll_request *request, lmngr_status status)
 {
     return status < 0 ? LMI_FAIL(status, "%s", request->error ? request->error : lmngr_status_name(status)) : status;
@@ -70,16 +74,40 @@ static void init(lmcoll_request *request, lmcoll_team *team, enum coll_request_k
     atomic_init(&request->status, LMNGR_OK);
 }
 
-lmcoll_request *coll_allocate_request(lmcoll_team *team, enum coll_request_kind kind)
+static lmcoll_request *slot_at(const lmcoll_team *team, size_t index)
 {
-    size_t len = kind == COLL_COLLECTIVE ? sizeof(lmcoll_request)
-                                         : offsetof(lmcoll_request, message) + sizeof(struct coll_message);
-    lmcoll_request *request = malloc(len);
+    return (lmcoll_request *)(void *)(team->slots + index * MESSAGE_BYTES);
+}
+
+/* Slots are taken in turn, so one look is enough for requests that end in about the order of their starts. */
+static lmcoll_request *take_slot(lmcoll_team *team)
+{
+    if (!team->slots && !(team->slots = calloc(SLOTS, MESSAGE_BYTES)))
+        return NULL;
+    lmcoll_request *slot = slot_at(team, team->next_slot++ % SLOTS);
+    /* Pairs with lmcoll_request_free(). */
+    return atomic_load_explicit(&slot->is_in_slot, memory_order_acquire) ? NULL : slot;
+}
+
+lmcoll_request *coll_allocate_request(lmcoll_team *team, enum coll_request_kind kind, bool has_claim)
+{
+    lmcoll_request *slot = has_claim ? take_slot(team) : NULL;
+    lmcoll_request *request = slot ? slot : malloc(kind == COLL_COLLECTIVE ? sizeof *request : MESSAGE_BYTES);
     if (!request)
         return LMI_FAIL(NULL, "no memory for a request; free some");
     init(request, team, kind);
-    atomic_fetch_add_explicit(&team->requests, 1, memory_order_relaxed);
+    atomic_store_explicit(&request->is_in_slot, slot != NULL, memory_order_relaxed);
+    if (!slot)
+        atomic_fetch_add_explicit(&team->requests, 1, memory_order_relaxed);
     return request;
+}
+
+size_t coll_count_requests(const lmcoll_team *team)
+{
+    size_t count = team->requests;
+    for (size_t i = 0; team->slots && i < SLOTS; i++)
+        count += slot_at(team, i)->is_in_slot;
+    return count;
 }
 
 static lmcoll_port *port_to_sleep_on(const lmcoll_request *request)
@@ -117,8 +145,10 @@ static void wait_slowly(lmcoll_request *request, uint64_t timeout_ns)
 static lmngr_status await(lmcoll_request *request, uint64_t timeout_ns)
 {
     lmcoll_team *team = request->team;
-    if (status_of(request) == LMNGR_PENDING)
-        coll_spin_on_team(team);
+    /* Other messages may end before this one. */
+    for (int spins = request->kind == COLL_COLLECTIVE ? 1 : MOST_SPINS; spins > 0; spins--)
+        if (status_of(request) != LMNGR_PENDING || !coll_spin_on_team(team))
+            break;
     if (status_of(request) == LMNGR_PENDING) {
         team->waiters++;
         wait_slowly(request, timeout_ns);
@@ -144,7 +174,7 @@ lmngr_status lmcoll_request_create(lmcoll_team *team, const lmcoll_args *args, l
         return LMI_FAIL(LMNGR_ERR_ARG, "the place for the request is NULL");
     if (!team)
         return coll_read_any_args(&(struct coll_call){0}, team, args);
-    lmcoll_request *request = coll_allocate_request(team, COLL_COLLECTIVE);
+    lmcoll_request *request = coll_allocate_request(team, COLL_COLLECTIVE, false);
     lmngr_status status = request ? coll_read_args(&request->call, team, args) : LMNGR_ERR_NOMEM;
     if (status == LMNGR_OK)
         *created = request;
@@ -218,9 +248,14 @@ lmngr_status lmcoll_request_wait_for(lmcoll_request *request, size_t timeout_ms)
 lmngr_status lmcoll_request_free(lmcoll_request *request)
 {
     BCOL_TRY(check_at_rest(request));
-    /* Pairs with lmcoll_team_destroy(). */
-    atomic_fetch_sub_explicit(&request->team->requests, 1, memory_order_release);
-    free(request->error);
-    free(request);
+    if (LMI_UNLIKELY(request->error))
+        free(request->error);
+    /* Both pair with coll_count_requests(). */
+    if (atomic_load_explicit(&request->is_in_slot, memory_order_relaxed)) {
+        atomic_store_explicit(&request->is_in_slot, false, memory_order_release);
+    } else {
+        atomic_fetch_sub_explicit(&request->team->requests, 1, memory_order_release);
+        free(request);
+    }
     return LMNGR_OK;
 }

@@ -12,6 +12,7 @@ struct lmcoll_request {
     lmcoll_team *team;
     enum coll_request_kind kind;
     bool begun;
+    atomic_bool is_in_slot; /* and not on the heap; the slot is free once this is false */
     struct lmcoll_request *next;
     struct coll_patience patience; /* of whoever waits for it */
 
@@ -45,8 +46,11 @@ void coll_finish_request(lmcoll_request *request, lmngr_status outcome, struct c
 /* With no claim and no lock. */
 void coll_run_callbacks(struct coll_callbacks *due);
 
-/* A request of the team's that is not in flight, or NULL with the last error set. */
-lmcoll_request *coll_allocate_request(lmcoll_team *team, enum coll_request_kind kind);
+/* A request of the team's that is not in flight, or NULL with the last error set. With the team's claim, a message may
+ * get one of the team's slots, which costs no allocation and no atomic read-modify-write. */
+lmcoll_request *coll_allocate_request(lmcoll_team *team, enum coll_request_kind kind, bool has_claim);
+/* Those that have not been freed. */
+size_t coll_count_requests(const lmcoll_team *team);
 
 /* Runs a call to its end, behind those that are in flight. */
 lmngr_status coll_run_behind_queue(lmcoll_team *team, const struct coll_call *call);

@@ -11,7 +11,7 @@
 /* In a signature, above the tag. */
 #define ANNOUNCES (UINT32_C(1) << 31)
 
-enum { SINGLE_COPY_FROM = 32 * 1024 };
+enum { SINGLE_COPY_FROM = 64 * 1024 };
 
 /* One direction of a pair. */
 struct flow {
@@ -82,6 +82,7 @@ static lmngr_status activate(struct coll_tagged *tagged, int rank)
             return LMI_FAIL(LMNGR_ERR_NOMEM, "no memory for a link; free some");
         memset(peer, 0, offsetof(struct peer, first));
         peer->rank = rank;
+        peer->out.message.base.link = peer->in.message.base.link = tagged->routes.to[rank].link;
     }
     if (!peer->is_active) {
         peer->is_active = true;
@@ -147,69 +148,18 @@ static void deliver_or_keep(struct coll_tagged *tagged, struct coll_unexpected *
         coll_add_unexpected(&tagged->matcher, message);
 }
 
-/* ---- Starting ---- */
-
-static lmngr_status post_receive(struct coll_tagged *tagged, lmcoll_request *receive)
-{
-    int from = receive->message.peer, me = tagged->routes.me;
-    struct coll_unexpected *message = coll_take_unexpected(&tagged->matcher, from, receive->message.tag);
-    if (message) {
-        deliver(tagged, receive, message);
-        return LMNGR_OK;
-    }
-    if (from == LMCOLL_ANY_RANK) {
-        for (int rank = 0; tagged->wildcard_receives == 0 && rank < tagged->routes.size; rank++)
-            if (rank != me)
-                BCOL_TRY(activate(tagged, rank));
-        tagged->wildcard_receives++;
-    } else if (from != me) {
-        BCOL_TRY(activate(tagged, from));
-        tagged->peers[from]->receives++;
-    }
-    coll_add_receive(&tagged->matcher, &receive->message.posted, from, receive->message.tag);
-    return LMNGR_OK;
-}
-
-static lmngr_status post_send(struct coll_tagged *tagged, lmcoll_request *send)
-{
-    int to = send->message.peer;
-    if (to != tagged->routes.me) {
-        BCOL_TRY(activate(tagged, to));
-        struct peer *peer = tagged->peers[to];
-        *(peer->first_send ? &peer->last_send->next : &peer->first_send) = send;
-        peer->last_send = send;
-        return LMNGR_OK;
-    }
-    struct coll_unexpected *message;
-    BCOL_TRY(allocate_unexpected(to, send->message.tag, send->message.len, &message));
-    if (send->message.len > 0)
-        memcpy(message->data, send->message.data, send->message.len);
-    finish(send, LMNGR_OK, tagged->due);
-    deliver_or_keep(tagged, message);
-    return LMNGR_OK;
-}
-
-void coll_tagged_admit(lmcoll_team *team, lmcoll_request *request, struct coll_callbacks *due)
-{
-    struct coll_tagged *tagged = team->tagged;
-    if (LMI_LIKELY(!team->failure)) {
-        tagged->due = due;
-        lmngr_status status =
-            request->kind == COLL_RECEIVE ? post_receive(tagged, request) : post_send(tagged, request);
-        if (LMI_LIKELY(status == LMNGR_OK))
-            return;
-        coll_fail_in(team, name, status, NULL);
-    }
-    finish(request, coll_repeat_failure(team), due);
-}
-
 /* ---- Moving ---- */
 
-static void start(struct flow *flow, lmcoll_link *link, void *data, size_t len, uint32_t signature)
+/* Field by field, since a string instruction to clear the message would take longer than sending it. */
+static void start(struct flow *flow, void *data, size_t len, uint32_t signature)
 {
+    lmcoll_message *message = &flow->message.base;
     flow->stage = flow->stage == IDLE ? IN_FIRST : IN_DATA;
-    flow->message = (struct bcol_message){.base = {.link = link, .data = data, .len = len, .signature = signature},
-                                          .single_copy = len >= SINGLE_COPY_FROM};
+    message->data = data;
+    message->len = len;
+    message->done = message->state = message->sent_len = 0;
+    message->signature = signature;
+    flow->message.single_copy = len >= SINGLE_COPY_FROM;
 }
 
 static lmngr_status move_out(struct coll_tagged *tagged, lmcoll_message *message)
@@ -220,27 +170,26 @@ static lmngr_status move_out(struct coll_tagged *tagged, lmcoll_message *message
     return status;
 }
 
-static lmngr_status advance_send(struct coll_tagged *tagged, struct flow *flow, lmcoll_link *link,
-                                 const struct coll_message *send)
+static lmngr_status advance_send(struct coll_tagged *tagged, struct flow *flow, const struct coll_message *send)
 {
     bool is_short = send->len > 0 && send->len <= BCOL_SHORT_BYTES;
     if (flow->stage == IDLE && is_short) {
-        start(flow, link, send->data, send->len, (uint32_t)send->tag);
+        start(flow, send->data, send->len, (uint32_t)send->tag);
     } else if (flow->stage == IDLE) {
         flow->announced_len = send->len;
-        start(flow, link, &flow->announced_len, sizeof flow->announced_len, (uint32_t)send->tag | ANNOUNCES);
+        start(flow, &flow->announced_len, sizeof flow->announced_len, (uint32_t)send->tag | ANNOUNCES);
     }
     if (flow->stage == IN_FIRST && send->len > BCOL_SHORT_BYTES) {
         BCOL_TRY(move_out(tagged, &flow->message.base));
-        start(flow, link, send->data, send->len, (uint32_t)send->tag);
+        start(flow, send->data, send->len, (uint32_t)send->tag);
     }
     return move_out(tagged, &flow->message.base);
 }
 
-static lmngr_status advance_sends(struct coll_tagged *tagged, struct peer *peer, lmcoll_link *link)
+static lmngr_status advance_sends(struct coll_tagged *tagged, struct peer *peer)
 {
     for (lmcoll_request *send; (send = peer->first_send); peer->out.stage = IDLE) {
-        BCOL_TRY(advance_send(tagged, &peer->out, link, &send->message));
+        BCOL_TRY(advance_send(tagged, &peer->out, &send->message));
         peer->first_send = send->next;
         finish(send, LMNGR_OK, tagged->due);
     }
@@ -296,11 +245,11 @@ static lmngr_status move_in(struct coll_tagged *tagged, struct peer *peer)
     return LMNGR_OK;
 }
 
-static lmngr_status advance_receive(struct coll_tagged *tagged, struct peer *peer, lmcoll_link *link)
+static lmngr_status advance_receive(struct coll_tagged *tagged, struct peer *peer)
 {
     struct flow *flow = &peer->in;
     if (flow->stage == IDLE)
-        start(flow, link, peer->first, sizeof peer->first, 0);
+        start(flow, peer->first, sizeof peer->first, 0);
     if (flow->stage == IN_FIRST) {
         BCOL_TRY(move_in(tagged, peer));
         uint32_t signature = flow->message.base.signature;
@@ -309,7 +258,11 @@ static lmngr_status advance_receive(struct coll_tagged *tagged, struct peer *pee
         BCOL_TRY(find_destination(tagged, peer, (int)(signature & ~ANNOUNCES), flow->announced_len));
         if (flow->announced_len == 0)
             return LMNGR_OK;
-        start(flow, link, destination_of(peer), flow->announced_len, 0);
+        start(flow, destination_of(peer), flow->announced_len, 0);
+        /* So that the peer has something to copy meanwhile. */
+        lmngr_status sent = advance_sends(tagged, peer);
+        if (sent < 0)
+            return sent;
     }
     return move_in(tagged, peer);
 }
@@ -319,10 +272,10 @@ static bool is_listened_to(const struct coll_tagged *tagged, const struct peer *
     return peer->receives > 0 || tagged->wildcard_receives > 0 || peer->receive || peer->unexpected;
 }
 
-static lmngr_status advance_receives(struct coll_tagged *tagged, struct peer *peer, lmcoll_link *link)
+static lmngr_status advance_receives(struct coll_tagged *tagged, struct peer *peer)
 {
     while (is_listened_to(tagged, peer)) {
-        BCOL_TRY(advance_receive(tagged, peer, link));
+        BCOL_TRY(advance_receive(tagged, peer));
         if (peer->receive)
             finish(peer->receive, LMNGR_OK, tagged->due);
         else
@@ -348,11 +301,10 @@ static bool depends_on(const struct coll_tagged *tagged, const struct peer *peer
 /* A peer is lost for good only after one more poll has shown that its last message did not come. */
 static lmngr_status advance_peer(struct coll_tagged *tagged, struct peer *peer, bool checks)
 {
-    lmcoll_link *link = tagged->routes.to[peer->rank].link;
     if (checks)
-        peer->loss = coll_loss_of(link);
-    lmngr_status sent = advance_sends(tagged, peer, link);
-    lmngr_status received = sent < 0 ? sent : advance_receives(tagged, peer, link);
+        peer->loss = coll_loss_of(tagged->routes.to[peer->rank].link);
+    lmngr_status sent = advance_sends(tagged, peer);
+    lmngr_status received = sent < 0 ? sent : advance_receives(tagged, peer);
     if (received < 0)
         return received;
     return checks && peer->loss != LMNGR_OK && !tagged->moved && depends_on(tagged, peer)
@@ -377,6 +329,66 @@ static void advance_peers(lmcoll_team *team, bool watches)
             coll_fail_in(team, name, status, tagged->routes.to[peer->rank].link);
         place = &peer->next_active;
     }
+}
+
+/* ---- Starting. It takes in nothing, so that a rank's sends are out before it spends time on its peers' ---- */
+
+static lmngr_status post_receive(struct coll_tagged *tagged, lmcoll_request *receive)
+{
+    int from = receive->message.peer, me = tagged->routes.me;
+    struct coll_unexpected *message = coll_take_unexpected(&tagged->matcher, from, receive->message.tag);
+    if (message) {
+        deliver(tagged, receive, message);
+        return LMNGR_OK;
+    }
+    if (from == LMCOLL_ANY_RANK) {
+        for (int rank = 0; tagged->wildcard_receives == 0 && rank < tagged->routes.size; rank++)
+            if (rank != me)
+                BCOL_TRY(activate(tagged, rank));
+        tagged->wildcard_receives++;
+    } else if (from != me) {
+        BCOL_TRY(activate(tagged, from));
+        tagged->peers[from]->receives++;
+    }
+    coll_add_receive(&tagged->matcher, &receive->message.posted, from, receive->message.tag);
+    return LMNGR_OK;
+}
+
+static lmngr_status post_send(struct coll_tagged *tagged, lmcoll_request *send)
+{
+    int to = send->message.peer;
+    if (to != tagged->routes.me) {
+        BCOL_TRY(activate(tagged, to));
+        struct peer *peer = tagged->peers[to];
+        *(peer->first_send ? &peer->last_send->next : &peer->first_send) = send;
+        peer->last_send = send;
+        lmngr_status status = advance_sends(tagged, peer);
+        if (status < 0)
+            coll_fail_in(send->team, name, status, tagged->routes.to[to].link);
+        return LMNGR_OK;
+    }
+    struct coll_unexpected *message;
+    BCOL_TRY(allocate_unexpected(to, send->message.tag, send->message.len, &message));
+    if (send->message.len > 0)
+        memcpy(message->data, send->message.data, send->message.len);
+    finish(send, LMNGR_OK, tagged->due);
+    deliver_or_keep(tagged, message);
+    return LMNGR_OK;
+}
+
+void coll_tagged_admit(lmcoll_team *team, lmcoll_request *request, struct coll_callbacks *due)
+{
+    struct coll_tagged *tagged = team->tagged;
+    team->tagged_in_flight++;
+    if (LMI_LIKELY(!team->failure)) {
+        tagged->due = due;
+        lmngr_status status =
+            request->kind == COLL_RECEIVE ? post_receive(tagged, request) : post_send(tagged, request);
+        if (LMI_LIKELY(status == LMNGR_OK))
+            return;
+        coll_fail_in(team, name, status, NULL);
+    }
+    finish(request, coll_repeat_failure(team), due);
 }
 
 /* ---- Ending ---- */
@@ -414,13 +426,16 @@ static void fail_all(lmcoll_team *team, struct coll_callbacks *due)
     coll_remove_receives(&tagged->matcher, fail_receive, due);
 }
 
-bool coll_tagged_advance(lmcoll_team *team, bool watches, struct coll_callbacks *due)
+bool coll_tagged_advance(lmcoll_team *team, unsigned polls, bool watches, struct coll_callbacks *due)
 {
     struct coll_tagged *tagged = team->tagged;
     if (!team->failure) {
         tagged->moved = false;
         tagged->due = due;
-        advance_peers(team, watches);
+        for (advance_peers(team, watches); polls > 0 && !tagged->moved; polls--) {
+            lmi_cpu_relax();
+            advance_peers(team, false);
+        }
     }
     if (!team->failure)
         return tagged->moved;
@@ -455,8 +470,8 @@ void coll_tagged_free(lmcoll_team *team)
 
 /* ---- The calls ---- */
 
-static lmngr_status check_message(const lmcoll_team *team, bool receives, const void *data, size_t len, int peer,
-                                  int tag)
+BCOL_INLINE lmngr_status check_message(const lmcoll_team *team, bool receives, const void *data, size_t len, int peer,
+                                       int tag)
 {
     const struct coll_context *context = team->context;
     if (!(context->setup.team_flags & LMCOLL_TEAM_TAGGED))
@@ -473,19 +488,14 @@ static lmngr_status check_message(const lmcoll_team *team, bool receives, const 
     return LMNGR_OK;
 }
 
-static lmngr_status create(lmcoll_team *team, bool receives, void *data, size_t len, int peer, int tag,
-                           lmcoll_request **created)
+BCOL_INLINE lmngr_status create(lmcoll_team *team, bool receives, void *data, size_t len, int peer, int tag,
+                                lmcoll_request **created)
 {
     if (!team || !created)
         return LMI_FAIL(LMNGR_ERR_ARG, "a message needs a team and a place for its request");
     BCOL_TRY(check_message(team, receives, data, len, peer, tag));
-    lmcoll_request *request = coll_allocate_request(team, receives ? COLL_RECEIVE : COLL_SEND);
-    if (!request)
-        return LMNGR_ERR_NOMEM;
-    request->message = (struct coll_message){.data = data, .len = len, .peer = peer, .tag = tag};
-    *created = request;
-    coll_enqueue(request);
-    return LMNGR_OK;
+    return coll_post_message(team, receives ? COLL_RECEIVE : COLL_SEND, (struct bcol_span){data, len}, peer, tag,
+                             created);
 }
 
 lmngr_status lmcoll_post_send(lmcoll_team *team, const void *data, size_t len, int peer, int tag,

@@ -10,8 +10,8 @@ struct bcol_routes *coll_tagged_routes(lmcoll_team *team);
 void coll_tagged_close(lmcoll_team *team);
 void coll_tagged_free(lmcoll_team *team);
 
-/* Both with the team's claim. The second gives whether anything moved. */
+/* Both with the team's claim. The second polls up to `polls` more times until anything moves, and says if it did. */
 void coll_tagged_admit(lmcoll_team *team, lmcoll_request *request, struct coll_callbacks *due);
-bool coll_tagged_advance(lmcoll_team *team, bool watches, struct coll_callbacks *due);
+bool coll_tagged_advance(lmcoll_team *team, unsigned polls, bool watches, struct coll_callbacks *due);
 
 #endif

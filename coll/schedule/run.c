@@ -18,10 +18,9 @@ void coll_set_slow_paths(lmcoll_team *team, bool has_votes)
 
 static lmngr_status create_engine(lmcoll_team *team)
 {
-    struct coll_engine *engine = team->engine = aligned_alloc(_Alignof(struct coll_engine), sizeof *engine);
+    struct coll_engine *engine = team->engine = calloc(1, sizeof *engine);
     if (!engine)
         return LMI_FAIL(LMNGR_ERR_NOMEM, "no memory for a collective's state; free some");
-    memset(engine, 0, sizeof *engine);
     coll_pipeline_init(&engine->pipeline, team);
     engine->pipeline.variant = coll_plain_variant;
     return team->context->settings.check ? coll_check_create(team->size, &engine->check) : LMNGR_OK;

@@ -11,6 +11,7 @@
 struct coll_engine {
     struct coll_pipeline pipeline;
     struct coll_tiling *tilings;
+    struct coll_schedule *schedules; /* all that the team has built */
 
     /* The slow path. */
     enum { COLL_CHECKING, COLL_VOTING, COLL_ANNOUNCING, COLL_RUNNING } phase;

@@ -265,11 +265,13 @@ lmngr_status coll_find_schedule(lmcoll_team *team, const struct coll_call *call,
     lmcoll_collective collective = call->task.collective;
     struct coll_schedule ***row = &team->schedules[collective], *schedule;
     if ((!*row && !(*row = calloc(2 * (size_t)COLL_CLASSES, sizeof(void *)))) ||
-        !(schedule = calloc(1, sizeof *schedule + COLL_MOST_STAGES * sizeof schedule->stages[0])))
+        !(schedule = malloc(sizeof *schedule + COLL_MOST_STAGES * sizeof schedule->stages[0])))
         return LMI_FAIL(LMNGR_ERR_NOMEM, "no memory for a schedule; free some");
     unsigned class = coll_class_of(call->largest);
     *schedule = (struct coll_schedule){
         .run = class == 0 ? run_nothing : coll_run_pipeline, .state = schedule, .team = team, .rail_leaders = 1};
+    schedule->next = team->engine->schedules;
+    team->engine->schedules = schedule;
     struct builder builder = {.team = team,
                               .schedule = schedule,
                               .collective = collective,
@@ -292,15 +294,13 @@ bool coll_has_tolerant_bcast(const lmcoll_team *team)
 
 void coll_free_schedules(lmcoll_team *team)
 {
-    for (size_t collective = 0; collective < BCOL_COLLECTIVE_COUNT; collective++) {
-        for (size_t i = 0; team->schedules[collective] && i < 2 * (size_t)COLL_CLASSES; i++) {
-            if (team->schedules[collective][i]) {
-                free(team->schedules[collective][i]->trials);
-                free(team->schedules[collective][i]);
-            }
-        }
-        free(team->schedules[collective]);
+    for (struct coll_schedule *schedule; (schedule = team->engine->schedules); free(schedule)) {
+        team->engine->schedules = schedule->next;
+        free(schedule->trials);
     }
+    for (size_t collective = 0; collective < BCOL_COLLECTIVE_COUNT; collective++)
+        if (team->schedules[collective])
+            free(team->schedules[collective]);
     for (struct coll_tiling *tiling; (tiling = team->engine->tilings); free(tiling)) {
         team->engine->tilings = tiling->next;
         bcol_tiling_free(&tiling->tiling);

@@ -49,6 +49,7 @@ struct coll_schedule {
     size_t segment_len;
     int rail_leaders;
     struct coll_trials *trials; /* NULL unless the tuner has variants to choose from */
+    struct coll_schedule *next;
     int count;
     struct coll_stage stages[];
 };

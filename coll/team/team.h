@@ -66,7 +66,11 @@ struct lmcoll_team {
 
     /* See progress/queue.c. */
     atomic_bool claimed, listed;
-    atomic_size_t requests, tagged_in_flight, waiters, aborters;
+    atomic_size_t requests, waiters, aborters;
+    atomic_size_t tagged_in_inbox;
+    size_t tagged_in_flight; /* the rest, which a thread with the claim has admitted */
+    char *slots; /* for tagged messages' requests, which `requests` does not count; see progress/request.c */
+    size_t next_slot;
     _Atomic(struct lmcoll_request *) inbox;
     struct lmcoll_request *first_queued, *last_queued;
     struct lmcoll_team *next_listed;

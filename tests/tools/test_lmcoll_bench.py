@@ -79,6 +79,14 @@ class Tables(Case):
         self.assertEqual([row["operation"] for row in rows], ["blocking", "nonblocking", "persistent"])
         self.assertEqual(rows[0]["ratio"], "1.000")
 
+    def test_derived_teams_and_tagged_messages(self):
+        for command, column, names in (
+                ("derive -i 9", "operation", ["host", "lmngr"]),
+                ("halo -m 4k:8k -i 2 --dimensions 2", "bytes", ["4096", "8192", "worst"]),
+                ("in_flight -i 1", "receives", ["in_order", "reversed", "wildcards", "unexpected"])):
+            rows = csv.DictReader(self.lines(bench(f"{command} --csv -x 0")))
+            self.assertEqual([row[column] for row in rows], names)
+
 
 class Forms(Case):
     def test_nonblocking_and_neighbourhood_forms(self):
