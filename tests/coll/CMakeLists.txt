@@ -82,6 +82,8 @@ case_test(many_ranks "")
 case_test(mappings asan)
 case_test(room asan)
 case_test(neighbors asan)
+case_test(stopped asan)
+case_test(secrets "")
 case_test(derived "asan;tsan")
 
 # It takes over 2 GiB.

@@ -7,7 +7,7 @@
 #define DEPTH 2
 #define EXCHANGE RANKS /* a call is this, or a broadcast's root */
 
-bool ONE_RECEIPT, INFERS_AFTER_BCAST, INFERS_LAST_LINE, CLAIMS_AFTER_BCAST;
+bool ONE_ACK, INFERS_AFTER_BCAST, INFERS_LAST_LINE, CLAIMS_AFTER_BCAST;
 #define PLANT(name) now.name = getenv(#name) != NULL
 
 typedef channel { byte flag[DEPTH], payload[DEPTH], taken[RANKS] }
@@ -15,7 +15,7 @@ channel channels[RANKS];
 byte calls[CALLS];
 
 #define ack(reader) channels[me].taken[(me + reader) % RANKS]
-#define least_ack ((ONE_RECEIPT || ack(1) < ack(2)) -> ack(1) : ack(2))
+#define least_ack ((ONE_ACK || ack(1) < ack(2)) -> ack(1) : ack(2))
 
 inline post()
 {
@@ -66,7 +66,7 @@ init
 {
     byte i;
     atomic {
-        c_code { PLANT(ONE_RECEIPT); PLANT(INFERS_AFTER_BCAST); PLANT(INFERS_LAST_LINE); PLANT(CLAIMS_AFTER_BCAST); };
+        c_code { PLANT(ONE_ACK); PLANT(INFERS_AFTER_BCAST); PLANT(INFERS_LAST_LINE); PLANT(CLAIMS_AFTER_BCAST); };
         for (i : 0 .. CALLS - 1) {
             if
             :: calls[i] = 0

@@ -87,7 +87,7 @@ init
     }
 }
 
-/* shm_notify() and bcol_shm_wake(). Nothing orders the load after the news. */
+/* shm_notify() and bcol_shm_wake(). Nothing orders the load after the store that it announces. */
 inline notify(me)
 {
     if

@@ -18,6 +18,7 @@
 #define PUSHED 3
 #define NOT_PUSHED 4
 #define REFUSED 5
+#define WITHDRAWN 6
 
 #define DATA 7
 #define REUSED 8
@@ -39,7 +40,12 @@ inline push_slice()
     fi;
     if
     :: RELAXED_PUSHED -> store(SENDER, ANSWER, answer)
-    :: else -> compare_and_swap(SENDER, ANSWER, PUSHING, answer, swapped); assert(swapped)
+    :: else ->
+        compare_and_swap(SENDER, ANSWER, PUSHING, answer, swapped);
+        if
+        :: swapped
+        :: else -> compare_and_swap(SENDER, ANSWER, WITHDRAWN, NOT_PUSHED, swapped); assert(swapped)
+        fi
     fi;
     notify(SENDER)
 }
@@ -87,21 +93,22 @@ inline pull(limit)
     od
 }
 
-/* bcol_shm_abandon_rendezvous(), and then the news of the failure. */
+/* withdraw_request() of a sender that is not stopped, for which see withdrawal.pml; and then the failure notice. */
 inline give_up()
 {
     do
-    :: compare_and_swap(RECEIVER, ANSWER, ASKED, NOT_PUSHED, swapped);
+    :: answer = load(RECEIVER, ANSWER);
         if
-        :: swapped -> break
-        :: else
+        :: answer == ASKED -> compare_and_swap(RECEIVER, ANSWER, ASKED, NOT_PUSHED, swapped)
+        :: answer == PUSHING -> compare_and_swap(RECEIVER, ANSWER, PUSHING, WITHDRAWN, swapped)
+        :: else -> break
         fi;
-        d_step { load(RECEIVER, ANSWER) != PUSHING; answer = load(RECEIVER, ANSWER) };
         if
-        :: answer != ASKED || WITHDRAWN_ONCE -> break
+        :: WITHDRAWN_ONCE -> break
         :: else
         fi
     od;
+    load(RECEIVER, ANSWER) != WITHDRAWN;
     skip;
     d_step { gave_up = true; memory[ASLEEP(SENDER)] = 0 };
     assert((buffers[SENDER].pending & (BIT(TARGET(0)) | BIT(TARGET(1)))) == 0);

@@ -12,6 +12,7 @@ module_test(registration asan)
 module_test(offers asan)
 module_test(messages asan)
 module_test(faults asan)
+module_test(limits asan)
 
 # Libraries for LMNGR_MODULES, in a folder whose name has a space.
 set(folder "${CMAKE_CURRENT_BINARY_DIR}/some modules")

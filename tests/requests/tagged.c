@@ -272,6 +272,7 @@ static void refuse(struct rank *self)
     MUST_FAIL(lmcoll_request_envelope(request, &envelope), LMNGR_ERR_STATE, "no message");
     lmcoll_request *send = post_send(team, NULL, 0, 0, 0);
     MUST_FAIL(lmcoll_request_envelope(send, &envelope), LMNGR_ERR_ARG, "lmcoll_post_recv");
+    MUST_FAIL(lmcoll_team_destroy(team), LMNGR_ERR_STATE, "2 requests");
     MUST(wait_and_free(send));
     MUST(wait_and_free(request));
     MUST(lmcoll_team_destroy(team));
