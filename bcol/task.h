@@ -4,6 +4,8 @@
 
 #include "lmngr/core/base.h"
 #include <lmngr/bcol.h>
+#include <stdlib.h>
+#include <string.h>
 
 /* For what a call of tens of nanoseconds passes through. */
 #define BCOL_INLINE static inline __attribute__((always_inline))
@@ -22,6 +24,15 @@ enum {
     /* Up to this many ranks of a node all talk to each other directly. */
     BCOL_DIRECT_RANKS = 16
 };
+
+/* calloc() for what every new team needs. Before version 2.41, glibc's own takes a lock where malloc() takes none. */
+static inline void *bcol_zeroed(size_t len)
+{
+    void *memory = malloc(len);
+    /* Or the compiler would turn this back into calloc(). */
+    __asm__("" : "+r"(len));
+    return memory ? memset(memory, 0, len) : NULL;
+}
 
 struct bcol_span {
     char *at;

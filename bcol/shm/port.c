@@ -40,7 +40,7 @@ lmngr_status bcol_shm_port_open(lmcoll_endpoint *base, const struct bcol_port_se
 {
     struct shm_endpoint *endpoint = (struct shm_endpoint *)base;
     int count = list_members(endpoint, setup, NULL);
-    struct shm_port *port = calloc(1, sizeof *port + (size_t)count * sizeof port->members[0]);
+    struct shm_port *port = bcol_zeroed(sizeof *port + (size_t)count * sizeof port->members[0]);
     if (!port)
         return LMI_FAIL(LMNGR_ERR_NOMEM, "no memory for a table of %d ranks of this node; free some", count);
     port->base.endpoint = base;
@@ -188,7 +188,7 @@ void bcol_shm_free_closed_ports(struct shm_endpoint *endpoint)
 
 lmngr_status bcol_shm_make_link(struct shm_port *port, int member)
 {
-    struct shm_link *link = calloc(1, sizeof *link);
+    struct shm_link *link = bcol_zeroed(sizeof *link);
     if (!link)
         return LMI_FAIL(LMNGR_ERR_NOMEM, "no memory for a link to a rank of this node; free some");
     link->base.module = &bcol_shm.module;

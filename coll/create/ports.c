@@ -166,7 +166,7 @@ static lmngr_status ask_for_offer(lmcoll_team *team, struct coll_port *port, lmc
         return LMNGR_OK;
     /* The members follow the operations. */
     lmcoll_operation *operations =
-        calloc(1, BCOL_COLLECTIVE_COUNT * sizeof *operations + (size_t)group->size * sizeof(int));
+        bcol_zeroed(BCOL_COLLECTIVE_COUNT * sizeof *operations + (size_t)group->size * sizeof(int));
     if (!operations)
         return LMI_FAIL(LMNGR_ERR_NOMEM, "no memory for a group of %d ranks; free some", group->size);
     int *members = (int *)(operations + BCOL_COLLECTIVE_COUNT);

@@ -158,7 +158,9 @@ typedef struct lmcoll_group_setup {
     int size, me;       /**< At least 2 members. */
     const int *members; /**< Ascending indices into the port's `ranks`. They last as long as the group. */
     /** Zeroed, by lmcoll_collective, for the module to fill in. An offer is taken if all members make the same. The
-     *  library asks a module without LMCOLL_MODULE_ENVELOPES only for barrier, bcast, reduce and allreduce. */
+     *  library asks a module without LMCOLL_MODULE_ENVELOPES only for barrier, bcast, reduce and allreduce. It refuses
+     *  every offer of a gather, a scatter, an alltoall, their v forms or a neighbourhood exchange, since their members'
+     *  lengths may differ. */
     lmcoll_operation *operations;
 } lmcoll_group_setup;
 
@@ -192,7 +194,8 @@ struct lmcoll_module {
     /** Optional. After join(): how many of a node's ranks it takes to keep its network busy, and which: `local_ranks`
      *  has room for `room`. The count must not depend on timing. By default it takes one. */
     size_t (*carriers)(lmcoll_endpoint *endpoint, int node, int *local_ranks, size_t room);
-    /** Optional. Once its ports are closed, called until it says that what was sent to living peers has left. */
+    /** Optional. Once its ports are closed, called until it says that what was sent to living peers has left, or until
+     *  the last team's timeout. */
     bool (*drained)(lmcoll_endpoint *endpoint);
     void (*close)(lmcoll_endpoint *endpoint);
 

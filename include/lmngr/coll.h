@@ -96,7 +96,7 @@ LMNGR_API lmngr_status lmcoll_team_create(const lmcoll_team_params *params, lmco
 LMNGR_API lmngr_status lmcoll_team_create_subset(lmcoll_team *parent, const int *ranks, int size,
                                                  const lmcoll_bootstrap *bootstrap, lmcoll_team **team);
 
-/** Makes the same subteam with no exchange and no waiting, in about a microsecond. Its members pass the same parent,
+/** Makes the same subteam with no exchange and no waiting, in under a microsecond. Its members pass the same parent,
  *  list and `number`, and never that combination again; any value will do, such as a count of the teams derived so far.
  *  Nothing can check that, and members that differ wait for each other until their timeout.
  *
@@ -142,7 +142,7 @@ LMNGR_API lmngr_status lmcoll_team_set_timeout(lmcoll_team *team, size_t timeout
 LMNGR_API lmngr_status lmcoll_team_abort(lmcoll_team *team, const char *reason);
 
 /** Frees this rank's part of a team, failed or not; teams and subteams may go in any order. The last of them waits
- *  until peers have taken what this rank sent.
+ *  until peers have taken what this rank sent, or until its timeout; a peer that comes later then gets an error.
  *  @retval LMNGR_ERR_STATE The team still has requests, or is being made and has not been aborted. */
 LMNGR_API lmngr_status lmcoll_team_destroy(lmcoll_team *team);
 

@@ -5,6 +5,13 @@
 #include <pthread.h>
 #include <signal.h>
 
+/* Sanitizers are slow, and keep memory of their own for what is freed. */
+#if defined(__SANITIZE_ADDRESS__) || defined(__SANITIZE_THREAD__)
+enum { IS_SANITIZED = true };
+#else
+enum { IS_SANITIZED = false };
+#endif
+
 enum { LIMIT_S = 120 };
 
 static void on_layouts(int ranks, rank_body *body)
@@ -168,7 +175,7 @@ static void use_once(struct rank *self, lmcoll_team *world, int number)
 
 static void come_and_go(struct rank *self)
 {
-    enum { TEAMS = 30000 };
+    enum { TEAMS = IS_SANITIZED ? 2000 : 30000 };
     self->params.flags = LMCOLL_TEAM_TAGGED;
     lmcoll_team *world = rank_join(self);
     struct usage warm = {0};
@@ -177,10 +184,8 @@ static void come_and_go(struct rank *self)
         if (number == TEAMS / 10)
             warm = usage_now();
     }
-#ifdef __SANITIZE_ADDRESS__
-    warm.resident = SIZE_MAX / 2; /* it keeps what is freed in quarantine */
-#endif
-    usage_require_flat(&warm, MIB / 2);
+    if (!IS_SANITIZED)
+        usage_require_flat(&warm, MIB / 2);
     MUST(lmcoll_team_destroy(world));
 }
 
@@ -198,7 +203,7 @@ struct worker {
 /* Many teams are alive at once and end in any order, so peers walk chains of areas that are changing. */
 static void *churn(void *arg)
 {
-    enum { LIVE = 1500, TEAMS = 5000 };
+    enum { LIVE = 1500, TEAMS = IS_SANITIZED ? 2000 : 5000 };
     const struct worker *worker = arg;
     struct rank *self = worker->self;
     lmcoll_team **live = allocate(LIVE, sizeof(void *));
