@@ -13,8 +13,7 @@ enum { BCOL_SHORTEST_FRAME = 64, BCOL_LONGEST_FRAME = 1024 };
 /* In the order of LMNGR_SHM_COPY's words. */
 enum { BCOL_COPY_AUTO, BCOL_COPY_STAGED, BCOL_COPY_SINGLE };
 
-extern const struct bcol_built_in bcol_shm;
-extern const lmcoll_module bcol_verbs, bcol_p2p, bcol_ofi, bcol_tcp;
+extern const struct bcol_built_in bcol_shm, bcol_verbs, bcol_p2p, bcol_ofi, bcol_tcp;
 
 /* Loads the libraries that LMNGR_MODULES names. Then lists the modules that a team may use, the highest priority
  * first, and ends the list with NULL. `transports` has a bit for each word of LMNGR_TRANSPORTS. */

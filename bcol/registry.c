@@ -15,26 +15,14 @@
 
 enum { LONGEST_NAME = 15, LONGEST_ADDRESS = 1 << 16 };
 
-static lmngr_status not_built(const lmcoll_setup *setup, void *address, lmcoll_endpoint **endpoint)
-{
-    (void)setup, (void)address, (void)endpoint;
-    return LMI_FAIL(LMNGR_ERR_UNSUPPORTED, "lmngr was built without it");
-}
-const lmcoll_module bcol_tcp = {.priority = 10, .name = "tcp", .open = not_built};
-#ifndef BCOL_HAS_VERBS
-const lmcoll_module bcol_verbs = {.priority = 60, .name = "verbs", .open = not_built};
-#endif
-#ifndef BCOL_HAS_OFI
-const lmcoll_module bcol_ofi = {.priority = 20, .name = "ofi", .open = not_built};
-#endif
-
 /* The built-in ones come first, in the order of LMNGR_TRANSPORTS's words. */
 static struct {
     pthread_mutex_t lock;
     size_t count;
     const lmcoll_module *modules[BCOL_MOST_MODULES];
-} registry = {
-    PTHREAD_MUTEX_INITIALIZER, BCOL_BUILT_IN_MODULES, {&bcol_shm.module, &bcol_verbs, &bcol_p2p, &bcol_ofi, &bcol_tcp}};
+} registry = {PTHREAD_MUTEX_INITIALIZER,
+              BCOL_BUILT_IN_MODULES,
+              {&bcol_shm.module, &bcol_verbs.module, &bcol_p2p.module, &bcol_ofi.module, &bcol_tcp.module}};
 
 /* Those that LMNGR_MODULES has named. None is ever unloaded, since its modules stay registered. */
 static struct {

@@ -3,9 +3,6 @@ function(lmngr_add_objects name)
   add_library(${name}_objects OBJECT)
   set_target_properties(${name}_objects PROPERTIES C_VISIBILITY_PRESET hidden)
   target_link_libraries(${name}_objects PUBLIC Threads::Threads PkgConfig::HWLOC ${CMAKE_DL_LIBS})
-  if(LMNGR_WITH_VERBS)
-    target_link_libraries(${name}_objects PUBLIC PkgConfig::VERBS)
-  endif()
 endfunction()
 
 # Makes of <name>_objects the shared library <name>, with the symbol versions in <name>.map, and <name>_static.

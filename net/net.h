@@ -10,6 +10,7 @@
 #ifndef NET_NET_H
 #define NET_NET_H
 
+#include "net/driver/adapters.h"
 #include "net/driver/address.h"
 #include <lmngr/coll.h>
 #include <lmngr/rcache.h>
@@ -95,10 +96,18 @@ bool net_is_drained(struct net_agent *agent);
 /* Writes a line for each rail, for each faster path that is lost, and for each rail that has failed. */
 void net_describe(struct net_agent *agent, FILE *out);
 
+/* Counts a transport's rails, and gives the NUMA node of each, or -1. Short frames prefer the home rail. */
+unsigned net_list_rails(const struct net_agent *agent, unsigned transport, int numa_nodes[NET_MOST_RAILS]);
+void net_set_home_rail(struct net_agent *agent, unsigned transport, unsigned rail);
+
+/* Before the first peer of an agent with a host: the one tag that all its ranks use, and a random number of theirs. */
+void net_set_host_tag(struct net_agent *agent, int tag, uint32_t token);
+
 /* From now on only these transports carry frames and make connections. */
 void net_restrict(struct net_agent *agent, unsigned transports);
 
-/* Closes a transport for good, on which nothing is under way. The last error says why, for net_describe(). */
+/* Closes a transport for good, on which nothing is under way. The last error says why, for net_describe().
+ * It drops the lock meanwhile. */
 void net_withdraw(struct net_agent *agent, unsigned transport);
 
 /* ---- Peers ---- */
@@ -136,8 +145,8 @@ void net_watch(struct net_peer *peer);
 unsigned net_route(const struct net_peer *peer);
 const char *net_transport_name(unsigned transport);
 
-/* LMNGR_OK once every rail of that transport that both have has answered, LMNGR_PENDING until then, or else why it
- * never will. Unless it gives LMNGR_OK, the last error says what is missing. It implies net_watch(). */
+/* LMNGR_OK once some rail of that transport has answered, LMNGR_PENDING until then, or else why none ever will. Unless
+ * it gives LMNGR_OK, the last error says what is missing. It implies net_watch(). */
 lmngr_status net_reach(struct net_peer *peer, unsigned transport);
 
 /* ---- Sending ---- */
@@ -173,18 +182,14 @@ void net_recall(struct net_peer *peer, const void *arg);
 
 /* ---- Remote reads and writes ---- */
 
-/* What a peer needs, beside an address, to reach registered memory on each rail. */
-struct net_key {
-    uint32_t rails[NET_MOST_RAILS];
-};
-
 /* Registers memory on every rail that has remote reads and writes, or is NULL if none has. `longest`, unless NULL,
  * gets the longest buffer that is worth registering for one message. Put every hold before net_close(). The cache's
  * own calls do not need the agent's lock. */
 lmngr_rcache *net_cache(struct net_agent *agent, size_t *longest);
 
-/* False if a rail has no single registration for the whole range. */
-bool net_key_of(struct net_agent *agent, const lmngr_reg *reg, const void *addr, size_t len, struct net_key *key);
+/* The key for a peer, or else for this end. False if a rail has no single registration for the whole range. */
+bool net_key_of(struct net_agent *agent, const lmngr_reg *reg, const void *addr, size_t len, bool is_remote,
+                struct net_key *key);
 
 /* Whether net_rma() can reach the peer now. That comes about a moment after the first frame to it. */
 bool net_has_rma(const struct net_peer *peer);

@@ -10,6 +10,7 @@ endfunction()
 # lmngr_test(<name> [LABELS <label>...] [TIMEOUT <seconds>] [ENVIRONMENT <name=value>...] [DEPENDS <target>...]
 #            COMMAND <word>...)
 # The labels "asan" and "tsan" also run a test in that sanitizer's build; "guest" marks one that needs RDMA devices.
+# TCP stays on loopback, unless a test that has networks of its own says otherwise.
 # A sanitizer's build makes only the targets that its tests name in COMMAND, ENVIRONMENT or DEPENDS.
 function(lmngr_test name)
   cmake_parse_arguments(PARSE_ARGV 1 test "" TIMEOUT "LABELS;ENVIRONMENT;DEPENDS;COMMAND")
@@ -18,7 +19,7 @@ function(lmngr_test name)
   endif()
   add_test(NAME ${name} COMMAND ${test_COMMAND})
   set_tests_properties(${name} PROPERTIES LABELS "${test_LABELS}" TIMEOUT ${test_TIMEOUT}
-                                          ENVIRONMENT "${test_ENVIRONMENT}" SKIP_RETURN_CODE 77)
+                                          ENVIRONMENT "LMNGR_TCP_INTERFACES=lo;${test_ENVIRONMENT}" SKIP_RETURN_CODE 77)
   string(REGEX MATCHALL "[A-Za-z0-9_-]+" words "${test_COMMAND};${test_ENVIRONMENT};${test_DEPENDS}")
   foreach(label ${test_LABELS})
     set_property(GLOBAL APPEND PROPERTY lmngr_words_${label} ${words})

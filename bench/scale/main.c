@@ -2,7 +2,7 @@
 #include "listing.h"
 
 #include "bcol/algorithms/table.h"
-#include "bcol/verbs/bounds.h"
+#include "net/verbs/bounds.h"
 #include <getopt.h>
 #include <stdio.h>
 #include <stdlib.h>
@@ -32,7 +32,6 @@ enum {
     ROWS = 2 * LMCOLL_EXSCAN + 1,
     /* The imagined machine. */
     DEVICE_QPS = 131072,
-    POOL_BYTES = 24 << 16,
     RING_NEIGHBOURS = 2 /* which a node's first rank watches */
 };
 
@@ -113,9 +112,9 @@ static struct needs needs_of_node(const struct table *table, const struct listed
         needs.steps = lmi_max(needs.steps, ranks[rank].steps);
         needs.peers = lmi_max(needs.peers, peers);
         needs.sent += ranks[rank].traffic.bytes;
-        needs.qps += wanted ? verbs_qps(connected, 1) : 0;
+        needs.qps += connected;
         needs.over_host += wanted - connected;
-        needs.pinned += wanted ? verbs_pinned_bytes(POOL_BYTES, 1, connected) : 0;
+        needs.pinned += wanted ? verbs_pinned_bytes(1, connected) : 0;
     }
     return needs;
 }
@@ -138,12 +137,12 @@ static void print_table(const struct table *table, bool runs)
     printf("%d nodes of %d ranks\n"
            "Listed:  the real schedules of ranks %d to %d, with no data moved. The first of them is the root.\n"
            "Run:     %s\n"
-           "Derived: QPs, host and pinned, from the listed peers by the verbs module's bounds, for one adapter with\n"
-           "         one port and %d queue pairs, and pools of %d KiB. Each is the larger of the listed nodes'.\n"
+           "Derived: QPs, host and pinned, from the listed peers by the verbs driver's bounds, for one adapter with\n"
+           "         one port and %d queue pairs. Each is the larger of the listed nodes'.\n"
            "collective              bytes   steps  chain   peers           sent    QPs      host  pinned\n",
            table->nodes, table->per_node, table->first_listed, table->first_listed + table->listed_ranks - 1,
            runs ? "the rows with a chain, on all ranks. Results were right, and traffic as listed." : "nothing.",
-           DEVICE_QPS, POOL_BYTES >> 10);
+           DEVICE_QPS);
     for (const struct row *row = table->rows; row < table->rows + ROWS; row++)
         print_row(table, row);
 }

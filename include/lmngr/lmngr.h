@@ -132,8 +132,7 @@ LMNGR_API lmngr_status lmngr_tune(lmngr_pool *pool, size_t block_size, size_t li
 LMNGR_API lmngr_status lmngr_append_nc(lmngr_pool *pool, lmngr_nc *nc);
 
 /** Stops lookups of the context at once. Handles already looked up stay valid: the pool deregisters when every block
- *  that is lent now has come back, and every cache entry that uses its handles has been put. While a team that was
- *  given the pool uses the context, the removal waits for the team's end, and lookups go on.
+ *  that is lent now has come back, and every cache entry that uses its handles has been put.
  *  @retval LMNGR_ERR_NOT_FOUND The pool lacks it.
  *  @retval LMNGR_ERR_REGISTER It is removed, but refused to deregister a range, whose blocks are never lent again. */
 LMNGR_API lmngr_status lmngr_remove_nc(lmngr_pool *pool, lmngr_nc *nc);

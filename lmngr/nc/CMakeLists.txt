@@ -1,6 +1,8 @@
 target_sources(lmngr_objects PRIVATE nc.c absent.c advice.c shm.c shm_link.c shm_attach.c)
 if(LMNGR_WITH_VERBS)
-  target_sources(lmngr_objects PRIVATE verbs.c verbs_keys.c)
+  target_sources(lmngr_objects PRIVATE verbs.c verbs_keys.c verbs_library.c)
+  # Only its headers: see verbs_library.c.
+  target_include_directories(lmngr_objects SYSTEM PUBLIC ${VERBS_INCLUDE_DIRS})
 endif()
 if(LMNGR_WITH_FABRIC)
   # Only its headers: see fabric.c.

@@ -41,10 +41,6 @@ LMI_SHARED void lmi_nc_abandon(lmngr_nc *nc);
 /* Ends a hold that may be the last, first settling the holders that let go lazily. */
 void lmi_nc_let_go(lmngr_nc *nc);
 
-/* Opens a device and makes a context that owns it. Needs LMNGR_WITH_VERBS. */
-struct ibv_device;
-lmngr_status lmi_nc_open_device(struct ibv_device *device, const lmngr_verbs_params *params, lmngr_nc **nc);
-
 /* What registering `len` bytes takes from the pinned budget: 0 for a context that pins nothing. */
 size_t lmi_nc_pinned_cost(const lmngr_nc *nc, size_t len);
 

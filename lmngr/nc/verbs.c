@@ -1,7 +1,6 @@
 #include "lmngr/nc/nc.h"
+#include "lmngr/nc/verbs_library.h"
 #include <errno.h>
-#include <infiniband/verbs.h>
-#include <lmngr/verbs.h>
 #include <stdlib.h>
 #include <string.h>
 
@@ -60,8 +59,8 @@ static int verbs_reg(void *arg, const lmngr_region *region, void **handle)
     uint64_t iova = (uintptr_t)region->addr;
     errno = EIO; /* some providers fail without setting it */
     *handle = region->kind == LMNGR_MEMORY_DMABUF
-                  ? ibv_reg_dmabuf_mr(domain->pd, region->offset, region->len, iova, region->fd, (int)access)
-                  : ibv_reg_mr_iova2(domain->pd, region->addr, region->len, iova, access);
+                  ? lmi_verbs.ibv_reg_dmabuf_mr(domain->pd, region->offset, region->len, iova, region->fd, (int)access)
+                  : lmi_verbs.ibv_reg_mr_iova2(domain->pd, region->addr, region->len, iova, access);
     if (*handle)
         return 0;
     if (region->kind == LMNGR_MEMORY_DMABUF && (errno == EOPNOTSUPP || errno == EPROTONOSUPPORT))
@@ -79,7 +78,7 @@ static bool verbs_remote(const void *arg, void *handle, uintptr_t start, struct 
 static int verbs_dereg(void *arg, void *handle)
 {
     (void)arg;
-    return ibv_dereg_mr(handle);
+    return lmi_verbs.ibv_dereg_mr(handle);
 }
 
 static void verbs_destroy(void *arg)
@@ -87,19 +86,20 @@ static void verbs_destroy(void *arg)
     struct domain *domain = arg;
     if (domain->owned) {
         struct ibv_context *device = domain->pd->context;
-        ibv_dealloc_pd(domain->pd);
-        ibv_close_device(device);
+        lmi_verbs.ibv_dealloc_pd(domain->pd);
+        lmi_verbs.ibv_close_device(device);
     }
     free(domain);
 }
 
+/* Every call starts here, so it also loads the library. */
 static lmngr_status read_params(lmngr_verbs_params *ours, const lmngr_verbs_params *theirs)
 {
     lmngr_status status = lmi_read_struct(ours, sizeof *ours, theirs, "lmngr_verbs_params");
     if (status == LMNGR_OK && (ours->flags & ~(size_t)(LMNGR_VERBS_RELAXED_ORDERING | LMNGR_VERBS_ON_DEMAND)))
         return LMI_FAIL(LMNGR_ERR_ARG, "lmngr_verbs_params.flags is %#zx, which has bits that this release lacks",
                         ours->flags);
-    return status;
+    return status == LMNGR_OK ? lmi_verbs_load() : status;
 }
 
 static bool pages_on_demand(const struct ibv_device_attr_ex *attr)
@@ -110,11 +110,19 @@ static bool pages_on_demand(const struct ibv_device_attr_ex *attr)
            (attr->odp_caps.per_transport_caps.rc_odp_caps & needed) == needed;
 }
 
+/* As ibv_query_device_ex(), whose inline form names the library's symbol. */
+static int query_device(struct ibv_context *device, struct ibv_device_attr_ex *attr)
+{
+    const struct verbs_context *extended = verbs_get_ctx_op(device, query_device_ex);
+    int error = extended ? extended->query_device_ex(device, NULL, attr, sizeof *attr) : EOPNOTSUPP;
+    return error == EOPNOTSUPP || error == ENOSYS ? lmi_verbs.ibv_query_device(device, &attr->orig_attr) : error;
+}
+
 static lmngr_status wrap_domain(struct ibv_pd *pd, const lmngr_verbs_params *params, bool owned, lmngr_nc **nc)
 {
-    const char *name = ibv_get_device_name(pd->context->device);
+    const char *name = lmi_verbs.ibv_get_device_name(pd->context->device);
     struct ibv_device_attr_ex attr = {0};
-    if ((errno = ibv_query_device_ex(pd->context, NULL, &attr)) != 0)
+    if ((errno = query_device(pd->context, &attr)) != 0)
         return LMI_FAIL(LMNGR_ERR_SYSTEM, "cannot query RDMA device %s: %m", name);
     struct domain *domain = malloc(sizeof *domain);
     if (!domain)
@@ -172,44 +180,43 @@ size_t lmngr_verbs_flags(const lmngr_nc *nc)
 static bool has_active_port(struct ibv_context *device)
 {
     struct ibv_device_attr limits;
-    if (ibv_query_device(device, &limits) != 0)
+    if (lmi_verbs.ibv_query_device(device, &limits) != 0)
         return false;
     for (unsigned port = 1; port <= limits.phys_port_cnt; port++) {
         struct ibv_port_attr state;
-        if (ibv_query_port(device, (uint8_t)port, &state) == 0 && state.state == IBV_PORT_ACTIVE)
+        if (lmi_verbs_query_port(device, (uint8_t)port, &state) == 0 && state.state == IBV_PORT_ACTIVE)
             return true;
     }
     return false;
 }
 
-/* LMNGR_ERR_NOT_FOUND means that the device is not for us: it is down, or a container hides it. */
 lmngr_status lmi_nc_open_device(struct ibv_device *device, const lmngr_verbs_params *params, lmngr_nc **nc)
 {
     lmngr_verbs_params ours;
     lmngr_status status = read_params(&ours, params);
     if (status != LMNGR_OK)
         return status;
-    const char *name = ibv_get_device_name(device);
-    struct ibv_context *opened = ibv_open_device(device);
+    const char *name = lmi_verbs.ibv_get_device_name(device);
+    struct ibv_context *opened = lmi_verbs.ibv_open_device(device);
     if (!opened)
         return LMI_FAIL(errno == ENOENT || errno == EACCES || errno == EPERM ? LMNGR_ERR_NOT_FOUND : LMNGR_ERR_SYSTEM,
                         "cannot open RDMA device %s: %m", name);
     struct ibv_pd *pd = NULL;
     if (!has_active_port(opened))
         status = LMI_FAIL(LMNGR_ERR_NOT_FOUND, "RDMA device %s has no active port", name);
-    else if (!(pd = ibv_alloc_pd(opened)))
+    else if (!(pd = lmi_verbs.ibv_alloc_pd(opened)))
         status = LMI_FAIL(LMNGR_ERR_SYSTEM, "cannot make a protection domain on %s: %m", name);
     else if ((status = wrap_domain(pd, &ours, true, nc)) != LMNGR_OK)
-        ibv_dealloc_pd(pd);
+        lmi_verbs.ibv_dealloc_pd(pd);
     if (status != LMNGR_OK)
-        ibv_close_device(opened);
+        lmi_verbs.ibv_close_device(opened);
     return status;
 }
 
 static lmngr_status open_named(struct ibv_device **list, const char *name, const lmngr_verbs_params *params,
                                lmngr_nc **nc)
 {
-    while (*list && strcmp(ibv_get_device_name(*list), name) != 0)
+    while (*list && strcmp(lmi_verbs.ibv_get_device_name(*list), name) != 0)
         list++;
     return *list ? lmi_nc_open_device(*list, params, nc) : LMNGR_ERR_NOT_FOUND;
 }
@@ -217,7 +224,7 @@ static lmngr_status open_named(struct ibv_device **list, const char *name, const
 static lmngr_status open_in_order(const lmngr_device *order, size_t known, const lmngr_verbs_params *params,
                                   lmngr_nc **ncs, size_t capacity, size_t *count)
 {
-    struct ibv_device **list = ibv_get_device_list(NULL);
+    struct ibv_device **list = lmi_verbs.ibv_get_device_list(NULL);
     lmngr_nc *opened[MOST_DEVICES];
     size_t active = 0;
     lmngr_status status = LMNGR_OK;
@@ -229,7 +236,7 @@ static lmngr_status open_in_order(const lmngr_device *order, size_t known, const
             status = LMNGR_OK;
     }
     if (list)
-        ibv_free_device_list(list);
+        lmi_verbs.ibv_free_device_list(list);
     if (status == LMNGR_OK && active == 0)
         return LMI_FAIL(LMNGR_ERR_NOT_FOUND,
                         "no RDMA device is active and open to this user (the machine has %zu); check its driver, "

@@ -1,5 +1,4 @@
 /* Adding and removing a pool's contexts while other threads use its blocks. */
-#include "lmngr/pool/devices.h"
 #include "lmngr/pool/stash.h"
 #include <stdlib.h>
 
@@ -55,7 +54,7 @@ static lmngr_status add_binding(lmngr_pool *pool, lmngr_nc *nc)
     return status;
 }
 
-static lmngr_status append(lmngr_pool *pool, lmngr_nc *nc, bool for_module)
+lmngr_status lmngr_append_nc(lmngr_pool *pool, lmngr_nc *nc)
 {
     lmngr_status status = check_arguments(pool, nc, "lmngr_append_nc");
     if (status != LMNGR_OK)
@@ -64,23 +63,8 @@ static lmngr_status append(lmngr_pool *pool, lmngr_nc *nc, bool for_module)
     pthread_mutex_lock(&pool->admin);
     if (!lmi_find_binding(pool, nc, &slot))
         status = add_binding(pool, nc);
-    struct lmi_binding *binding = lmi_find_binding(pool, nc, &slot);
-    if (binding && for_module)
-        binding->modules++;
-    else if (binding)
-        binding->appended = true;
     pthread_mutex_unlock(&pool->admin);
     return status;
-}
-
-lmngr_status lmngr_append_nc(lmngr_pool *pool, lmngr_nc *nc)
-{
-    return append(pool, nc, false);
-}
-
-lmngr_status lmi_pool_use_nc(lmngr_pool *pool, lmngr_nc *nc)
-{
-    return append(pool, nc, true);
 }
 
 /* ---- Removing ---- */
@@ -146,32 +130,17 @@ static lmngr_status remove_binding(lmngr_pool *pool, size_t slot)
     return due ? lmi_binding_end(pool, binding) : LMNGR_OK;
 }
 
-static lmngr_status remove_use(lmngr_pool *pool, lmngr_nc *nc, bool for_module)
+lmngr_status lmngr_remove_nc(lmngr_pool *pool, lmngr_nc *nc)
 {
     lmngr_status status = check_arguments(pool, nc, "lmngr_remove_nc");
     if (status != LMNGR_OK)
         return status;
     size_t slot;
     pthread_mutex_lock(&pool->admin);
-    struct lmi_binding *binding = lmi_find_binding(pool, nc, &slot);
-    if (binding && for_module)
-        binding->modules--;
-    else if (binding && binding->appended)
-        binding->appended = false;
+    if (lmi_find_binding(pool, nc, &slot))
+        status = remove_binding(pool, slot);
     else
         status = LMI_FAIL(LMNGR_ERR_NOT_FOUND, "context \"%s\" is not in the pool", nc->name);
-    if (binding && !binding->appended && binding->modules == 0)
-        status = remove_binding(pool, slot);
     pthread_mutex_unlock(&pool->admin);
     return status;
-}
-
-lmngr_status lmngr_remove_nc(lmngr_pool *pool, lmngr_nc *nc)
-{
-    return remove_use(pool, nc, false);
-}
-
-void lmi_pool_leave_nc(lmngr_pool *pool, lmngr_nc *nc)
-{
-    (void)remove_use(pool, nc, true);
 }

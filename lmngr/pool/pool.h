@@ -40,8 +40,6 @@ struct lmi_binding {
     struct lmi_share **regions; /* for each region; NULL where it is not registered */
     size_t region_count;
     uint32_t region_blocks, first_regions, chunk_regions;
-    bool appended;  /* by lmngr_append_nc() */
-    size_t modules; /* by lmi_pool_use_nc() */
     /* Once removed, it waits for the blocks in [cursor, end) that were lent before `epoch`. */
     uint64_t epoch;
     size_t cursor, end;

@@ -1,1 +1,1 @@
-target_sources(lmnet_objects PRIVATE address.c secret.c)
+target_sources(lmnet_objects PRIVATE address.c driver.c secret.c)

@@ -1,6 +1,7 @@
 #include "net/driver/address.h"
 
 #include <ctype.h>
+#include <stdio.h>
 #include <string.h>
 
 static uint64_t checksum_of(const struct net_address *address)
@@ -8,6 +9,13 @@ static uint64_t checksum_of(const struct net_address *address)
     uint64_t words[offsetof(struct net_address, checksum) / sizeof(uint64_t)];
     memcpy(words, address, sizeof words);
     return net_proof(&(struct net_secret){{0}}, words, LMI_COUNT(words));
+}
+
+void net_address_of_rank(struct net_address *address, int rank)
+{
+    address->layout = NET_LAYOUT;
+    address->id = (uint64_t)rank;
+    snprintf(address->name, sizeof address->name, "rank %d", rank);
 }
 
 void net_address_seal(struct net_address *address)

@@ -29,6 +29,14 @@ struct net_address {
     uint64_t checksum;
 };
 
+/* What a peer needs, beside a virtual address, to reach registered memory on each rail. */
+struct net_key {
+    uint32_t rails[NET_MOST_RAILS];
+};
+
+/* Fills in what follows from a rank: the layout, the id and the name. */
+void net_address_of_rank(struct net_address *address, int rank);
+
 /* Sets the checksum, after the last change. */
 void net_address_seal(struct net_address *address);
 

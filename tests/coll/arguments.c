@@ -296,22 +296,32 @@ static void options_place_ranks_as_params_do(void)
     job_run(&(struct job){.ranks = 7, .layout = {"5,2", ORDER_CYCLIC, BIND_PACKED}}, place_by_option);
 }
 
-static void run_out_of_tags(struct rank *self)
+static lmcoll_p2p any_tag;
+
+static lmngr_status send_with_small_tag(void *arg, int peer, int tag, const void *data, size_t len, unsigned flags,
+                                        void **request)
 {
-    self->p2p.max_tag = self->rank == 1 ? 1 : 0;
-    lmcoll_team *world = rank_join(self), *second = rank_subteam(self, world, self->world.ranks, self->size), *third;
-    MUST_FAIL(lmcoll_team_create_subset(world, self->world.ranks, self->size, &self->bootstrap, &third),
-              LMNGR_ERR_LIMIT, "rank 1: each team needs a tag");
-    MUST(lmcoll_team_destroy(second));
-    third = rank_subteam(self, world, self->world.ranks, self->size);
-    MUST(lmcoll_team_destroy(world));
-    run_each(third, self->rank, self->size, 100, 1);
-    MUST(lmcoll_team_destroy(third));
+    REQUIRE(tag == 0 || tag == 1, "the tag %d is above a host's largest", tag);
+    return any_tag.send(arg, peer, tag, data, len, flags, request);
 }
 
-static void the_hosts_largest_tag_bounds_the_teams(void)
+static void share_two_tags(struct rank *self)
 {
-    job_run(&(struct job){.ranks = 3, .layout.nodes = "2,1"}, run_out_of_tags);
+    any_tag = self->p2p;
+    self->p2p.send = send_with_small_tag;
+    self->p2p.max_tag = self->rank == 1 ? 1 : 0;
+    lmcoll_team *teams[4] = {rank_join(self)};
+    for (size_t i = 1; i < COUNT(teams); i++)
+        teams[i] = rank_subteam(self, teams[0], self->world.ranks, self->size);
+    for (size_t i = 0; i < COUNT(teams); i++) {
+        run_each(teams[i], self->rank, self->size, 100, 1);
+        MUST(lmcoll_team_destroy(teams[i]));
+    }
+}
+
+static void any_number_of_teams_keeps_within_the_hosts_largest_tag(void)
+{
+    job_run(&(struct job){.ranks = 3, .layout.nodes = "2,1"}, share_two_tags);
 }
 
 int main(int argc, char **argv)
@@ -324,6 +334,6 @@ int main(int argc, char **argv)
                                              CASE(ranks_of_different_layouts_or_blocks_refuse_each_other),
                                              CASE(without_a_common_transport_creation_fails_with_the_reason),
                                              CASE(options_place_ranks_as_params_do),
-                                             CASE(the_hosts_largest_tag_bounds_the_teams)};
+                                             CASE(any_number_of_teams_keeps_within_the_hosts_largest_tag)};
     return run_cases(argc, argv, cases, COUNT(cases));
 }

@@ -2,7 +2,6 @@
  * asks for put a stand-in in front of libibverbs, which gives the device ordinary pages under the same addresses. */
 #include "tests/pool/verbs.h"
 
-#include "lmngr/pool/devices.h"
 #include <dlfcn.h>
 #include <fcntl.h>
 #include <linux/udmabuf.h>
@@ -63,31 +62,6 @@ Test(verbs_kinds, fetch_and_add_needs_the_atomic_right_in_a_pool_and_in_a_cache)
     OK(lmngr_free_bulk((lmngr_block *[]){result, guarded, open}, 3));
     OK(lmngr_destroy(plain));
     OK(lmngr_destroy(atomic));
-}
-
-Test(verbs_kinds, modules_share_the_pools_context_and_keep_it_while_they_need_it)
-{
-    lmngr_pool *pool = MAKE_POOL(.list_size = 1);
-    OK(lmngr_append_nc(pool, devices[0]));
-    lmngr_block *block = take(pool);
-    lmngr_nc *ncs[4];
-    for (size_t i = 0; i < 4; i++) {
-        bool in_pool;
-        OK(lmi_device_open(pool, lmngr_nc_pd(devices[i % 2])->context->device, NULL, &ncs[i], &in_pool));
-        CHECK(in_pool == (i != 1));
-        OK(lmi_pool_use_nc(pool, ncs[i]));
-    }
-    CHECK(ncs[0] == devices[0] && ncs[2] == ncs[0] && ncs[3] == ncs[1] && query(pool).pinned_bytes == 128 * KIB);
-    OK(lmngr_remove_nc(pool, devices[0]));
-    GIVES(LMNGR_ERR_NOT_FOUND, lmngr_remove_nc(pool, devices[0]));
-    for (size_t i = 0; i < 4; i++) {
-        OK(lmngr_block_keys(block, ncs[i], NULL, NULL));
-        lmi_pool_leave_nc(pool, ncs[i]);
-        lmi_device_close(ncs[i]);
-    }
-    OK(lmngr_free(block));
-    CHECK(query(pool).contexts == 0 && query(pool).pinned_bytes == 0);
-    OK(lmngr_destroy(pool));
 }
 
 /* ---- The stand-in ---- */

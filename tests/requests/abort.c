@@ -112,7 +112,6 @@ static void an_abort_runs_callbacks_which_may_destroy_the_team(void)
 static void abort_beside_p2p(struct rank *self)
 {
     self->params.flags = LMCOLL_TEAM_TAGGED;
-    self->params.timeout_ms = self->rank == 2 ? 50 : 0;
     lmcoll_team *team = rank_join(self);
     lmcoll_request *receive, *send;
     char *data = allocate(LONG_LEN, 1);
@@ -125,9 +124,8 @@ static void abort_beside_p2p(struct rank *self)
     free(data);
     rank_meet(self);
     if (self->rank == 2)
-        MUST_FAIL(lmcoll_barrier(team), LMNGR_ERR_TIMEOUT, "for rank 0");
-    static const lmngr_status outcomes[] = {LMNGR_ERR_ABORTED, LMNGR_ERR_PEER, LMNGR_ERR_TIMEOUT};
-    MUST_FAIL(wait_and_free(receive), outcomes[self->rank], self->rank == 2 ? "" : "rank 0 aborted the team");
+        MUST_FAIL(lmcoll_barrier(team), LMNGR_ERR_PEER, "rank 0 aborted the team");
+    MUST_FAIL(wait_and_free(receive), self->rank == 0 ? LMNGR_ERR_ABORTED : LMNGR_ERR_PEER, "rank 0 aborted the team");
     MUST(lmcoll_team_destroy(team));
 }
 
@@ -147,7 +145,7 @@ static void abort_a_listener(struct rank *self)
     MUST(lmcoll_team_destroy(team));
 }
 
-static void an_abort_reaches_the_node_and_across_p2p_the_timeout_applies(void)
+static void an_abort_reaches_the_node_and_crosses_p2p(void)
 {
     job_run(&(struct job){.ranks = 3, .layout.nodes = "2,1", .limit_s = 20}, abort_beside_p2p);
     job_run(&(struct job){.ranks = 3, .layout.nodes = "2,1", .limit_s = 20}, abort_a_listener);
@@ -158,6 +156,6 @@ int main(int argc, char **argv)
     static const struct test_case cases[] = {CASE(another_thread_ends_a_wait_and_peers_name_the_rank),
                                              CASE(a_waiter_may_destroy_the_team_before_the_abort_returns),
                                              CASE(an_abort_runs_callbacks_which_may_destroy_the_team),
-                                             CASE(an_abort_reaches_the_node_and_across_p2p_the_timeout_applies)};
+                                             CASE(an_abort_reaches_the_node_and_crosses_p2p)};
     return run_cases(argc, argv, cases, COUNT(cases));
 }

@@ -18,8 +18,8 @@ run --run -m 600000 1x3 3x2 6x3
 LMNGR_REPRODUCIBLE=1 run --run -m 8192 6x3
 run --run -m 65536 16
 [[ $(awk '$2 ~ /^[0-9]+$/ && $4 ~ /^[0-9]+$/' <<<"$output" | wc -l) == 31 ]] || fail "not all 31 rows were run"
-# 4 partners, 2 neighbours and datagrams make 7 queue pairs.
-has_row 'allreduce 8 4 4 4 32 7 0 1.6'
+# 4 partners and 2 neighbours make 6 queue pairs.
+has_row 'allreduce 8 4 4 4 32 6 0 0.7'
 
 # Up to what a leader may hold for its node, one step crosses the network. Beyond that, ranks send for themselves.
 run --run -m 128 2x256
@@ -34,7 +34,7 @@ has_row 'allgather 4194304 3 .*'
 # Enough ranks to fill every rank's share of the queue pairs.
 run 80x128
 has_row 'Run: nothing.'
-has_row 'alltoallv 8 [0-9]* - 10112 10354688 16384 1278080 [0-9.]*'
+has_row 'alltoallv 8 [0-9]* - 10112 10354688 16384 1277952 [0-9.]*'
 awk '$4 == "-" && $7 > 16384 { exit 1 }' <<<"$output" || fail "a node has more than 16384 queue pairs"
 
 for arguments in 0 4x "-m 12" "--run 1024x128" --nonsense; do

@@ -1,6 +1,7 @@
-/* The choice of ports, addresses, carriers and bounds, over made-up devices. */
-#include "bcol/verbs/choose.h"
-#include "bcol/verbs/bounds.h"
+/* The choice of ports, addresses, rail leaders and bounds, over made-up devices. */
+#include "net/verbs/choose.h"
+#include "bcol/net/state.h"
+#include "net/verbs/bounds.h"
 #include <arpa/inet.h>
 #include <criterion/criterion.h>
 #include <stdio.h>
@@ -43,9 +44,9 @@ static struct verbs_candidate *add_roce(const char *device, uint8_t port, uint8_
 static const char *chosen(const char *devices, const char *gids)
 {
     static char text[1024];
-    struct verbs_choice rails[VERBS_MAX_RAILS];
+    struct verbs_choice rails[NET_MOST_RAILS];
     unsigned count;
-    lmngr_status status = bcol_verbs_choose(ports, port_count, devices, gids, rails, &count);
+    lmngr_status status = net_verbs_choose(ports, port_count, devices, gids, rails, &count);
     if (status != LMNGR_OK)
         snprintf(text, sizeof text, "%s %s", lmngr_status_name(status), lmngr_last_error());
     for (size_t i = 0, len = 0; status == LMNGR_OK && i < count; i++)
@@ -171,32 +172,33 @@ Test(ports, an_unfit_device_is_passed_over_and_named)
 Test(partitions, full_membership_comes_first)
 {
     static const uint16_t table[] = {0x7fff, 0, 0x8000, 0x0002, 0x8005, 0x8002};
-    cr_assert_eq(bcol_verbs_choose_pkey(table, 6, VERBS_AUTO), 4);
-    cr_assert_eq(bcol_verbs_choose_pkey(table, 4, VERBS_AUTO), 0);
-    cr_assert_eq(bcol_verbs_choose_pkey(table, 6, 0x0002), 5);
-    cr_assert_eq(bcol_verbs_choose_pkey(table, 6, 0xffff), 0);
-    cr_assert_eq(bcol_verbs_choose_pkey(table, 6, 0x8003), -1);
-    cr_assert_eq(bcol_verbs_choose_pkey(table + 1, 2, VERBS_AUTO), -1);
+    cr_assert_eq(net_verbs_choose_pkey(table, 6, VERBS_AUTO), 4);
+    cr_assert_eq(net_verbs_choose_pkey(table, 4, VERBS_AUTO), 0);
+    cr_assert_eq(net_verbs_choose_pkey(table, 6, 0x0002), 5);
+    cr_assert_eq(net_verbs_choose_pkey(table, 6, 0xffff), 0);
+    cr_assert_eq(net_verbs_choose_pkey(table, 6, 0x8003), -1);
+    cr_assert_eq(net_verbs_choose_pkey(table + 1, 2, VERBS_AUTO), -1);
 }
 
 Test(traffic_class, only_roce_v2_has_one_by_default)
 {
-    cr_assert_eq(bcol_verbs_traffic_class(&(struct ibv_gid_entry){.gid_type = V2}, VERBS_AUTO), 106);
-    cr_assert_eq(bcol_verbs_traffic_class(&(struct ibv_gid_entry){.gid_type = V2}, 0), 0);
-    cr_assert_eq(bcol_verbs_traffic_class(&(struct ibv_gid_entry){.gid_type = V1}, VERBS_AUTO), 0);
-    cr_assert_eq(bcol_verbs_traffic_class(&(struct ibv_gid_entry){.gid_type = IB}, VERBS_AUTO), 0);
+    cr_assert_eq(net_verbs_traffic_class(&(struct ibv_gid_entry){.gid_type = V2}, VERBS_AUTO), 106);
+    cr_assert_eq(net_verbs_traffic_class(&(struct ibv_gid_entry){.gid_type = V2}, 0), 0);
+    cr_assert_eq(net_verbs_traffic_class(&(struct ibv_gid_entry){.gid_type = V1}, VERBS_AUTO), 0);
+    cr_assert_eq(net_verbs_traffic_class(&(struct ibv_gid_entry){.gid_type = IB}, VERBS_AUTO), 0);
 }
 
-Test(carriers, each_rail_has_its_own_and_a_near_one_if_possible)
+Test(rail_leaders, each_rail_has_its_own_and_a_near_one_if_possible)
 {
     const int16_t rails[] = {3, 1, 0, 1}, ranks[] = {0, 0, 1, 1, 1};
-    int carriers[4];
-    cr_assert_eq(bcol_verbs_choose_carriers(rails, 4, ranks, 5, carriers), 4);
-    cr_assert_arr_eq(carriers, ((int[]){1, 2, 0, 3}), sizeof carriers);
-    cr_assert_eq(bcol_verbs_choose_carriers(rails, 4, (int16_t[]){-1, -1}, 2, carriers), 2);
-    cr_assert(carriers[0] == 0 && carriers[1] == 1);
-    cr_assert(bcol_verbs_home_rail(rails, 4, 1, 6) == 1 && bcol_verbs_home_rail(rails, 4, 1, 7) == 3);
-    cr_assert_eq(bcol_verbs_home_rail(rails, 4, -1, 6), 2);
+    struct rail_leaders leaders = bcol_net_match_rails(rails, 4, ranks, 5);
+    cr_assert_eq(leaders.count, 4);
+    cr_assert_arr_eq(leaders.local_ranks, ((int[]){1, 2, 0, 3}), 4 * sizeof(int));
+    leaders = bcol_net_match_rails(rails, 4, (int16_t[]){-1, -1}, 2);
+    cr_assert(leaders.count == 2 && leaders.local_ranks[0] == 0 && leaders.local_ranks[1] == 1);
+    const int numa_nodes[] = {3, 1, 0, 1};
+    cr_assert(net_nearest(numa_nodes, 4, 1, 6) == 1 && net_nearest(numa_nodes, 4, 1, 7) == 3);
+    cr_assert_eq(net_nearest(numa_nodes, 4, -1, 6), 2);
 }
 
 Test(bounds, a_node_never_exceeds_its_queue_pairs)
@@ -208,28 +210,15 @@ Test(bounds, a_node_never_exceeds_its_queue_pairs)
         size_t node_qps = verbs_node_qps((size_t)1024 << rand_r(&seed) % 10, VERBS_NODE_QPS), total = 0;
         for (int rank = 0; rank < ranks; rank++) {
             size_t peers = verbs_max_peers(node_qps, ports_of_adapter, ranks, rank);
-            total += peers ? verbs_qps(peers, ports_of_adapter) : 0;
+            total += peers * ports_of_adapter;
         }
         cr_assert(total <= node_qps && node_qps <= 16384 && total >= node_qps / 2 - 2);
     }
-    cr_assert_eq(verbs_max_peers(VERBS_NODE_QPS, 1, 128, 5), 63);
+    cr_assert_eq(verbs_max_peers(VERBS_NODE_QPS, 1, 128, 5), 64);
 }
 
 Test(bounds, queues_and_back_off_follow_the_senders)
 {
-    cr_assert(verbs_receives(2) == 20 && verbs_receives(100) >= 200 && verbs_receives(9999) == VERBS_MAX_RECEIVES);
-    cr_assert(verbs_letters(2) < 128 && verbs_letters(1200) > 2400);
+    cr_assert(verbs_blocks(2) == 32 && verbs_blocks(100) >= 200 && verbs_blocks(9999) == VERBS_MOST_BLOCKS);
     cr_assert(verbs_backoff_code(2) == 8 && verbs_backoff_code(128) == 12 && verbs_backoff_code(9999) == 20);
-}
-
-Test(bounds, a_connection_waits_for_the_timeout_and_little_longer)
-{
-    for (uint64_t timeout = 100000000; timeout < UINT64_C(43200000000000); timeout += timeout / 50) {
-        for (uint8_t most = 6; most <= 7; most++) {
-            struct verbs_patience patience = verbs_patience(timeout, most);
-            uint64_t wait = UINT64_C(4096) << patience.exponent, last_retry = wait * patience.retries;
-            cr_assert(last_retry >= timeout && last_retry + wait <= timeout / 3 * 5 && patience.retries <= most);
-        }
-    }
-    cr_assert_eq(verbs_patience(UINT64_C(30000000000), 7).exponent, 20);
 }

@@ -1,15 +1,15 @@
 #!/bin/bash
-# Usage: guest.sh SEAM_TESTS COLL_SUITE [MPI MPIRUN LMNGR_RUN MPI_CASES]
+# Usage: guest.sh COLL_SUITE [MPI MPIRUN LMNGR_RUN MPI_CASES]
 # Everything that needs RDMA devices, for one boot of tests/guest-run.
 set -euo pipefail
-seam=$1 suite=$2
+suite=$1
 here=$(dirname "$0")
 
 packets() {
     cat "/sys/class/infiniband/$1/ports/1/hw_counters/sent_pkts"
 }
 
-# Probes and greetings take only the first rail, and a few packets the second; the rest is data.
+# Proving a connection takes a few packets; the rest is data.
 on_both_rails() {
     local first second began=$SECONDS
     first=$(packets rxe0) second=$(packets rxe1)
@@ -23,8 +23,7 @@ with_usual_lock_limit() {
     prlimit --memlock=$((8 << 20)) setpriv --bounding-set -ipc_lock "$@"
 }
 
-GLIBC_TUNABLES=glibc.malloc.tcache_count=0:glibc.malloc.arena_max=1 "$seam"
-
+export LMNGR_TCP_INTERFACES=lo
 export LMNGR_TRANSPORTS=shm,verbs
 on_both_rails "$suite" --ranks 4 --nodes 2,2 --rounds 30 --bytes 300000 --verbose
 on_both_rails "$suite" --ranks 6 --nodes 3,1,2 --order shuffled --seed 2 --rounds 30 --bytes 200000
@@ -32,9 +31,9 @@ on_both_rails with_usual_lock_limit "$suite" --ranks 3 --nodes 2,1 --order cycli
     --verbose
 LMNGR_TRANSPORTS=verbs on_both_rails "$suite" --ranks 5 --seed 4 --rounds 30 --bytes 200000
 
-if (($# > 2)); then
+if (($# > 1)); then
     # Links start on the host's network here, and move to verbs.
     export LMNGR_TRANSPORTS=shm,verbs,p2p LMNGR_VERBS_TRIAL=0
-    TEST_STEPS=60 TEST_RARITY=200 on_both_rails "$here/../mpi/launch.sh" "$3" "$4" a,b,a,c \
-        -e "4 ranks on 3 nodes, transports: shm,verbs$" "$5" "$6" random_mix
+    TEST_STEPS=60 TEST_RARITY=200 on_both_rails "$here/../mpi/launch.sh" "$2" "$3" a,b,a,c \
+        -e "4 ranks on 3 nodes, transports: shm,verbs$" "$4" "$5" random_mix
 fi

@@ -97,7 +97,7 @@ void layout_check(lmcoll_team *team, const struct place *places, const int *rank
         below = groups;
     }
     bool by_verbs = is_allowed("verbs") && (!is_allowed("p2p") || strstr(info.transports, "verbs"));
-    const char *network = by_verbs ? "verbs" : is_allowed("p2p") ? "p2p" : "ofi";
+    const char *network = by_verbs ? "verbs" : is_allowed("p2p") ? "p2p" : is_allowed("ofi") ? "ofi" : "tcp";
     char transports[32];
     snprintf(transports, sizeof transports, "%s%s%s", nodes < size ? "shm" : "", nodes < size && nodes > 1 ? "," : "",
              nodes > 1 ? network : "");

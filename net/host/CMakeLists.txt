@@ -1,0 +1,1 @@
+target_sources(lmnet_objects PRIVATE host.c)
