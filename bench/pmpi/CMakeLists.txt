@@ -1,8 +1,10 @@
 set(CMAKE_RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/bench)
 foreach(mpi ${LMNGR_MPIS})
-  add_executable(overheads-${mpi} compare.c overheads.c)
-  target_link_libraries(overheads-${mpi} PRIVATE lmngr_host_${mpi} ${CMAKE_DL_LIBS})
-  add_dependencies(overheads-${mpi} lmngr-mpi-${mpi})
+  foreach(program fft overheads)
+    add_executable(${program}-${mpi} compare.c ${program}.c)
+    target_link_libraries(${program}-${mpi} PRIVATE lmngr_host_${mpi} ${CMAKE_DL_LIBS} m)
+    add_dependencies(${program}-${mpi} lmngr-mpi-${mpi})
+  endforeach()
 endforeach()
 
 # Debian's PETSc uses Open MPI, and its headers are for one processor.

@@ -9,7 +9,7 @@
 /* clang-format off */
 #define SIDE_FUNCTIONS(X)                                                                                              \
     X(Barrier) X(Allreduce) X(Bcast) X(Gather) X(Alltoall) X(Iallreduce) X(Wait) X(Waitall) X(Send) X(Recv)           \
-    X(Comm_dup) X(Comm_split) X(Comm_free) X(Win_lock) X(Win_unlock)
+    X(Alltoallv) X(Comm_dup) X(Comm_idup) X(Comm_split) X(Comm_create_group) X(Comm_free) X(Win_lock) X(Win_unlock)
 /* clang-format on */
 
 struct side {

@@ -2,7 +2,8 @@
  *
  *     mpirun -np 2 lmngr-run overheads-openmpi [PART OF A ROW'S NAME]
  *
- * It fails if lmngr takes over 1.5 times as long as the host, or MPI_Alloc_mem 3 times as long as malloc(). */
+ * It fails if lmngr takes over 1.5 times as long as the host, or 1.25 times on a communicator that is used at
+ * most once, or MPI_Alloc_mem 3 times as long as malloc(). */
 #include "bench/pmpi/compare.h"
 #include "lmngr/core/base.h"
 #include <stdlib.h>
@@ -132,6 +133,25 @@ static void duplicate(const struct side *side, size_t calls)
     use_and_free(side, comm, calls);
 }
 
+static void begin_duplicate(const struct side *side, size_t calls)
+{
+    MPI_Comm comm;
+    MPI_Request request;
+    side->Comm_idup(MPI_COMM_WORLD, &comm, &request);
+    side->Wait(&request, MPI_STATUS_IGNORE);
+    use_and_free(side, comm, calls);
+}
+
+static void create_group(const struct side *side, size_t calls)
+{
+    MPI_Comm comm;
+    MPI_Group group;
+    MPI_Comm_group(MPI_COMM_WORLD, &group);
+    side->Comm_create_group(MPI_COMM_WORLD, group, 0, &comm);
+    MPI_Group_free(&group);
+    use_and_free(side, comm, calls);
+}
+
 static void split(const struct side *side, size_t calls)
 {
     MPI_Comm comm;
@@ -213,14 +233,16 @@ static const struct row rows[] = {
     {"allreduce, MAXLOC of 65,536 pairs", locate_maxima, DOUBLES / 2, 1, 1.5},
     {"allreduce, user's sum, 8 B", reduce_by_user, 1, 200, 1.5},
     {"allreduce, user's sum, 1 MiB", reduce_by_user, DOUBLES, 2, 1.5},
-    {"dup, free", duplicate, 0, 50, 1.5},
-    {"dup, 1 allreduce, free", duplicate, 1, 50, 1.5},
-    {"split, 1 allreduce, free", split, 1, 50, 1.5},
+    {"dup, free", duplicate, 0, 50, 1.25},
+    {"split, free", split, 0, 50, 1.25},
+    {"create_group, free", create_group, 0, 50, 1.25},
+    {"dup, 1 allreduce, free", duplicate, 1, 50, 1.25},
+    {"idup, 1 allreduce, free", begin_duplicate, 1, 50, 1.25},
+    {"split, 1 allreduce, free", split, 1, 50, 1.25},
+    {"split, 1 bcast, free", split_and_broadcast, 1, 50, 1.25},
+    {"create_group, 1 allreduce, free", create_group, 1, 50, 1.25},
     {"split, 4 allreduces, free", split, 4, 50, 1.5},
-    {"split, 128 allreduces, free", split, 128, 10, 1.5}, /* the last makes the team */
-    {"split, 4 bcasts, free", split_and_broadcast, 4, 50, 1.5},
     {"split, 100 bcasts, free", split_and_broadcast, 100, 20, 1.5},
-    {"split, 515 bcasts, free", split_and_broadcast, 515, 5, 1.5}, /* the last is the team's first */
     {"100 locks and fetches into a barrier", reach_waiting_rank, 100, 2, 1.5},
     {"iallreduce, wait, 8 B", start_and_wait, 1, 1000, 1.5},
     {"send and recv, there and back, 8 B", ping_pong, 1, 1000, 1},

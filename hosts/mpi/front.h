@@ -31,8 +31,8 @@ void dropin_stand_aside(void);
 /* Collective over the world, while the host still works. Later calls are forwarded. */
 void dropin_stop(void);
 
-/* Has MPI_Finalize call dropin_stop(), after the callbacks that the program attaches to MPI_COMM_SELF from now on. */
-void dropin_stop_at_finalize(void);
+/* Has MPI_Finalize call `stop`, after the callbacks that the program attaches to MPI_COMM_SELF from now on. */
+void dropin_at_finalize(void (*stop)(void));
 
 /* ---- Calls ---- */
 
@@ -62,14 +62,14 @@ void dropin_request_start(struct dropin_request *request, dropin_done_fn *done, 
 /* Frees a request that is persistent and not in flight, or that was never started. */
 void dropin_request_free(struct dropin_request *request);
 
-/* How many requests are in flight, and teams being made. Other ranks may be waiting for them, so while there are any
+/* How many requests are in flight. Other ranks may be waiting for them, so while there are any
  * the front end calls dropin_progress() from inside every MPI call that waits or polls. */
 extern __attribute__((visibility("hidden"))) atomic_size_t dropin_in_flight;
 
 /* Gives how many things moved. Any thread may call it, also from inside a call that the semantics made to the host. */
 int dropin_progress(void);
 
-/* The same for a thread that may not call the host. It does nothing in a job whose nodes talk through the host's
+/* The same for a thread that may not call the host. It does nothing in a job whose nodes may talk through the host's
  * messages. */
 int dropin_progress_without_host(void);
 
@@ -89,8 +89,12 @@ void dropin_comm_release(struct dropin_comm *record);
  * forward this call. Neither is asked about MPI_COMM_WORLD, MPI_COMM_SELF or MPI_COMM_NULL. */
 enum dropin_reason dropin_front_recall(MPI_Comm handle, struct dropin_comm **record);
 
-/* False if there is no memory. */
+/* It sets the record's number, if the front end keeps that itself. False if there is no memory. */
 bool dropin_front_attach(MPI_Comm handle, struct dropin_comm *record);
+
+/* Fills the first `size` of `ranks` with the communicator's ranks in the world, and may use the next `size` as scratch.
+ * False if a member is from another world; every member then sees such a one. */
+bool dropin_front_find_members(MPI_Comm handle, int size, int *ranks);
 
 /* Called whenever dropin_in_flight has left 0, from the MPI call that started the work. */
 void dropin_front_wake(void);

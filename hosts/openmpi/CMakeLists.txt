@@ -16,7 +16,8 @@ endif()
 message(STATUS "Building mca_coll_lmngr.so for Open MPI ${HOST_openmpi_VERSION}")
 
 include(../mpi/semantics.cmake)
-add_library(mca_coll_lmngr MODULE abort.c caller.c collectives.c component.c module.c request.c ${DROPIN_SOURCES})
+add_library(mca_coll_lmngr MODULE abort.c caller.c collectives.c component.c module.c number.c request.c
+                                  ${DROPIN_SOURCES})
 target_compile_definitions(mca_coll_lmngr PRIVATE DROPIN_COMPONENT=1)
 set_source_files_properties(component.c PROPERTIES COMPILE_DEFINITIONS
   "RELEASE_MAJOR=${PROJECT_VERSION_MAJOR};RELEASE_MINOR=${PROJECT_VERSION_MINOR};RELEASE_PATCH=${PROJECT_VERSION_PATCH}")

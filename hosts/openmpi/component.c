@@ -33,7 +33,7 @@ static void start(int argc, char **argv, int requested, int *provided) /* NOLINT
     dropin_watchdog_stop();
     opal_progress_register(component_progress);
     dropin_start("component");
-    dropin_stop_at_finalize();
+    dropin_at_finalize(dropin_stop);
     if (dropin_report_is_on)
         component_watch_for_abort();
 }

@@ -1,5 +1,7 @@
 #include "hosts/openmpi/module.h"
 
+#include "hosts/mpi/comm/comm.h"
+#include "hosts/openmpi/number.h"
 #include <ompi/mca/coll/base/coll_base_util.h>
 
 typedef void module_visitor(mca_coll_base_module_t **below, ompi_communicator_t *comm);
@@ -44,6 +46,7 @@ static int enable(mca_coll_base_module_t *base, ompi_communicator_t *comm)
     module->below = *comm->c_coll;
     visit_below(module, retain, comm);
     component_module_offer(module);
+    module->number = OMPI_COMM_IS_INTER(comm) ? 0 : component_take_number(comm);
     return OMPI_SUCCESS;
 }
 
@@ -108,6 +111,10 @@ enum dropin_reason dropin_front_recall(MPI_Comm handle, struct dropin_comm **rec
 
 bool dropin_front_attach(MPI_Comm handle, struct dropin_comm *record)
 {
-    module_of(handle)->record = record;
+    component_module *module = module_of(handle);
+    if (!module->number && !OMPI_COMM_IS_INTER(handle))
+        return false;
+    record->number = module->number;
+    module->record = record;
     return true;
 }

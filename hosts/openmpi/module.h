@@ -11,7 +11,8 @@
 typedef struct component_module {
     mca_coll_base_module_t super;
     mca_coll_base_comm_coll_t below; /* the communicator's functions without us, with a reference to each's module */
-    struct dropin_comm *record;
+    uint64_t number;
+    struct dropin_comm *record; /* from the first call */
 } component_module;
 
 /* NULL if there is no memory. */

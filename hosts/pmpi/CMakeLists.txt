@@ -20,8 +20,8 @@ foreach(mpi ${LMNGR_DROP_INS})
   target_compile_definitions(${drop_in}_large PRIVATE DROPIN_LARGE=1)
   target_link_libraries(${drop_in}_large PRIVATE lmngr_host_${mpi})
 
-  add_library(${drop_in} SHARED absent.c blocking.c collectives.c comm.c fortran.c host.c init.c memory.c object.c
-                                persistent.c progress.c request.c wait.c ${DROPIN_SOURCES})
+  add_library(${drop_in} SHARED absent.c blocking.c collectives.c comm.c constructors.c fortran.c host.c init.c
+                                memory.c object.c persistent.c progress.c request.c wait.c ${DROPIN_SOURCES})
   target_compile_definitions(${drop_in} PRIVATE DROPIN_LARGE=0 DROPIN_HOST_SONAME="${soname}")
   target_link_libraries(${drop_in} PRIVATE ${drop_in}_large lmcoll lmngr_host_${mpi} Threads::Threads ${CMAKE_DL_LIBS})
   # absent.c writes to the symbol table, which must therefore not share a page with code.

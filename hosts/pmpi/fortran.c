@@ -62,7 +62,7 @@ void dropin_fortran_shield(const struct dropin_call *call, const void *caller, M
     }
     sweep(proxy);
     /* Counts are copied only where an INTEGER is no int. Some bindings leave the program's own array there too. */
-    bool copies = sizeof(MPI_Fint) != sizeof(int);
+    bool copies = sizeof(MPI_Fint) != sizeof(int); /* NOLINT(misc-redundant-expression) */
     const void *arrays[] = {call->send.types,
                             call->recv.types,
                             copies ? call->send.counts : NULL,

@@ -3,7 +3,7 @@
 #include "hosts/pmpi/comm.h"
 #include "hosts/pmpi/export.h"
 #include "hosts/pmpi/memory.h"
-#include "hosts/pmpi/request.h"
+#include "hosts/pmpi/progress.h"
 #include "hosts/pmpi/selector.h"
 #include "lmngr/core/options.h"
 
@@ -30,21 +30,15 @@ static bool is_any_rank_obstructed(int rank)
     return first != INT_MAX;
 }
 
-static int stop_requests(MPI_Comm comm, int key, void *value, void *unused)
+static void stop(void)
 {
-    (void)comm, (void)key, (void)value, (void)unused;
+    /* A request on a session's communicator may outlast MPI_Finalize, and its team does not. */
+    for (unsigned idle_turns = 0; dropin_has_session_comms && dropin_in_flight > 0;) {
+        dropin_network_progress(NULL);
+        dropin_poll_before_testing(1, &idle_turns);
+    }
+    dropin_stop();
     dropin_requests_stop();
-    return MPI_SUCCESS;
-}
-
-/* MPI_Finalize begins by deleting MPI_COMM_SELF's attributes, the oldest last. */
-static void stop_at_finalize(void)
-{
-    int key;
-    PMPI_Comm_create_keyval(MPI_COMM_NULL_COPY_FN, stop_requests, &key, NULL);
-    PMPI_Comm_set_attr(MPI_COMM_SELF, key, NULL);
-    PMPI_Comm_free_keyval(&key);
-    dropin_stop_at_finalize();
 }
 
 void lmi_mpi_start(void)
@@ -64,7 +58,7 @@ void lmi_mpi_start(void)
     dropin_attributes_start();
     if (dropin_start("preload"))
         dropin_memory_start();
-    stop_at_finalize();
+    dropin_at_finalize(stop);
 }
 
 static int start_after(int host_code)

@@ -18,6 +18,14 @@ function(mpi_test name ranks)
   set_tests_properties(${front}-${name} PROPERTIES PROCESSORS 2)
 endfunction()
 
+# The same with the report on and then off, since only the second takes the inlined paths that users run.
+function(both_ways_test name ranks)
+  cmake_parse_arguments(PARSE_ARGV 2 both "" "" "EXPECT;LABELS;ENVIRONMENT;COMMAND")
+  mpi_test(${name} ${ranks} EXPECT ${both_EXPECT} ENVIRONMENT ${both_ENVIRONMENT} COMMAND ${both_COMMAND})
+  mpi_test(${name}-unreported ${ranks} LABELS ${both_LABELS} ENVIRONMENT LAUNCH_REPORT=0 ${both_ENVIRONMENT}
+           COMMAND ${both_COMMAND})
+endfunction()
+
 # Builds a program in another language with the host's own compiler wrapper, and runs it on 2 ranks.
 function(language_test name wrapper source calls)
   find_program(LMNGR_${wrapper}_${mpi} NAMES ${wrapper}.${mpi} ${wrapper} HINTS ${HOST_${mpi}_PREFIX}/bin)
@@ -34,13 +42,16 @@ function(language_test name wrapper source calls)
   mpi_test(${name} 2 EXPECT "^lmngr: handled ${calls}, forwarded 0$" COMMAND ${run} ${folder}/program)
 endfunction()
 
+add_library(mock-module MODULE mocks/module.c)
+target_link_libraries(mock-module PRIVATE lmcoll)
 add_library(mock-gpu SHARED mocks/gpu.c)
 set_target_properties(mock-gpu PROPERTIES OUTPUT_NAME cuda SOVERSION 1)
 
 set(values every_type_and_operation pairs_meet_other_descriptions nan_and_signed_zero_follow_one_rule
            sums_have_the_same_bits_whatever_the_delays empty_datatypes edge_counts_at_every_root)
 set(beside_the_host messages_move_during_a_barrier one_sided_traffic_reaches_a_waiting_rank
-                    non_blocking_collectives_move_during_a_barrier intercommunicators_are_forwarded handles_may_be_reused
+                    non_blocking_collectives_move_during_a_barrier intercommunicators_are_forwarded
+                             handles_may_be_reused
                     attribute_callbacks_may_call_collectives)
 set(errors bad_arguments_reach_the_error_handler a_null_communicator_is_the_hosts_to_refuse)
 set(memory allocated_memory_is_shared_but_not_with_children allocation_hints_are_honoured_or_left_to_the_host
@@ -51,6 +62,8 @@ set(requests starting_never_waits_even_on_a_new_communicator first_calls_on_two_
 set(neighbors neighbors_on_grids neighbors_on_graphs a_halo_is_exchanged_within_one_array)
 set(liberties short_messages_may_have_room_to_spare long_messages_may_have_room_to_spare
               too_little_room_truncates_and_the_next_call_works the_send_buffer_may_be_the_receive_buffer)
+# By default, calls with one rank on each node would go to the host.
+set(through_host LMNGR_TRANSPORTS=p2p LMNGR_FORWARD=none)
 set(on_rank_1 sh -c "[ $\{OMPI_COMM_WORLD_RANK:-$PMI_RANK} = 0 ] || export $0 && exec \"$@\"")
 
 # The tests of MPI's semantics, which every front end must pass. ${cases} is the command that runs cases through it.
@@ -59,10 +72,16 @@ function(semantics_tests)
   # their nodes do not depend on it for every message.
   if(mpi STREQUAL openmpi)
     set(many 3)
+    set(more 5)
+    set(uneven a,b,a,c,a)
+    set(program_steps TEST_STEPS=600)
     set(on_nodes edge_counts_at_every_root random_mix sums_have_the_same_bits_whatever_the_delays
                  many_requests_in_flight neighbors_on_grids)
   else()
     set(many 2)
+    set(more 3)
+    set(uneven a,b,a)
+    set(program_steps TEST_STEPS=100)
     # Below MPI_THREAD_MULTIPLE, requests cannot use its messages inside MPI_Comm_dup.
     set(p2p_threads TEST_THREADS=1)
     set(sparing TEST_RARITY=200)
@@ -70,16 +89,17 @@ function(semantics_tests)
   endif()
 
   foreach(ranks ${all_sizes})
-    mpi_test(random-${ranks} ${ranks} LABELS asan ENVIRONMENT TEST_STEPS=300 ${sparing}
-             COMMAND ${cases} random_mix many_requests_in_flight)
+    both_ways_test(random-${ranks} ${ranks} LABELS asan ENVIRONMENT TEST_STEPS=300 ${sparing}
+                   COMMAND ${cases} random_mix many_requests_in_flight)
   endforeach()
-  mpi_test(values 3 COMMAND ${cases} ${values})
-  mpi_test(datatypes 2 COMMAND ${cases} random_datatypes long_lists_of_blocks descriptions_differ_at_every_threshold)
-  mpi_test(windows 3 COMMAND ${cases} blocks_beyond_a_window neighbors_beyond_a_window)
-  mpi_test(beside-the-host 3 COMMAND ${cases} ${beside_the_host})
-  mpi_test(requests-and-neighbors-2 2 LABELS asan COMMAND ${cases} ${requests} ${neighbors})
+  both_ways_test(values 3 COMMAND ${cases} ${values})
+  both_ways_test(datatypes 2
+                 COMMAND ${cases} random_datatypes long_lists_of_blocks descriptions_differ_at_every_threshold)
+  both_ways_test(windows 3 COMMAND ${cases} blocks_beyond_a_window neighbors_beyond_a_window)
+  both_ways_test(beside-the-host 3 COMMAND ${cases} ${beside_the_host})
+  both_ways_test(requests-and-neighbors-2 2 LABELS asan COMMAND ${cases} ${requests} ${neighbors})
   if(mpi STREQUAL openmpi)
-    mpi_test(requests-and-neighbors-6 6 COMMAND ${cases} ${requests} ${neighbors})
+    both_ways_test(requests-and-neighbors-6 6 COMMAND ${cases} ${requests} ${neighbors})
   endif()
   mpi_test(io 2 ENVIRONMENT TEST_UNCOUNTED=1 COMMAND ${cases} collective_io)
 
@@ -89,50 +109,63 @@ function(semantics_tests)
   if(NOT front STREQUAL component)
     set(race_label tsan)
   endif()
-  mpi_test(threads 2 LABELS ${race_label} ENVIRONMENT ${threaded} TEST_ROUNDS=5
-           COMMAND ${cases} threads_on_different_communicators another_thread_may_free_the_operation_and_the_type)
-  mpi_test(progress-thread 2 LABELS ${race_label} ENVIRONMENT ${threaded} LMNGR_PROGRESS_THREAD=1 TEST_STEPS=200
-           COMMAND ${cases} the_progress_thread_works_while_the_program_sleeps many_requests_in_flight)
+  both_ways_test(threads 2 LABELS ${race_label} ENVIRONMENT ${threaded} TEST_ROUNDS=5
+                 COMMAND ${cases} threads_on_different_communicators another_thread_may_free_the_operation_and_the_type)
+  both_ways_test(progress-thread 2 LABELS ${race_label} ENVIRONMENT ${threaded} LMNGR_PROGRESS_THREAD=1 TEST_STEPS=200
+                 COMMAND ${cases} the_progress_thread_works_while_the_program_sleeps many_requests_in_flight)
 
-  mpi_test(liberties ${many} LABELS asan COMMAND ${cases} ${liberties})
-  mpi_test(lost-communicators 2 COMMAND ${cases} too_little_room_for_a_long_message_is_an_error
-                                                calls_in_opposite_orders_are_an_error)
+  both_ways_test(liberties ${many} LABELS asan COMMAND ${cases} ${liberties})
+  both_ways_test(lost-communicators 2 COMMAND ${cases} too_little_room_for_a_long_message_is_an_error
+                                                      calls_in_opposite_orders_are_an_error)
   if(NOT LMNGR_SANITIZE)
-    mpi_test(small-stack ${many} COMMAND ${cases} calls_fit_a_small_stack)
+    both_ways_test(small-stack ${many} COMMAND ${cases} calls_fit_a_small_stack)
   endif()
 
-  mpi_test(auto 2 LABELS asan ENVIRONMENT LMNGR_FORWARD=auto
-           COMMAND ${cases} the_first_duplicates_of_the_world_get_teams_on_credit a_communicator_is_taken_over_once_that_pays
-                   long_calls_and_requests_pay_sooner short_rooted_and_empty_calls_wait_for_nobody)
-  mpi_test(auto-mix ${many} EXPECT "^lmngr: handled [1-9][0-9]{2,}, forwarded [1-9]"
-           ENVIRONMENT LMNGR_FORWARD=auto TEST_UNCOUNTED=1 TEST_STEPS=300 TEST_PLAIN=1
-           COMMAND ${cases} random_mix many_requests_in_flight)
+  both_ways_test(first-calls 2 LABELS asan
+                 COMMAND ${cases} communicators_are_served_however_they_were_made
+                          a_sender_runs_ahead_on_a_new_communicator
+                         first_calls_may_overlap_a_duplication)
+  mpi_test(first-calls-${more} ${more} COMMAND ${cases} communicators_are_served_however_they_were_made)
+  mpi_test(first-calls-p2p 2 ENVIRONMENT ${through_host} ${p2p_threads}
+           COMMAND ${cases} communicators_are_served_however_they_were_made a_sender_runs_ahead_on_a_new_communicator
+                   first_calls_may_overlap_a_duplication)
+  mpi_test(outside-module 2 LABELS asan ENVIRONMENT LMNGR_MODULES=$<TARGET_FILE:mock-module>
+           COMMAND ${cases} teams_that_need_an_exchange_wait_for_a_call_that_does)
+  both_ways_test(programs ${more} LABELS asan ENVIRONMENT ${program_steps} COMMAND ${cases} random_programs)
+  both_ways_test(programs-threads 2 LABELS ${race_label} ENVIRONMENT ${threaded} TEST_STEPS=300
+                 COMMAND ${cases} random_programs)
+  # By default some shapes go to the host between nodes, but no communicator goes for being new.
+  both_ways_test(programs-nodes ${uneven} EXPECT "^lmngr: handled [1-9][0-9]+, forwarded"
+                 ENVIRONMENT TEST_UNCOUNTED=1 TEST_PLAIN=1 TEST_SEED=2 ${program_steps}
+                             "LAUNCH_ABSENT=forwarded .(the communicator|communicator|lmngr could not)"
+                 COMMAND ${cases} random_programs)
+  mpi_test(programs-all-across-nodes ${uneven} ENVIRONMENT LMNGR_FORWARD=none TEST_SEED=3 ${p2p_threads}
+           ${program_steps}
+           COMMAND ${cases} random_programs)
   foreach(reproducible "" LMNGR_REPRODUCIBLE=1)
     string(REGEX REPLACE .+ -reproducible suffix "${reproducible}")
-    mpi_test(auto-nodes${suffix} a,a,b ENVIRONMENT LMNGR_FORWARD=auto LMNGR_TRANSPORTS=shm,p2p ${reproducible}
-             COMMAND ${cases} a_repeated_reduction_keeps_its_bits rounding_reductions_of_many_lengths_keep_their_runner
-                     one_rank_on_each_node_is_left_to_the_host)
+    both_ways_test(auto-nodes${suffix} a,a,b ENVIRONMENT LMNGR_TRANSPORTS=shm,p2p ${reproducible}
+                   COMMAND ${cases} a_reduction_has_the_same_bits_on_a_duplicate
+                            one_rank_on_each_node_is_left_to_the_host)
   endforeach()
-  mpi_test(rules a,a,b ENVIRONMENT LMNGR_FORWARD=none,allreduce:1k-,bcast:nodes=2- LMNGR_TRANSPORTS=shm,p2p
-           COMMAND ${cases} rules_see_sizes_and_nodes)
+  mpi_test(request-within-node a,a,b ENVIRONMENT LMNGR_TRANSPORTS=shm,p2p
+           COMMAND ${cases} a_request_within_a_node_moves_inside_a_split)
+  both_ways_test(rules a,a,b ENVIRONMENT LMNGR_FORWARD=none,allreduce:1k-,bcast:nodes=2- LMNGR_TRANSPORTS=shm,p2p
+                 COMMAND ${cases} rules_see_sizes_and_nodes)
 
-  mpi_test(p2p 2 EXPECT "transports: p2p$" ENVIRONMENT LMNGR_TRANSPORTS=p2p TEST_SEED=3 ${p2p_threads}
-           COMMAND ${cases} random_mix many_requests_in_flight ${beside_the_host} ${requests} ${neighbors} ${liberties})
-  mpi_test(p2p-threads 2 EXPECT "transports: p2p$" ENVIRONMENT LMNGR_TRANSPORTS=p2p TEST_THREADS=1 TEST_ROUNDS=5
+  both_ways_test(p2p 2 EXPECT "transports: p2p$" ENVIRONMENT ${through_host} TEST_SEED=3 ${p2p_threads}
+                 COMMAND ${cases} random_mix many_requests_in_flight ${beside_the_host} ${requests} ${neighbors}
+                          ${liberties})
+  mpi_test(p2p-threads 2 EXPECT "transports: p2p$" ENVIRONMENT ${through_host} TEST_THREADS=1 TEST_ROUNDS=5
            COMMAND ${cases} threads_on_different_communicators)
   foreach(nodes ${all_nodes})
     string(REPLACE , "" name ${nodes})
-    mpi_test(nodes-${name} ${nodes} EXPECT "6 ranks on 3 nodes, transports: shm,p2p$"
-             ENVIRONMENT LMNGR_TRANSPORTS=shm,p2p TEST_STEPS=150 ${sparing} COMMAND ${cases} ${on_nodes})
+    both_ways_test(nodes-${name} ${nodes} EXPECT "6 ranks on 3 nodes, transports: shm,p2p$"
+                   ENVIRONMENT LMNGR_TRANSPORTS=shm,p2p LMNGR_FORWARD=none TEST_STEPS=150 ${sparing}
+                   COMMAND ${cases} ${on_nodes})
   endforeach()
-  set(checking LMNGR_CHECK=1 TEST_STEPS=200 ${sparing})
-  # Under auto, Open MPI 5's component forwards the v-forms with which the mix may begin a new communicator.
-  if(front STREQUAL component AND HOST_openmpi_VERSION VERSION_GREATER_EQUAL 5)
-    mpi_test(check 3 ENVIRONMENT ${checking} LMNGR_FORWARD=auto COMMAND ${cases} disagreement_is_named)
-    mpi_test(check-mix 3 ENVIRONMENT ${checking} COMMAND ${cases} random_mix)
-  else()
-    mpi_test(check 3 ENVIRONMENT ${checking} LMNGR_FORWARD=auto COMMAND ${cases} disagreement_is_named random_mix)
-  endif()
+  both_ways_test(check 3 ENVIRONMENT LMNGR_CHECK=1 TEST_STEPS=200 ${sparing}
+                 COMMAND ${cases} disagreement_is_named random_mix)
 
   # What goes wrong on one rank alone must send every rank to the host.
   mpi_test(failed-start 2 EXPECT "all collectives go to the host MPI: .*LMNGR_BLOCK_SIZE" "lmngr could not start"
@@ -146,8 +179,8 @@ function(semantics_tests)
   mpi_test(gpu-runtime 2 EXPECT ${gpu_lines} ENVIRONMENT TEST_HOST_TAKES_GPU_BUFFERS=1 TEST_ALL_FORWARDED=1
            COMMAND ${on_rank_1} LD_PRELOAD=$<TARGET_SONAME_FILE:mock-gpu> ${cases} handles_may_be_reused)
   mpi_test(no-fortran 2 ENVIRONMENT TEST_MOCK=no-fortran COMMAND ${mocked})
-  mpi_test(fortran-true 2 ENVIRONMENT TEST_MOCK=true-is-minus-one
-           COMMAND env LD_PRELOAD=$<TARGET_FILE:mock-host-${mpi}> ${cases} fortran_logicals_keep_the_hosts_true)
+  both_ways_test(fortran-true 2 ENVIRONMENT TEST_MOCK=true-is-minus-one
+                 COMMAND env LD_PRELOAD=$<TARGET_FILE:mock-host-${mpi}> ${cases} fortran_logicals_keep_the_hosts_true)
   # Open MPI 4 cannot be asked about AMD's GPUs, and has no variable of its own for the mock to replace.
   if(mpi STREQUAL openmpi AND HOST_openmpi_VERSION VERSION_LESS 5)
     mpi_test(gpu-unknown 2 EXPECT ${gpu_lines} ENVIRONMENT TEST_GPU_DEVICE=kfd TEST_ALL_FORWARDED=1 COMMAND ${mocked})
@@ -161,8 +194,9 @@ function(semantics_tests)
 endfunction()
 
 foreach(mpi ${LMNGR_MPIS})
-  add_library(mpi-cases-${mpi}_objects OBJECT datatypes.c errors.c harness.c host.c liberties.c limits.c memory.c mixes.c
-                                              neighbors.c operations.c policy.c requests.c stack.c trial.c)
+  add_library(mpi-cases-${mpi}_objects OBJECT communicators.c datatypes.c errors.c generator.c harness.c host.c
+                                              liberties.c limits.c memory.c mixes.c neighbors.c
+                                              operations.c policy.c requests.c stack.c trial.c)
   target_link_libraries(mpi-cases-${mpi}_objects PUBLIC lmngr_host_${mpi} Threads::Threads ${CMAKE_DL_LIBS} m)
   add_library(mock-profiler-${mpi} SHARED mocks/profiler.c)
   target_link_libraries(mock-profiler-${mpi} PRIVATE lmngr_host_${mpi})
@@ -186,16 +220,16 @@ foreach(mpi ${LMNGR_MPIS})
   semantics_tests()
 
   # Under the component, Open MPI checks arguments and allocates. Sizes and languages make no difference to it.
-  mpi_test(errors-and-memory 3 COMMAND ${cases} ${errors} ${memory})
+  both_ways_test(errors-and-memory 3 COMMAND ${cases} ${errors} ${memory})
   mpi_test(fatal-error 1 EXPECT "^lmngr: bcast: the root is 99, but the ranks are 0 to 0" ENVIRONMENT LAUNCH_FAILS=1
            COMMAND ${cases} a_fatal_error_says_what_is_wrong)
-  mpi_test(empty-broadcast 2 COMMAND ${cases} an_empty_broadcast_does_not_give_the_next_ones_data)
+  both_ways_test(empty-broadcast 2 COMMAND ${cases} an_empty_broadcast_does_not_give_the_next_ones_data)
   mpi_test(huge 2 COMMAND ${cases} totals_beyond_two_gibibytes)
   mpi_test(many 2 COMMAND ${cases} a_million_broadcasts_with_a_slow_receiver two_thousand_live_communicators
                           communicators_come_and_go_in_flat_memory)
-  mpi_test(p2p-many 2 ENVIRONMENT LMNGR_TRANSPORTS=p2p COMMAND ${cases} a_million_broadcasts_with_a_slow_receiver)
-  mpi_test(linked 2 LABELS asan ENVIRONMENT TEST_TYPES=300 TEST_SEED=2
-           COMMAND ${linked} ${values} ${errors} random_datatypes long_lists_of_blocks handles_may_be_reused)
+  mpi_test(p2p-many 2 ENVIRONMENT ${through_host} COMMAND ${cases} a_million_broadcasts_with_a_slow_receiver)
+  both_ways_test(linked 2 LABELS asan ENVIRONMENT TEST_TYPES=300 TEST_SEED=2
+                 COMMAND ${linked} ${values} ${errors} random_datatypes long_lists_of_blocks handles_may_be_reused)
   mpi_test(linked-memory 2 LABELS asan COMMAND ${linked} ${memory})
   mpi_test(linked-and-run 2 COMMAND ${run} ${linked} handles_may_be_reused)
   mpi_test(profiler-linked 2 EXPECT "saw 1 broadcasts"
@@ -221,8 +255,10 @@ foreach(mpi ${LMNGR_MPIS})
     add_executable(mpi-sessions programs/sessions.c)
     target_link_libraries(mpi-sessions PRIVATE lmngr_host_${mpi})
     mpi_test(sessions 2 EXPECT "MPI Sessions" "handled 0, forwarded 2$" COMMAND ${run} $<TARGET_FILE:mpi-sessions>)
-    mpi_test(sessions-and-world 2 EXPECT "communicator from MPI Sessions" "handled 1, forwarded 2$"
+    mpi_test(sessions-and-world 2 EXPECT "handled 3, forwarded 0$"
              COMMAND ${run} $<TARGET_FILE:mpi-sessions> world)
+    mpi_test(sessions-beyond-world 2 EXPECT "handled [45], forwarded 0$"
+             COMMAND ${run} $<TARGET_FILE:mpi-sessions> world beyond)
   else()
     foreach(application hpcc lammps mpi4py)
       lmngr_test(${mpi}-${application} COMMAND ${here}/application.sh ${LMNGR_MPIRUN_${mpi}} ${run} ${application})

@@ -4,7 +4,7 @@
 set -euo pipefail
 here=$(dirname "$(realpath "$0")")
 mpirun=$1 run=$2
-export LMNGR_FORWARD=auto
+all_handled='^lmngr: handled [1-9][0-9]*, forwarded 0$'
 folder=$(mktemp -d)
 trap 'rm -rf "$folder"' EXIT
 cd "$folder"
@@ -17,16 +17,10 @@ launch() {
     "$here/launch.sh" openmpi "$mpirun" 4 "$@"
 }
 
-check_share() {
-    awk -v least="$1" '/^lmngr: handled/ { share = 100 * $3 / ($3 + $5) }
-                       END { print share "% handled"; exit share < least }' ours
-}
-
 compare_with_host() {
     launch -e '^result: ' "$@" | tee hosts
-    launch -e '^result: ' "$run" "$@" | tee ours
+    launch -e '^result: ' -e "$all_handled" "$run" "$@" | tee ours
     diff <(grep '^result: ' hosts) <(grep '^result: ' ours)
-    check_share 95
 }
 
 case $3 in
@@ -35,9 +29,8 @@ hpcc)
     # HPL's input: two lines of titles, then one value on each line. The matrix is 600 by 600 on a 2 by 2 grid.
     printf '%s\n' title title HPL.out 8 1 600 1 60 0 1 2 2 16.0 1 2 1 4 1 2 1 1 1 1 1 1 2 64 0 0 1 8 \
         title 0 1200 0 40 >hpccinf.txt
-    launch -e '^lmngr: handled' "$run" hpcc | tee ours
+    launch -e "$all_handled" "$run" hpcc
     grep -x Success=1 hpccoutf.txt
-    check_share 90
     ;;
 lammps)
     need command -v lmp
@@ -45,8 +38,7 @@ lammps)
     ;;
 mpi4py)
     need /usr/bin/python3 -c 'import mpi4py, numpy'
-    # Its allgathers are a split communicator's only calls, which "auto" leaves to the host.
-    LMNGR_FORWARD=none compare_with_host /usr/bin/python3 "$here/programs/kmeans.py"
+    compare_with_host /usr/bin/python3 "$here/programs/kmeans.py"
     ;;
 *) exit 2 ;;
 esac

@@ -1,5 +1,6 @@
 #include "tests/mpi/harness.h"
 
+#include <dlfcn.h>
 #include <stdarg.h>
 
 int world_rank, world_size;
@@ -34,9 +35,15 @@ void fail(const char *file, int line, const char *text)
     _Exit(1);
 }
 
+static bool has_report(void)
+{
+    const char *report = getenv("LMNGR_REPORT");
+    return report && *report == '1';
+}
+
 void expect_output(const char *pattern)
 {
-    if (world_rank == 0)
+    if (world_rank == 0 && has_report())
         printf("expect: %s\n", pattern);
     fflush(stdout);
 }
@@ -54,7 +61,7 @@ bool through_component(void)
     return setting("COMPONENT", 0);
 }
 
-bool requests_take_users_operations(void)
+bool host_always_moves_requests(void)
 {
 #ifdef OPEN_MPI
     return true;
@@ -130,6 +137,18 @@ static void find_most(const long own[2], long most[2])
     }
 }
 
+/* With the report off, calls take the paths that users run. lmngr then counts only those that it forwards. */
+static int finish_without_report(void)
+{
+    uint64_t (*count_forwarded)(void) = (uint64_t(*)(void))dlsym(RTLD_DEFAULT, "lmi_mpi_forwarded");
+    CHECK(count_forwarded);
+    MPI_Finalize();
+    CHECK(setting("UNCOUNTED", 0) || count_forwarded() == (uint64_t)forwarded);
+    if (world_rank == 0)
+        puts("expect: ^all counted\nall counted");
+    return 0;
+}
+
 int main(int argc, char **argv)
 {
     int provided = MPI_THREAD_MULTIPLE;
@@ -143,6 +162,8 @@ int main(int argc, char **argv)
     MPI_Comm_size(MPI_COMM_WORLD, &world_size);
     for (int i = 1; i < argc; i++)
         run_case(argv[i]);
+    if (!has_report())
+        return finish_without_report();
     /* The report gives the most that any rank has. Ours are final only after the callbacks of MPI_Finalize. */
     long before[] = {handled, forwarded}, most[2];
     find_most(before, most);

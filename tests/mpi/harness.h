@@ -25,8 +25,8 @@ __attribute__((noreturn)) void fail(const char *file, int line, const char *text
 /* Whether Open MPI's component runs the calls, not the preload. */
 bool through_component(void);
 
-/* Otherwise they go to the host, which tests/preload covers. */
-bool requests_take_users_operations(void);
+/* Otherwise some requests go to the host: those with a user's operation, and all in a job that uses its messages. */
+bool host_always_moves_requests(void);
 
 enum form { BLOCKING, POSTED, PERSISTENT, FORMS };
 

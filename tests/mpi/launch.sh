@@ -1,8 +1,8 @@
 #!/bin/bash
 # Usage: launch.sh MPI MPIRUN RANKS [-e PATTERN]... COMMAND...
-# Runs an MPI job with the report on and prints its output. It fails unless the job succeeds and the output matches
-# each PATTERN and each line "expect: PATTERN" that the job printed; there must be at least one of either.
-# Unless LMNGR_FORWARD is set, lmngr runs all that it can.
+# Runs an MPI job and prints its output. The report is on unless LAUNCH_REPORT=0. It fails unless the job succeeds and the
+# output matches each PATTERN and each line "expect: PATTERN" that the job printed; there must be at least one of either.
+# No line may match LAUNCH_ABSENT, if that is set.
 # RANKS may be a list of the ranks' nodes, such as a,b,a. With LAUNCH_FAILS=1 the job must fail instead.
 set -u
 mpi=$1 mpirun=$2 ranks=$3
@@ -20,7 +20,7 @@ if [[ $ranks == *,* ]]; then
     ranks=${#nodes[@]}
 fi
 
-export LMNGR_REPORT=1 LMNGR_FORWARD=${LMNGR_FORWARD-none}
+export LMNGR_REPORT=${LAUNCH_REPORT:-1} LMNGR_TCP_INTERFACES=lo
 options=()
 if [[ $mpi == openmpi ]]; then
     export OMPI_ALLOW_RUN_AS_ROOT=1 OMPI_ALLOW_RUN_AS_ROOT_CONFIRM=1
@@ -35,6 +35,11 @@ status=$?
 printf '%s\n' "$output"
 if ((status == 124 || (status != 0) != ${LAUNCH_FAILS:-0})); then
     echo "launch.sh: the job's exit status is $status" >&2
+    exit 1
+fi
+
+if [[ -n ${LAUNCH_ABSENT-} ]] && grep -E -- "$LAUNCH_ABSENT" <<<"$output" >&2; then
+    echo "launch.sh: the output must not have that line" >&2
     exit 1
 fi
 

@@ -105,11 +105,19 @@ CASE(communicators_come_and_go_in_flat_memory)
         if (round == 1000)
             resident = memory_status("VmRSS"), open = descriptors();
         MPI_Comm comm;
-        MPI_Comm_dup(MPI_COMM_WORLD, &comm);
-        count_ranks(comm, round);
+        if (round % 3 == 0)
+            MPI_Comm_split(MPI_COMM_WORLD, 0, round % 2 * -world_rank, &comm);
+        else
+            MPI_Comm_dup(MPI_COMM_WORLD, &comm);
+        /* Some are never used, and on some the root is gone before the others have begun. */
+        int word = world_rank == 0 ? round : -1;
+        if (round % 4 == 1)
+            HANDLED(MPI_Bcast(&word, 1, MPI_INT, 0, comm));
+        else if (round % 4 > 1)
+            count_ranks(comm, round);
         MPI_Comm_free(&comm);
     }
-    CHECK(memory_status("VmRSS") - resident < 4 * MIB && descriptors() == open);
+    CHECK(memory_status("VmRSS") - resident < MIB && descriptors() == open);
 }
 
 CASE(two_thousand_live_communicators)

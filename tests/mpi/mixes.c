@@ -62,23 +62,24 @@ static MPI_Comm random_split(uint64_t *state)
     return comm;
 }
 
-/* The program's own messages cross a collective, and a wildcard receive must get those and none of ours. */
-static void run_across_messages(const struct trial *trial)
+void run_across_messages(const struct trial *trial, bool from_any)
 {
     enum { WORDS = 20000 };
-    static int sent[WORDS], received[WORDS];
+    int *sent = allocate(2 * WORDS * sizeof *sent), *received = sent + WORDS;
     int rank, size, count, words = 1 + (int)(trial->seed % WORDS);
     MPI_Comm_rank(trial->comm, &rank);
     MPI_Comm_size(trial->comm, &size);
     sent[words - 1] = rank + words;
     MPI_Request requests[2];
     MPI_Status statuses[2];
-    MPI_Irecv(received, WORDS, MPI_INT, MPI_ANY_SOURCE, MPI_ANY_TAG, trial->comm, &requests[0]);
+    MPI_Irecv(received, WORDS, MPI_INT, from_any ? MPI_ANY_SOURCE : (rank + size - 1) % size, MPI_ANY_TAG, trial->comm,
+              &requests[0]);
     MPI_Isend(sent, words, MPI_INT, (rank + 1) % size, 7, trial->comm, &requests[1]);
     run_trial(trial);
     MPI_Waitall(2, requests, statuses);
     MPI_Get_count(&statuses[0], MPI_INT, &count);
     CHECK(count == words && received[words - 1] == (rank + size - 1) % size + words);
+    free(sent);
 }
 
 CASE(random_mix)
@@ -95,13 +96,14 @@ CASE(random_mix)
         }
         int choice = below(&state, 8);
         struct trial trial = random_trial(&state, comms[choice < 4 ? choice : choice % 2 * 2], 1 << 16);
-        (below(&state, rarity / 2) == 0 ? run_across_messages : run_trial)(&trial);
+        if (below(&state, rarity / 2) == 0)
+            run_across_messages(&trial, true);
+        else
+            run_trial(&trial);
     }
     MPI_Comm_free(&comms[2]);
     MPI_Comm_free(&comms[3]);
 }
-
-enum { MOST_IN_FLIGHT = 12 };
 
 /* Ranks end their requests in orders of their own, in every way that MPI has. */
 static int await_any(struct run *const *runs, int count, uint64_t *own_state)
@@ -121,7 +123,7 @@ static int await_any(struct run *const *runs, int count, uint64_t *own_state)
     return index;
 }
 
-static void finish_down_to(struct run **runs, int *count, int most, uint64_t *own_state)
+void finish_down_to(struct run **runs, int *count, int most, uint64_t *own_state)
 {
     while (*count > most) {
         int index = await_any(runs, *count, own_state);

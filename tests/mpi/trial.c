@@ -392,7 +392,7 @@ struct run *begin_trial(const struct trial *trial)
 {
     struct run *run = allocate(sizeof *run);
     run->trial = *trial;
-    run->trial.user_op &= trial->form == BLOCKING || requests_take_users_operations();
+    run->trial.user_op &= trial->form == BLOCKING || host_always_moves_requests();
     run->op = MPI_SUM;
     MPI_Comm_rank(trial->comm, &run->rank);
     MPI_Comm_size(trial->comm, &run->size);

@@ -38,4 +38,15 @@ struct trial random_trial(uint64_t *state, MPI_Comm comm, int most_words);
 /* An allreduce and a broadcast, which only the right team gets right. */
 void use_comm(MPI_Comm comm, uint64_t seed);
 
+/* ---- mixes.c ---- */
+
+/* The program's own messages cross a collective, and a wildcard receive must get those and none of ours. One from
+ * any rank could also get what a rank that is ahead sends in MPI_Intercomm_create. */
+void run_across_messages(const struct trial *trial, bool from_any);
+
+enum { MOST_IN_FLIGHT = 12 };
+
+/* Finishes runs in an order of this rank's own, until `most` are left. */
+void finish_down_to(struct run **runs, int *count, int most, uint64_t *own_state);
+
 #endif

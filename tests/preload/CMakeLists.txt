@@ -34,7 +34,7 @@ endfunction()
 function(job_test name ranks)
   cmake_parse_arguments(PARSE_ARGV 2 test "" "" "LABELS;ENVIRONMENT;COMMAND")
   lmngr_test(preload-${mpi}-${name} LABELS ${test_LABELS}
-             ENVIRONMENT ASAN_OPTIONS=detect_leaks=0 LMNGR_FORWARD=none LAUNCH_LIMIT=120 ${test_ENVIRONMENT}
+             ENVIRONMENT ASAN_OPTIONS=detect_leaks=0 LAUNCH_LIMIT=120 ${test_ENVIRONMENT}
              COMMAND ${here}/../mpi/launch.sh ${mpi} ${LMNGR_MPIRUN_${mpi}} ${ranks} ${test_COMMAND})
   set_tests_properties(preload-${mpi}-${name} PROPERTIES PROCESSORS 2)
 endfunction()
@@ -46,11 +46,10 @@ foreach(mpi ${LMNGR_MPIS})
   foreach(level single multiple)
     job_test(requests-${level} 2 LABELS asan COMMAND ${run} $<TARGET_FILE:preload-${mpi}-requests> ${level})
   endforeach()
-  job_test(requests-auto 2 ENVIRONMENT LMNGR_FORWARD=auto
-           COMMAND -e "iallreduce: [0-9]+ handled" ${run} $<TARGET_FILE:preload-${mpi}-requests> auto)
   job_test(requests-progress-thread 2 ENVIRONMENT LMNGR_PROGRESS_THREAD=1
            COMMAND ${run} $<TARGET_FILE:preload-${mpi}-requests> single)
-  job_test(requests-p2p 2 ENVIRONMENT LMNGR_TRANSPORTS=p2p COMMAND ${run} $<TARGET_FILE:preload-${mpi}-requests> multiple)
+  job_test(requests-p2p 2 ENVIRONMENT LMNGR_TRANSPORTS=p2p LMNGR_FORWARD=none
+           COMMAND ${run} $<TARGET_FILE:preload-${mpi}-requests> multiple)
   job_test(forms 3 COMMAND ${run} $<TARGET_FILE:preload-${mpi}-forms>)
   if(mpi STREQUAL mpich)
     piece(large-forms EXECUTABLE forms.c LINKS lmngr_host_${mpi} DEFINES FORMS_LARGE)

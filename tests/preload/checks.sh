@@ -24,7 +24,7 @@ check() {
 
 # job RANKS -e PATTERN... COMMAND...: an MPI job, as launch.sh runs it. After a ":", more ranks may follow.
 job() {
-    LMNGR_FORWARD=none LAUNCH_LIMIT=${LAUNCH_LIMIT:-60} check 0 '*' "$here/../mpi/launch.sh" "$TEST_MPI" "$TEST_MPIRUN" "$@"
+    LAUNCH_LIMIT=${LAUNCH_LIMIT:-60} check 0 '*' "$here/../mpi/launch.sh" "$TEST_MPI" "$TEST_MPIRUN" "$@"
 }
 
 # lines LEAST MOST PATTERN: how many lines of the last output match an extended regular expression.

@@ -1,6 +1,6 @@
 #!/bin/bash
 # Usage: hosts.sh BUILD HOST...
-# Runs the tests of requests and entry points under MPIs from conda-forge, which it installs below BUILD. A HOST is a
+# Runs the tests of requests, communicators and entry points under MPIs from conda-forge, which it installs below BUILD. A HOST is a
 # package, such as mpich=5, mvapich or openmpi=5, and gets the drop-ins that BUILD made for this machine's MPIs. The
 # HOST "abi" is MPICH 5's libmpi_abi, for which it makes a second build. Those of release 5 also run Fortran.
 set -euo pipefail
@@ -12,7 +12,7 @@ if ! command -v micromamba >/dev/null; then
     echo "skipped: there is no micromamba"
     exit 77
 fi
-export LMNGR_FORWARD=none LAUNCH_LIMIT=120 FI_TCP_IFACE=lo FI_SOCKETS_IFACE=lo I_MPI_FABRICS=shm
+export LAUNCH_LIMIT=120 FI_TCP_IFACE=lo FI_SOCKETS_IFACE=lo I_MPI_FABRICS=shm
 
 # try RUN PREFIX LIBRARY [FLAG...]
 try() {
@@ -31,6 +31,12 @@ try() {
     "${compile[@]}" "$here/requests.c" "${link[@]}"
     "${job[@]}" 2 "$run" "$program" single
     "${job[@]}" 2 "$run" "$program" multiple
+    if grep -qw MPI_Barrier_init "$prefix"/include/mpi*.h; then
+        "${compile[@]}" -I"$source_dir/include" "$here"/../mpi/{communicators,generator,harness,mixes,trial}.c \
+            "${link[@]}"
+        "${job[@]}" 2 "$run" "$program" communicators_are_served_however_they_were_made random_programs \
+            a_sender_runs_ahead_on_a_new_communicator first_calls_may_overlap_a_duplication
+    fi
     if [[ $family == mpich ]]; then
         "${compile[@]}" "$here/programs/handlers.c" "${link[@]}"
         for place in none duplicate; do

@@ -24,7 +24,7 @@ can_be_moved() {
     check 125 '*cannot read *liblmngr-select.so*' "$bin/lmngr-run" true
     cp "$TEST_LIBRARIES/liblmngr-select.so" "$libraries"
     job 1 -e 'runs untouched; reinstall' -e '^sum 1$' "$bin/lmngr-run" "$sum"
-    cp -P "$TEST_LIBRARIES"/lib{lmngr,lmcoll,"lmngr-mpi-$TEST_MPI"}.so* "$libraries"
+    cp -P "$TEST_LIBRARIES"/lib{lmngr,lmnet,lmcoll,"lmngr-mpi-$TEST_MPI"}.so* "$libraries"
     ln -s "$bin/lmngr-run" "$folder/link"
     job 2 "${handled[@]}" "$folder/link" "$sum"
 }
@@ -122,9 +122,9 @@ pipelined_cg_is_handled() {
     local solve=("$TEST_PETSC" -ksp_type pipecg -side 100 -solves 3) answer
     job 2 -e '^answer: ' "${solve[@]}"
     answer=$(grep '^answer: ' <<<"$output")
-    job 2 -e "^${answer//+/.}$" env -u LMNGR_FORWARD "$run" "${solve[@]}"
+    job 2 -e "^${answer//+/.}$" "$run" "${solve[@]}"
     [[ $output =~ handled\ ([0-9]+),\ forwarded\ ([0-9]+) ]] && echo "${BASH_REMATCH[0]}" &&
-        ((BASH_REMATCH[1] > 500 && BASH_REMATCH[1] >= 19 * BASH_REMATCH[2]))
+        ((BASH_REMATCH[1] > 500 && BASH_REMATCH[2] == 0))
 }
 
 run_cases "$@"

@@ -1,5 +1,5 @@
-/* Non-blocking collectives as MPI_Requests, on 2 ranks. Usage: requests single|multiple|auto
- * The first two are thread levels, under LMNGR_FORWARD=none, and print how many calls lmngr must have handled. */
+/* Non-blocking collectives as MPI_Requests, on 2 ranks. Usage: requests single|multiple
+ * Those are thread levels. It prints how many calls lmngr must have handled. */
 #include "lmngr/core/base.h"
 #include <mpi.h>
 #include <pthread.h>
@@ -324,7 +324,7 @@ static void sum_during(void (*make_call)(void), MPI_Comm comm)
 }
 
 /* Also as the first calls on a new communicator. */
-static void requests_move_inside_calls(int first_calls)
+static void requests_move_inside_calls(void)
 {
     int *exposed;
     MPI_Intercomm_create(MPI_COMM_SELF, 0, other, peer, 1, &across);
@@ -334,8 +334,7 @@ static void requests_move_inside_calls(int first_calls)
         context = call->name;
         sum_during(call->make, MPI_COMM_WORLD);
         MPI_Comm_dup(MPI_COMM_WORLD, &fresh);
-        for (int i = 0; i < first_calls; i++)
-            sum_during(call->make, fresh);
+        sum_during(call->make, fresh);
         MPI_Comm_free(&fresh);
     }
     MPI_Win_free(&window);
@@ -501,21 +500,16 @@ int main(int argc, char **argv)
     peer = 1 - rank;
     MPI_Comm_dup(MPI_COMM_WORLD, &other);
     requests_mix();
-    if (strcmp(mode, "auto") == 0) {
-        /* Enough for each communicator to pass from the host to lmngr. */
-        requests_move_inside_calls(5);
-    } else {
-        requests_move_inside_calls(1);
-        if (level == MPI_THREAD_MULTIPLE) {
-            requests_move_inside_an_older_call();
-            threads_start_and_wait();
-        }
-        users_operations_keep_to_the_thread_level();
-        handles_may_be_freed_in_flight();
-        errors_reach_their_communicator();
-        if (rank == 0)
-            printf("expect: ^lmngr: handled %d, forwarded %d$\n", posted, forwarded);
+    requests_move_inside_calls();
+    if (level == MPI_THREAD_MULTIPLE) {
+        requests_move_inside_an_older_call();
+        threads_start_and_wait();
     }
+    users_operations_keep_to_the_thread_level();
+    handles_may_be_freed_in_flight();
+    errors_reach_their_communicator();
+    if (rank == 0)
+        printf("expect: ^lmngr: handled %d, forwarded %d$\n", posted, forwarded);
     MPI_Comm_free(&other);
     return MPI_Finalize();
 }

@@ -32,7 +32,7 @@ class JobTest(unittest.TestCase):
                              text=True, stdin=subprocess.DEVNULL, stdout=subprocess.PIPE, stderr=subprocess.STDOUT)
         self.assertNotEqual(job.returncode, 124, job.stdout)
         self.assertEqual(job.returncode != 0, fails, job.stdout)
-        return job.stdout
+        return job.stdout.replace("\0", "")  # Open MPI 5 ends its own messages with one
 
     def run_steps(self, steps, **settings):
         """Runs program.c with the report on."""

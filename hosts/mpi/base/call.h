@@ -43,8 +43,8 @@ struct dropin_call {
 /* Only dropin_start() writes them. */
 extern __attribute__((visibility("hidden"))) struct dropin_settings {
     bool checking, reproducible;
-    int ranks;                        /* of the world */
-    bool threaded, threaded_anywhere; /* MPI_THREAD_MULTIPLE, on this rank and on any */
+    int ranks;     /* of the world */
+    bool threaded; /* MPI_THREAD_MULTIPLE */
     /* On some rank, a request that needs the host's messages stands still in calls such as MPI_Comm_split: the host has
      * no hook in its progress, and no other thread may call it. */
     bool progress_has_gaps;

@@ -8,36 +8,23 @@ static __attribute__((noinline)) int run_short(const struct dropin_call *call, c
     return dropin_short_run_on(call, comm);
 }
 
-static __attribute__((noinline)) int run_in_general(struct dropin_call *call, struct dropin_comm *comm)
+static __attribute__((noinline)) int run_in_general(const struct dropin_call *call, struct dropin_comm *comm)
 {
     struct dropin_work work;
     int result = dropin_work_open(&work, call, comm);
-    if (result == MPI_SUCCESS && !work.is_void &&
-        (result = dropin_policy_admit(call, comm, work.rounds)) == MPI_SUCCESS)
+    if (result == MPI_SUCCESS && !work.is_void)
         result = dropin_work_run(&work, comm->native);
     dropin_work_close(&work);
     return result;
 }
 
-/* A communicator's first calls are many, so the usual ones are judged without the general path's work. */
-static __attribute__((noinline)) int admit_if_short(struct dropin_call *call, struct dropin_comm *comm)
-{
-    lmcoll_args args;
-    if (!dropin_short_describe(&args, call, comm) || (args.count == 0 && call->collective != LMCOLL_BARRIER))
-        return MPI_SUCCESS;
-    return dropin_policy_admit(call, comm,
-                               dropin_is_reduction(call->collective) && dropin_rounds(args.type, args.op, comm->size));
-}
-
 int dropin_call_run(struct dropin_call *call)
 {
-    struct dropin_comm *comm;
+    /* The front end has not tried the short path if the report is on, or if there was something to decide. */
+    struct dropin_comm *comm = dropin_comm_cached(call->comm);
+    bool untried = dropin_report_is_on || !comm || !(comm->direct & 1U << call->collective);
     int result = dropin_policy_screen(call, &comm);
-    if (result == MPI_SUCCESS && !comm->grown)
-        result = admit_if_short(call, comm);
     if (result == MPI_SUCCESS) {
-        /* The front end has not tried the short path if the report is on, or if there was something to decide. */
-        bool untried = comm->native && (dropin_report_is_on || !(comm->direct & 1U << call->collective));
         if (untried && (result = run_short(call, comm)) != DROPIN_NOT_SHORT)
             return result;
         dropin_free_deferred();

@@ -1,6 +1,5 @@
 /* Non-blocking and persistent calls. Each is one native request. */
 #include "hosts/mpi/call/short.h"
-#include "hosts/mpi/comm/nodes.h"
 #include "hosts/mpi/forward/policy.h"
 #include <string.h>
 
@@ -23,17 +22,6 @@ struct dropin_request {
 
 atomic_size_t dropin_in_flight;
 
-void dropin_flight_begin(void)
-{
-    if (atomic_fetch_add(&dropin_in_flight, 1) == 0)
-        dropin_front_wake();
-}
-
-void dropin_flight_end(void)
-{
-    atomic_fetch_sub(&dropin_in_flight, 1);
-}
-
 int dropin_progress(void)
 {
     /* The host's progress calls this one, which tests the host's requests. */
@@ -48,7 +36,7 @@ int dropin_progress(void)
 
 int dropin_progress_without_host(void)
 {
-    if (dropin_nodes_use_host())
+    if (dropin_nodes_may_use_host())
         return 0;
     dropin_avoiding_host = true;
     int moved = dropin_progress();
@@ -58,30 +46,27 @@ int dropin_progress_without_host(void)
 
 /* ---- Ending ---- */
 
-static void dispose(struct dropin_deferred *deferred)
+static void discard(struct dropin_deferred *deferred)
 {
     struct dropin_request *request = (struct dropin_request *)deferred;
+    if (request->native && lmcoll_request_free(request->native) != LMNGR_OK)
+        return;
     if (request->has_work)
         dropin_work_close(&request->work);
     free(request);
-}
-
-void dropin_request_discard(struct dropin_request *request)
-{
-    if (!request->native || lmcoll_request_free(request->native) == LMNGR_OK)
-        dispose(&request->deferred);
 }
 
 /* Any thread may call it. */
 static void retire(struct dropin_request *request)
 {
     struct dropin_team *team = request->team;
-    struct dropin_request *none = NULL;
+    struct dropin_deferred *none = NULL;
     if (request->has_work && request->work.args.user_op) {
         lmcoll_request_free(request->native);
+        request->native = NULL;
         dropin_defer_free(&request->deferred);
-    } else if (request->has_work || !atomic_compare_exchange_strong(&team->kept, &none, request)) {
-        dropin_request_discard(request);
+    } else if (request->has_work || !atomic_compare_exchange_strong(&team->kept, &none, &request->deferred)) {
+        discard(&request->deferred);
     }
     if (team)
         dropin_team_release(team);
@@ -110,7 +95,7 @@ static void finish(void *arg, lmngr_status status)
     if (!request->persistent)
         retire(request);
     done(done_arg, error);
-    dropin_flight_end();
+    atomic_fetch_sub(&dropin_in_flight, 1);
 }
 
 /* ---- Starting ---- */
@@ -119,7 +104,8 @@ void dropin_request_start(struct dropin_request *request, dropin_done_fn *done, 
 {
     request->done = done;
     request->arg = arg;
-    dropin_flight_begin();
+    if (atomic_fetch_add(&dropin_in_flight, 1) == 0)
+        dropin_front_wake();
     if (!request->native) {
         finish(request, LMNGR_OK);
         return;
@@ -136,7 +122,7 @@ static struct dropin_request *allocate(bool has_work)
     struct dropin_request *request = malloc(sizeof *request);
     if (!request)
         return LMI_FAIL(NULL, "there is no memory for a request");
-    request->deferred.dispose = dispose;
+    request->deferred.dispose = discard;
     request->team = NULL;
     request->native = NULL;
     request->persistent = false;
@@ -173,7 +159,7 @@ static int create_short(const struct dropin_call *call, const struct dropin_comm
     bool needs_arrays = dropin_short_needs_arrays(call->collective);
     if (!needs_arrays && !dropin_short_describe(&args, call, comm))
         return DROPIN_NOT_SHORT;
-    struct dropin_request *request = atomic_exchange(&comm->team->kept, NULL);
+    struct dropin_request *request = (struct dropin_request *)atomic_exchange(&comm->team->kept, NULL);
     if (!request && !(request = allocate(false)))
         return LMNGR_ERR_NOMEM;
     int status = MPI_SUCCESS;
@@ -182,7 +168,7 @@ static int create_short(const struct dropin_call *call, const struct dropin_comm
     else if (needs_arrays || !request->native || !is_same_call(&request->args, &args))
         status = renew_native(request, comm->team, &args);
     if (LMI_UNLIKELY(status != MPI_SUCCESS)) {
-        dropin_request_discard(request);
+        discard(&request->deferred);
         return status;
     }
     request->team = dropin_team_retain(comm->team);
@@ -190,12 +176,12 @@ static int create_short(const struct dropin_call *call, const struct dropin_comm
     return MPI_SUCCESS;
 }
 
-static int give_team(struct dropin_request *request, const struct dropin_comm *comm)
+static int give_team(struct dropin_request *request, struct dropin_comm *comm)
 {
     struct dropin_team *team = NULL;
     lmngr_status status = LMNGR_OK;
     if (request->persistent)
-        status = dropin_team_post(comm->handle, comm->world_ranks, &team);
+        status = dropin_team_derive(comm->members, dropin_comm_next_number(comm), &team);
     else
         team = dropin_team_retain(comm->team);
     if (status != LMNGR_OK)
@@ -206,24 +192,23 @@ static int give_team(struct dropin_request *request, const struct dropin_comm *c
     }
     request->team = team;
     if (request->persistent)
-        team->kept = request;
+        team->kept = &request->deferred;
     return MPI_SUCCESS;
 }
 
-static int create_in_general(struct dropin_call *call, struct dropin_comm *comm, struct dropin_request **made)
+static int create_in_general(const struct dropin_call *call, struct dropin_comm *comm, struct dropin_request **made)
 {
     struct dropin_request *request = allocate(true);
     if (!request)
         return LMNGR_ERR_NOMEM;
     request->persistent = call->form == DROPIN_FORM_PERSISTENT;
     int result = dropin_work_open(&request->work, call, comm);
-    if (result == MPI_SUCCESS && !request->work.is_void &&
-        (result = dropin_policy_admit(call, comm, request->work.rounds)) == MPI_SUCCESS)
+    if (result == MPI_SUCCESS && !request->work.is_void)
         result = give_team(request, comm);
     if (result == MPI_SUCCESS)
         *made = request;
     else
-        dropin_request_discard(request);
+        discard(&request->deferred);
     return result;
 }
 
@@ -238,10 +223,10 @@ static int create(struct dropin_call *call, struct dropin_request **request)
             return result;
     }
     dropin_free_deferred();
-    int result = posted && comm->posts_direct ? create_short(call, comm, request) : DROPIN_NOT_SHORT;
+    int result = posted ? create_short(call, comm, request) : DROPIN_NOT_SHORT;
     if (LMI_LIKELY(result != DROPIN_NOT_SHORT))
         return result;
-    /* A direct call has not been screened for a reduction that only the host knows. */
+    /* A direct call has not been screened for a reduction that only the host can run. */
     if (dropin_is_reduction(call->collective) && (result = dropin_policy_screen_reduction(call)) != MPI_SUCCESS)
         return result;
     return create_in_general(call, comm, request);

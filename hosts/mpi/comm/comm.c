@@ -1,6 +1,5 @@
 #include "hosts/mpi/comm/comm.h"
 
-#include "hosts/mpi/comm/nodes.h"
 #include <pthread.h>
 #include <stdlib.h>
 #include <string.h>
@@ -12,8 +11,7 @@ static struct dropin_comm world, self = {.next = &world};
 static struct {
     atomic_bool running;
     enum dropin_reason reason; /* while not running */
-    MPI_Group world_group;
-    pthread_mutex_t lock; /* guards the lists */
+    pthread_mutex_t lock;      /* guards the lists */
     struct dropin_comm *all, *idle;
 } comms = {.reason = DROPIN_NO_WORLD, .lock = PTHREAD_MUTEX_INITIALIZER, .all = &self};
 
@@ -41,13 +39,15 @@ static void clear(struct dropin_comm *comm)
     } else {
         free(comm->topology);
     }
-    free(comm->world_ranks);
+    dropin_members_release(comm->members);
     size_t kept = offsetof(struct dropin_comm, native);
     memset((char *)comm + kept, 0, sizeof *comm - kept);
 }
 
 void dropin_comm_release(struct dropin_comm *record)
 {
+    if (record == &world || record == &self)
+        return;
     clear(record);
     pthread_mutex_lock(&comms.lock);
     record->next_idle = comms.idle;
@@ -59,33 +59,13 @@ void dropin_comm_release(struct dropin_comm *record)
 #endif
 }
 
-static struct dropin_comm *remember(MPI_Comm handle, struct dropin_comm *comm)
+struct dropin_comm *dropin_comm_remember(MPI_Comm handle, struct dropin_comm *comm)
 {
     /* Both releases pair with dropin_comm_cached(). */
     atomic_store_explicit(&comm->handle, handle, memory_order_release);
     atomic_store_explicit(&dropin_comm_cache[dropin_handle_hash((uintptr_t)handle, DROPIN_COMM_CACHE_BITS)], comm,
                           memory_order_release);
     return comm;
-}
-
-/* Fills the first `size` of `ranks` with ranks in the world, using the next `size` as scratch. If any member is from
- * another world then every member sees such a one, so all get the same answer. */
-static bool find_world_ranks(MPI_Comm handle, int size, int *ranks)
-{
-    MPI_Group group;
-    int likeness = MPI_IDENT, *own = ranks + size;
-    for (int i = 0; i < size; i++)
-        ranks[i] = own[i] = i;
-    PMPI_Comm_group(handle, &group);
-    if (handle != MPI_COMM_WORLD)
-        PMPI_Group_compare(group, comms.world_group, &likeness);
-    if (likeness != MPI_IDENT)
-        PMPI_Group_translate_ranks(group, size, own, comms.world_group, ranks);
-    PMPI_Group_free(&group);
-    for (int i = 0; i < size; i++)
-        if (ranks[i] == MPI_UNDEFINED)
-            return false;
-    return true;
 }
 
 static int out_of_memory(void)
@@ -95,15 +75,43 @@ static int out_of_memory(void)
 
 int dropin_comm_survey(struct dropin_comm *comm)
 {
-    if (comm->world_ranks)
+    if (comm->members || comm->reason != DROPIN_HANDLED)
         return MPI_SUCCESS;
-    if (!(comm->world_ranks = calloc(2 * (size_t)comm->size, sizeof(int))))
+    struct dropin_members *members = dropin_members_create(comm->size);
+    if (!members)
         return out_of_memory();
-    if (find_world_ranks(comm->handle, comm->size, comm->world_ranks))
-        comm->nodes = dropin_nodes_count(comm->world_ranks, comm->size, comm->world_ranks + comm->size);
-    else
+    if (dropin_front_find_members(comm->handle, comm->size, members->ranks)) {
+        dropin_members_count_nodes(members);
+        comm->members = members;
+    } else {
+        dropin_members_release(members);
         comm->reason = DROPIN_SPAWNED;
+    }
     return MPI_SUCCESS;
+}
+
+int dropin_comm_exchange_team(struct dropin_comm *comm)
+{
+    lmngr_status status = dropin_team_exchange(comm->handle, comm->members, &comm->team);
+    if (status == LMNGR_OK || status == LMNGR_ERR_TIMEOUT)
+        return status;
+    dropin_report_note(lmngr_last_error());
+    comm->reason = DROPIN_NO_TEAM;
+    return MPI_SUCCESS;
+}
+
+struct dropin_comm *dropin_comm_duplicate(struct dropin_comm *parent)
+{
+    uint64_t number = dropin_comm_next_number(parent);
+    struct dropin_comm *comm = take_record();
+    if (!comm)
+        return NULL;
+    comm->rank = parent->rank;
+    comm->size = parent->size;
+    comm->reason = parent->reason == DROPIN_NO_TEAM ? DROPIN_HANDLED : parent->reason;
+    comm->members = dropin_members_retain(parent->members);
+    comm->number = number;
+    return comm;
 }
 
 static void describe(MPI_Comm handle, struct dropin_comm *comm)
@@ -113,11 +121,9 @@ static void describe(MPI_Comm handle, struct dropin_comm *comm)
     PMPI_Comm_size(handle, &comm->size);
     PMPI_Comm_test_inter(handle, &inter);
     comm->reason = inter ? DROPIN_INTERCOMM : comm->size > world.size ? DROPIN_SPAWNED : DROPIN_HANDLED;
-    /* A lone rank's team waits for nobody, and costs little. */
-    comm->grown = comm->size == 1 || comm == &world;
 }
 
-static int attach_record(MPI_Comm handle, struct dropin_comm **record)
+int dropin_comm_attach(MPI_Comm handle, struct dropin_comm **record)
 {
     struct dropin_comm *comm = take_record();
     if (!comm)
@@ -127,7 +133,7 @@ static int attach_record(MPI_Comm handle, struct dropin_comm **record)
         dropin_comm_release(comm);
         return out_of_memory();
     }
-    *record = remember(handle, comm);
+    *record = dropin_comm_remember(handle, comm);
     return MPI_SUCCESS;
 }
 
@@ -144,17 +150,17 @@ int dropin_comm_find(struct dropin_call *call, struct dropin_comm **comm)
         return dropin_forward(call, world.reason);
     if (handle == MPI_COMM_NULL || !handle)
         return dropin_forward(call, DROPIN_NULL_COMM);
-    /* These two are not attached, since callbacks that MPI_Finalize runs may still use them. */
+    /* These two last until lmngr stops, since callbacks that MPI_Finalize runs may still use them. */
     if (handle == MPI_COMM_WORLD || handle == MPI_COMM_SELF) {
-        *comm = remember(handle, handle == MPI_COMM_WORLD ? &world : &self);
+        *comm = dropin_comm_remember(handle, handle == MPI_COMM_WORLD ? &world : &self);
         return MPI_SUCCESS;
     }
     enum dropin_reason reason = dropin_front_recall(handle, comm);
     if (reason != DROPIN_HANDLED)
         return dropin_forward(call, reason);
     if (!*comm)
-        return attach_record(handle, comm);
-    remember(handle, *comm);
+        return dropin_comm_attach(handle, comm);
+    dropin_comm_remember(handle, *comm);
     return MPI_SUCCESS;
 }
 
@@ -162,10 +168,13 @@ void dropin_comms_start(struct dropin_team *team, enum dropin_reason reason)
 {
     describe(MPI_COMM_WORLD, &world);
     describe(MPI_COMM_SELF, &self);
+    world.number = 1;
+    self.number = 2;
     world.team = team;
     if (!team)
         world.reason = reason;
-    PMPI_Comm_group(MPI_COMM_WORLD, &comms.world_group);
+    else
+        dropin_comm_survey(dropin_comm_remember(MPI_COMM_WORLD, &world)); /* for its duplicates to share */
     comms.running = true;
 }
 
@@ -174,12 +183,16 @@ bool dropin_comms_are_running(void)
     return comms.running;
 }
 
+bool dropin_comms_have_teams(void)
+{
+    return comms.running && world.team;
+}
+
 void dropin_comms_stop(void)
 {
     comms.running = false;
     for (struct dropin_comm *comm = comms.all; comm; comm = comm->next)
         clear(comm);
-    PMPI_Group_free(&comms.world_group);
 }
 
 void dropin_stand_aside(void)

@@ -7,7 +7,7 @@
 
 static struct {
     int count;
-    bool use_host;
+    bool use_host, may_use_host;
     int *names; /* a hash for each rank, unless all share a node or none do */
 } nodes;
 
@@ -31,6 +31,8 @@ lmngr_status dropin_nodes_start(lmcoll_team *world)
         return status;
     nodes.count = info.nodes;
     nodes.use_host = strstr(info.transports, "p2p");
+    nodes.may_use_host =
+        nodes.use_host || (strstr(info.transports, "verbs") && strcasestr(lmi_option_text(LMI_OPT_TRANSPORTS), "p2p"));
     if (info.nodes == 1 || info.nodes == info.size)
         return LMNGR_OK;
     nodes.names = malloc((size_t)info.size * sizeof(int));
@@ -69,4 +71,9 @@ int dropin_nodes_count(const int *world_ranks, int size, int *scratch)
 bool dropin_nodes_use_host(void)
 {
     return nodes.use_host;
+}
+
+bool dropin_nodes_may_use_host(void)
+{
+    return nodes.may_use_host;
 }

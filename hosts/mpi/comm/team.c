@@ -1,26 +1,25 @@
 #include "hosts/mpi/comm/team.h"
 
 #include "hosts/mpi/base/call.h"
+#include "hosts/mpi/comm/bootstrap.h"
 #include <pthread.h>
-#include <sched.h>
 #include <stdlib.h>
 
 static struct {
     lmcoll_team *world;
-    atomic_size_t being_made;
+    bool can_be_derived;
     pthread_mutex_t lock; /* guards the list */
     struct dropin_team *all;
 } teams = {.lock = PTHREAD_MUTEX_INITIALIZER};
 
 static void destroy_native(struct dropin_team *team)
 {
-    struct dropin_request *kept = atomic_exchange(&team->kept, NULL);
+    struct dropin_deferred *kept = atomic_exchange(&team->kept, NULL);
     if (kept)
-        dropin_request_discard(kept);
+        kept->dispose(kept);
     if (team->native)
         lmcoll_team_destroy(team->native);
     team->native = NULL;
-    dropin_bootstrap_close(&team->bootstrap);
 }
 
 static void dispose(struct dropin_deferred *deferred)
@@ -35,14 +34,13 @@ static void dispose(struct dropin_deferred *deferred)
     free(team);
 }
 
-static struct dropin_team *allocate(MPI_Comm handle, bool is_posted)
+static struct dropin_team *allocate(void)
 {
     struct dropin_team *team = calloc(1, sizeof *team);
     if (!team)
         return LMI_FAIL(NULL, "there is no memory to make a team");
     team->deferred.dispose = dispose;
     atomic_init(&team->references, 1);
-    dropin_bootstrap_open(&team->bootstrap, handle, is_posted);
     pthread_mutex_lock(&teams.lock);
     team->link = &teams.all;
     if ((team->next = teams.all))
@@ -61,96 +59,65 @@ static lmngr_status hand_over(struct dropin_team *team, lmngr_status status, str
     return status;
 }
 
+/* Tries it with all ranks, under a number that no communicator has. */
+static bool world_can_derive(void)
+{
+    struct dropin_members *members = dropin_members_create(dropin_settings.ranks);
+    for (int rank = 0; members && rank < members->size; rank++)
+        members->ranks[rank] = rank;
+    lmcoll_team *trial;
+    int works = members && lmcoll_team_derive(teams.world, members->ranks, members->size, 0, &trial) == LMNGR_OK;
+    if (works)
+        lmcoll_team_destroy(trial);
+    dropin_members_release(members);
+    DROPIN_HOST(Allreduce)(MPI_IN_PLACE, &works, 1, MPI_INT, MPI_MIN, dropin_network_comm());
+    return works;
+}
+
 lmngr_status dropin_team_make_world(struct dropin_team **result)
 {
-    struct dropin_team *team = allocate(dropin_network_comm(), false);
+    struct dropin_team *team = allocate();
     if (!team)
         return LMNGR_ERR_NOMEM;
-    lmcoll_bootstrap bootstrap = dropin_bootstrap_callbacks(&team->bootstrap);
+    struct dropin_bootstrap exchange = {.comm = dropin_network_comm()};
+    lmcoll_bootstrap bootstrap = dropin_bootstrap_callbacks(&exchange);
     lmcoll_p2p p2p = dropin_network_p2p();
     lmcoll_team_params params = {.struct_size = sizeof params,
-                                 .rank = team->bootstrap.rank,
-                                 .size = team->bootstrap.size,
+                                 .size = dropin_settings.ranks,
                                  .bootstrap = &bootstrap,
                                  .p2p = &p2p,
                                  .progress = dropin_network_progress,
                                  .flags = LMCOLL_TEAM_WATCHED | (dropin_settings.threaded ? 0 : LMCOLL_TEAM_NO_THREAD)};
+    PMPI_Comm_rank(exchange.comm, &params.rank);
     lmngr_status status = lmcoll_team_create(&params, &team->native);
     teams.world = team->native;
+    teams.can_be_derived = status == LMNGR_OK && world_can_derive();
     return hand_over(team, status, result);
 }
 
-lmngr_status dropin_team_make(MPI_Comm handle, const int *world_ranks, struct dropin_team **result)
+lmngr_status dropin_team_exchange(MPI_Comm handle, const struct dropin_members *members, struct dropin_team **result)
 {
-    struct dropin_team *team = allocate(handle, false);
+    struct dropin_team *team = allocate();
     if (!team)
         return LMNGR_ERR_NOMEM;
-    lmcoll_bootstrap bootstrap = dropin_bootstrap_callbacks(&team->bootstrap);
+    struct dropin_bootstrap exchange = {.comm = handle};
+    lmcoll_bootstrap bootstrap = dropin_bootstrap_callbacks(&exchange);
     return hand_over(
-        team, lmcoll_team_create_subset(teams.world, world_ranks, team->bootstrap.size, &bootstrap, &team->native),
-        result);
+        team, lmcoll_team_create_subset(teams.world, members->ranks, members->size, &bootstrap, &team->native), result);
 }
 
-static void note_made(void *arg, lmngr_status status)
+lmngr_status dropin_team_derive(const struct dropin_members *members, uint64_t number, struct dropin_team **result)
 {
-    struct dropin_team *team = arg;
-    if (status != LMNGR_OK)
-        dropin_report_note(lmngr_last_error());
-    lmcoll_request_free(team->first_request);
-    team->status = status;
-    dropin_team_release(team);
-    teams.being_made--;
-    dropin_flight_end();
-}
-
-/* Only the team's user may test it, but any thread may finish a request. */
-static lmngr_status watch_making(struct dropin_team *team)
-{
-    lmcoll_args args = {.struct_size = sizeof args, .collective = LMCOLL_BARRIER};
-    lmngr_status status = lmcoll_request_create(team->native, &args, &team->first_request);
-    if (status != LMNGR_OK)
-        return status;
-    team->status = LMNGR_PENDING;
-    teams.being_made++;
-    lmcoll_request_notify(team->first_request, note_made, dropin_team_retain(team));
-    dropin_flight_begin();
-    if ((status = lmcoll_request_start(team->first_request)) < 0)
-        note_made(team, status);
-    return LMNGR_OK;
-}
-
-lmngr_status dropin_team_post(MPI_Comm handle, const int *world_ranks, struct dropin_team **result)
-{
-    int size;
-    PMPI_Comm_size(handle, &size);
-    if (size == 1)
-        return dropin_team_make(handle, world_ranks, result);
-    struct dropin_team *team = allocate(handle, true);
+    struct dropin_team *team = allocate();
     if (!team)
         return LMNGR_ERR_NOMEM;
-    lmcoll_bootstrap bootstrap = dropin_bootstrap_callbacks(&team->bootstrap);
-    lmngr_status status = lmcoll_team_post_subset(teams.world, world_ranks, size, &bootstrap, &team->native);
-    return hand_over(team, status == LMNGR_OK ? watch_making(team) : status, result);
+    return hand_over(team, lmcoll_team_derive(teams.world, members->ranks, members->size, number, &team->native),
+                     result);
 }
 
-static void wait_a_little(void)
+bool dropin_teams_can_be_derived(void)
 {
-    dropin_network_progress(NULL);
-    if (lmcoll_progress() == 0)
-        sched_yield();
-}
-
-lmngr_status dropin_team_wait(struct dropin_team *team)
-{
-    while (team->status == LMNGR_PENDING)
-        wait_a_little();
-    return team->status;
-}
-
-void dropin_teams_drain(void)
-{
-    while (teams.being_made > 0)
-        wait_a_little();
+    return teams.can_be_derived;
 }
 
 void dropin_teams_stop(void)

@@ -3,29 +3,29 @@
 #define HOSTS_MPI_COMM_TEAM_H
 
 #include "hosts/mpi/base/deferred.h"
-#include "hosts/mpi/comm/bootstrap.h"
-#include "hosts/mpi/front.h"
+#include "hosts/mpi/base/network.h"
+#include "hosts/mpi/comm/members.h"
 
 struct dropin_team {
     struct dropin_deferred deferred;
     lmcoll_team *native;
     atomic_size_t references;
-    struct dropin_request *_Atomic kept; /* an idle request to use again, or the team's one persistent request */
-    _Atomic lmngr_status status;         /* of its making */
-    lmcoll_request *first_request;       /* whose end says that a posted team is made */
-    void *topology;                      /* of a communicator that is gone, for the requests that use it */
-    struct dropin_bootstrap bootstrap;
+    /* An idle request to use again, or the team's one persistent request. It is disposed of with the team. */
+    struct dropin_deferred *_Atomic kept;
+    void *topology; /* of a communicator that is gone, for the requests that use it */
     struct dropin_team *next, **link;
 };
 
-/* All are collective over the communicator, and give a team with one reference. The first two wait for all its ranks,
- * which succeed or fail together. */
+/* All three give a team with one reference. The first two are collective and wait for all ranks, which succeed or fail
+ * together but for a timeout. */
 lmngr_status dropin_team_make_world(struct dropin_team **result);
-lmngr_status dropin_team_make(MPI_Comm handle, const int *world_ranks, struct dropin_team **result);
-lmngr_status dropin_team_post(MPI_Comm handle, const int *world_ranks, struct dropin_team **result);
+lmngr_status dropin_team_exchange(MPI_Comm handle, const struct dropin_members *members, struct dropin_team **result);
 
-/* Until a posted team is made, or has failed on all ranks. */
-lmngr_status dropin_team_wait(struct dropin_team *team);
+/* Involves no other rank. `number` is the same on all members, and theirs for good. */
+lmngr_status dropin_team_derive(const struct dropin_members *members, uint64_t number, struct dropin_team **result);
+
+/* False, on all ranks, if an outside module needs an exchange for every team. */
+bool dropin_teams_can_be_derived(void);
 
 static inline struct dropin_team *dropin_team_retain(struct dropin_team *team)
 {
@@ -40,19 +40,7 @@ static inline void dropin_team_release(struct dropin_team *team)
         dropin_defer_free(&team->deferred);
 }
 
-/* Waits for the teams that are being made, since other ranks do. */
-void dropin_teams_drain(void);
-
 /* Destroys every team, also those of persistent requests that the program never freed. */
 void dropin_teams_stop(void);
-
-/* ---- request.c ---- */
-
-/* Frees a team's kept request. */
-void dropin_request_discard(struct dropin_request *request);
-
-/* Keeps dropin_in_flight, and tells the front end. */
-void dropin_flight_begin(void);
-void dropin_flight_end(void);
 
 #endif

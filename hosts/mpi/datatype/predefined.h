@@ -45,15 +45,6 @@ static inline struct dropin_op *dropin_op_find(MPI_Op handle)
     return &dropin_ops[slot];
 }
 
-/* Whether the result may depend on who reduces. Hosts differ from us in the order of operands, and in what MIN and MAX
- * make of NaN and -0. But there is only one way to add or multiply two numbers. */
-static inline bool dropin_rounds(lmcoll_type type, lmcoll_op op, int ranks)
-{
-    if (ranks == 2 && (type == LMCOLL_FLOAT || type == LMCOLL_DOUBLE) && (op == LMCOLL_SUM || op == LMCOLL_PROD))
-        return false;
-    return type >= LMCOLL_FLOAT16 && (type < LMCOLL_INT16_INT32 || type > LMCOLL_INT64_INT32);
-}
-
 void dropin_predefined_start(void);
 
 /* How any valid type reduces, also those for which the table has no operations: Fortran's logicals and kinds. */

@@ -5,6 +5,9 @@
 #include <pthread.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/ioctl.h>
+#include <sys/stat.h>
+#include <unistd.h>
 
 bool dropin_report_is_on;
 
@@ -268,6 +271,17 @@ void dropin_report_finish(MPI_Comm world, lmcoll_team *team)
         give(summary);
 }
 
+/* A launcher that hears of the abort first drops what is still in the rank's pipe. */
+static void let_launcher_read(void)
+{
+    enum { MOST_NAPS = 1000, NAP_US = 1000 };
+    struct stat facts;
+    if (fstat(STDERR_FILENO, &facts) != 0 || !S_ISFIFO(facts.st_mode))
+        return;
+    for (int naps = 0, unread; naps < MOST_NAPS && ioctl(STDERR_FILENO, FIONREAD, &unread) == 0 && unread > 0; naps++)
+        usleep(NAP_US);
+}
+
 void dropin_report_abort(void)
 {
     if (!is_due())
@@ -275,6 +289,7 @@ void dropin_report_abort(void)
     struct dropin_summary *summary = summarize_own();
     summary->aborted = true;
     give(summary);
+    let_launcher_read();
 }
 
 void dropin_report_exit(void)

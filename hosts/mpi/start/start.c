@@ -59,10 +59,9 @@ static enum dropin_reason make_world_team(void)
         return DROPIN_START_FAILED;
     if (dropin_rules.forwarding == DROPIN_FORWARD_ALL)
         return DROPIN_TURNED_OFF;
-    int here[] = {host_tolerates_faults(), wants_gpu_forwarding(), !dropin_settings.threaded, dropin_settings.threaded};
-    int anywhere[] = {1, 1, 1, 1};
+    int here[] = {host_tolerates_faults(), wants_gpu_forwarding(), !dropin_settings.threaded};
+    int anywhere[] = {1, 1, 1};
     DROPIN_HOST(Allreduce)(here, anywhere, LMI_COUNT(here), MPI_INT, MPI_MAX, dropin_network_comm());
-    dropin_settings.threaded_anywhere = anywhere[3];
 #ifndef OPEN_MPI
     dropin_settings.progress_has_gaps = anywhere[2];
 #endif
@@ -78,17 +77,6 @@ static enum dropin_reason make_world_team(void)
         return DROPIN_START_FAILED;
     world_team = team;
     return DROPIN_HANDLED;
-}
-
-/* A team is made with the host's allgather, whose first call binds symbols. That takes more stack than a fibre has. */
-static void bind_allgather(int size)
-{
-    char *bytes = calloc((size_t)size, 1);
-    int fits = bytes != NULL;
-    DROPIN_HOST(Allreduce)(MPI_IN_PLACE, &fits, 1, MPI_INT, MPI_MIN, dropin_network_comm());
-    if (fits)
-        DROPIN_HOST(Allgather)("", 1, MPI_CHAR, bytes, 1, MPI_CHAR, dropin_network_comm());
-    free(bytes);
 }
 
 static void explain_forwarding(void)
@@ -113,8 +101,6 @@ bool dropin_start(const char *front_end)
     }
     if (!world_team && reason != DROPIN_TURNED_OFF && rank == 0)
         explain_forwarding();
-    if (world_team)
-        bind_allgather(world_team->bootstrap.size);
     if (network_is_open)
         dropin_types_start();
     dropin_comms_start(world_team, reason);
@@ -124,7 +110,6 @@ bool dropin_start(const char *front_end)
 
 void dropin_stop(void)
 {
-    dropin_teams_drain();
     dropin_calling_host = true;
     if (network_is_open)
         dropin_report_finish(dropin_network_comm(), world_team ? world_team->native : NULL);
@@ -138,18 +123,18 @@ void dropin_stop(void)
     dropin_calling_host = false;
 }
 
-static int stop(MPI_Comm comm, int key, void *value, void *unused)
+static int call_stop(MPI_Comm comm, int key, void *stop, void *unused)
 {
-    (void)comm, (void)key, (void)value, (void)unused;
-    dropin_stop();
+    (void)comm, (void)key, (void)unused;
+    ((void (*)(void))stop)();
     return MPI_SUCCESS;
 }
 
 /* MPI_Finalize begins by deleting MPI_COMM_SELF's attributes, the oldest last. */
-void dropin_stop_at_finalize(void)
+void dropin_at_finalize(void (*stop)(void))
 {
     int key;
-    PMPI_Comm_create_keyval(MPI_COMM_NULL_COPY_FN, stop, &key, NULL);
-    PMPI_Comm_set_attr(MPI_COMM_SELF, key, NULL);
+    PMPI_Comm_create_keyval(MPI_COMM_NULL_COPY_FN, call_stop, &key, NULL);
+    PMPI_Comm_set_attr(MPI_COMM_SELF, key, (void *)stop);
     PMPI_Comm_free_keyval(&key);
 }

@@ -205,7 +205,7 @@ static bool is_void(const struct dropin_move *move, const struct dropin_call *ca
         return comm->topology->swap;
     /* A team counts these, so that a rank which waits for more than nothing cannot take the next call's data. */
     if (collective == LMCOLL_BCAST || collective == LMCOLL_GATHER || collective == LMCOLL_SCATTER)
-        return !DROPIN_SEES_EMPTY_CALLS || !comm->grown;
+        return !DROPIN_SEES_EMPTY_CALLS;
     return collective >= LMCOLL_ALLGATHER && collective <= LMCOLL_ALLTOALL;
 }
 

@@ -160,7 +160,7 @@ static int read_buffers(struct dropin_reduction *reduction, const struct dropin_
     return dropin_buffer_check(recv, "receive", reduction->longest, reduction->layout, false);
 }
 
-static int read_operation(struct dropin_work *work, const struct dropin_call *call, int ranks)
+static int read_operation(struct dropin_work *work, const struct dropin_call *call)
 {
     struct dropin_reduction *reduction = &work->reduction;
     const struct dropin_op *op = dropin_op_find(call->op);
@@ -169,7 +169,6 @@ static int read_operation(struct dropin_work *work, const struct dropin_call *ca
         struct dropin_type type = dropin_type_reduces_as(call->send.type);
         work->args.type = (lmcoll_type)type.native;
         work->args.op = dropin_op_for_type(op, call->send.type);
-        work->rounds = dropin_rounds(work->args.type, op->native, ranks);
         reduction->stride = (size_t)reduction->layout->extent;
         /* All ranks pass the same predefined type. */
         may_be_packed = type.flat_size == 0;
@@ -178,7 +177,6 @@ static int read_operation(struct dropin_work *work, const struct dropin_call *ca
         if (!reduction->user)
             return LMNGR_ERR_NOMEM;
         work->args.user_op = &reduction->user->native;
-        work->rounds = true;
         reduction->stride = reduction->user->native.element_size;
     }
     size_t window = may_be_packed ? dropin_work_window(call, reduction->blocks) : SIZE_MAX;
@@ -197,7 +195,7 @@ int dropin_reduction_open(struct dropin_work *work, const struct dropin_call *ca
         return error;
     if ((work->is_void = reduction->longest == 0 && !dropin_checks_empty_calls()))
         return MPI_SUCCESS;
-    if ((error = read_operation(work, call, comm->size)) != MPI_SUCCESS || (error = take_staging(work)) != MPI_SUCCESS)
+    if ((error = read_operation(work, call)) != MPI_SUCCESS || (error = take_staging(work)) != MPI_SUCCESS)
         return error;
     place_window(work);
     return MPI_SUCCESS;

@@ -32,7 +32,7 @@ int dropin_work_open(struct dropin_work *work, const struct dropin_call *call, s
 {
     work->args = dropin_native_args(call);
     work->reduces = dropin_is_reduction(call->collective);
-    work->rounds = work->is_void = false;
+    work->is_void = false;
     work->window = SIZE_MAX;
     work->done = 0;
     dropin_scratch_open(&work->scratch);

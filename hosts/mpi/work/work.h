@@ -56,7 +56,6 @@ struct dropin_reduction {
 struct dropin_work {
     lmcoll_args args;
     bool reduces;
-    bool rounds;         /* the result may depend on who reduces */
     bool is_void;        /* there is nothing to do, on any rank */
     size_t window, done; /* bytes of each block, or elements in a reduction */
     union {

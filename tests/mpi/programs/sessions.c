@@ -1,4 +1,5 @@
-/* Uses a session's communicator. With an argument it also calls MPI_Init, and uses the world in between. */
+/* Uses a session's communicator. With an argument it also calls MPI_Init, and uses the world in between. With
+ * two, a request and the session outlast MPI_Finalize. */
 #include <mpi.h>
 #include <stdlib.h>
 
@@ -28,10 +29,20 @@ int main(int argc, char **argv)
         count_ranks(MPI_COMM_WORLD);
     MPI_Comm_dup(comm, &copy);
     count_ranks(copy);
+    if (argc > 2) {
+        static int sums[1 << 20] = {1};
+        MPI_Request request;
+        MPI_Iallreduce(MPI_IN_PLACE, sums, 1 << 20, MPI_INT, MPI_SUM, copy, &request);
+        MPI_Finalize();
+        MPI_Wait(&request, MPI_STATUS_IGNORE);
+        if (sums[0] != 2)
+            return EXIT_FAILURE;
+        count_ranks(copy);
+    }
     MPI_Comm_free(&copy);
     MPI_Comm_free(&comm);
     MPI_Session_finalize(&session);
-    return argc > 1 ? MPI_Finalize() : EXIT_SUCCESS;
+    return argc == 2 ? MPI_Finalize() : EXIT_SUCCESS;
 #else
     (void)argc, (void)argv, (void)count_ranks;
     return EXIT_FAILURE;
