@@ -13,7 +13,8 @@ endif()
 
 Python_add_library(lmngr-python MODULE WITH_SOABI
   native/bootstrap.c native/buffer.c native/cache.c native/collective.c native/context.c native/element.c native/module.c
-  native/operand.c native/pool.c native/request.c native/team.c)
+  native/operand.c native/pool.c native/request.c native/team.c
+  native/agent.c native/peer.c native/region.c native/transfer.c)
 # The module has its own copy of lmngr and exports none of it, so it cannot clash with another in the process.
 target_link_libraries(lmngr-python PRIVATE lmcoll_static)
 target_link_options(lmngr-python PRIVATE LINKER:--exclude-libs,ALL LINKER:--as-needed)

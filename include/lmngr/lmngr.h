@@ -142,7 +142,7 @@ LMNGR_API lmngr_status lmngr_remove_nc(lmngr_pool *pool, lmngr_nc *nc);
 LMNGR_API lmngr_status lmngr_init(lmngr_pool *pool);
 
 /** Deregisters and unmaps. Threads that used the pool may live on, but none may be in a call to it.
- *  @retval LMNGR_ERR_STATE Blocks are lent. Nothing has changed.
+ *  @retval LMNGR_ERR_STATE Blocks are lent, or the pool is an agent's region. Nothing has changed.
  *  @retval LMNGR_ERR_REGISTER The pool is gone, but a context refused to deregister, so its memory stays mapped. */
 LMNGR_API lmngr_status lmngr_destroy(lmngr_pool *pool);
 

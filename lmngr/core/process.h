@@ -8,7 +8,7 @@
 LMI_SHARED size_t lmi_page_size(void);
 
 /* Differs between a process and its forked child. */
-unsigned lmi_fork_count(void);
+LMI_SHARED unsigned lmi_fork_count(void);
 
 /* Reads a short file, such as one in /sys, without its last newline. False if it cannot be read or is empty. */
 LMI_SHARED bool lmi_read_text(const char *path, char *text, size_t capacity);

@@ -16,13 +16,13 @@ struct lmi_ranges {
     struct lmi_range *root;
 };
 
-void lmi_ranges_insert(struct lmi_ranges *set, struct lmi_range *range);
-void lmi_ranges_remove(struct lmi_ranges *set, struct lmi_range *range);
+LMI_SHARED void lmi_ranges_insert(struct lmi_ranges *set, struct lmi_range *range);
+LMI_SHARED void lmi_ranges_remove(struct lmi_ranges *set, struct lmi_range *range);
 
 /* The first range, by start and then by end, that overlaps [start, end) and follows `after`, which may be NULL or just
  * removed. */
-struct lmi_range *lmi_ranges_next(const struct lmi_ranges *set, uintptr_t start, uintptr_t end,
-                                  const struct lmi_range *after);
+LMI_SHARED struct lmi_range *lmi_ranges_next(const struct lmi_ranges *set, uintptr_t start, uintptr_t end,
+                                             const struct lmi_range *after);
 
 #define LMI_EACH_OVERLAP(range, set, start, end)                                                                       \
     for (struct lmi_range * (range) = NULL; ((range) = lmi_ranges_next(set, start, end, range)) != NULL;)

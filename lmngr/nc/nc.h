@@ -48,15 +48,15 @@ size_t lmi_nc_pinned_cost(const lmngr_nc *nc, size_t len);
 size_t lmi_region_cost(const lmngr_nc *nc, const lmngr_region *region);
 
 /* Checks a caller's region: its kind and, for device memory, its descriptor and range. Touches no memory. */
-lmngr_status lmi_region_check_kind(const lmngr_region *region);
+LMI_SHARED lmngr_status lmi_region_check_kind(const lmngr_region *region);
 
 /* Makes one registration of at most max_reg_bytes and charges the budget, one call at a time unless the context is
  * thread-safe. Gives the budget's error, LMNGR_ERR_UNSUPPORTED for device memory that the context cannot take, or
  * LMNGR_ERR_REGISTER with the context's own error in errno. */
-lmngr_status lmi_nc_register(lmngr_nc *nc, const lmngr_region *region, void **handle);
+LMI_SHARED lmngr_status lmi_nc_register(lmngr_nc *nc, const lmngr_region *region, void **handle);
 
 /* After LMNGR_ERR_REGISTER the bytes stay charged, and the caller must never reuse the range. */
-lmngr_status lmi_nc_deregister_region(lmngr_nc *nc, void *handle, const lmngr_region *region);
+LMI_SHARED lmngr_status lmi_nc_deregister_region(lmngr_nc *nc, void *handle, const lmngr_region *region);
 
 /* The same, for host memory only. */
 static inline lmngr_status lmi_nc_deregister(lmngr_nc *nc, void *handle, size_t len)

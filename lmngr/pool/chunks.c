@@ -1,4 +1,5 @@
 /* Growing and trimming. Each chunk has its place in the range that init set aside, so the pool stays contiguous. */
+#include "lmngr/pool/expose.h"
 #include "lmngr/pool/poison.h"
 #include "lmngr/pool/stash.h"
 #include "lmngr/rcache/releases.h"
@@ -72,6 +73,7 @@ lmngr_status lmi_chunk_add(lmngr_pool *pool, size_t chunk)
         vacate(pool, chunk);
         return status;
     }
+    pool->exposed_len = lmi_max(pool->exposed_len, chunk_offset(pool, chunk + 1));
     pthread_mutex_lock(&pool->lock);
     pool->absent_chunks--;
     pool->growths++;
@@ -143,7 +145,7 @@ lmngr_status lmngr_trim(lmngr_pool *pool, size_t *blocks)
     if (status != LMNGR_OK)
         return status;
     pthread_mutex_lock(&pool->admin);
-    size_t withdrawn = pool->ready ? withdraw_idle_chunks(pool) : 0;
+    size_t withdrawn = pool->ready && pool->exposures == 0 ? withdraw_idle_chunks(pool) : 0;
     if (withdrawn > 0)
         pool->generation++;
     for (size_t chunk = 1; pool->ready && chunk < lmi_chunk_count(&pool->shape); chunk++)
@@ -153,4 +155,46 @@ lmngr_status lmngr_trim(lmngr_pool *pool, size_t *blocks)
     if (status == LMNGR_OK && blocks)
         *blocks = withdrawn;
     return status;
+}
+
+/* Needs `admin`. */
+static lmngr_status fill_gaps(lmngr_pool *pool)
+{
+    size_t end = lmi_chunk_count(&pool->shape);
+    while (end > 1 && pool->chunks[end - 1] == LMI_ABSENT)
+        end--;
+    lmngr_status status = LMNGR_OK;
+    for (size_t chunk = 1; status == LMNGR_OK && chunk < end; chunk++)
+        if (pool->chunks[chunk] == LMI_ABSENT)
+            status = lmi_chunk_add(pool, chunk);
+    pool->exposed_len = lmi_chunk_start(&pool->shape, end) * pool->shape.stride;
+    return status;
+}
+
+lmngr_status lmi_pool_expose(lmngr_pool *pool, lmngr_region *memory)
+{
+    lmngr_status status = lmngr_init(pool);
+    if (status != LMNGR_OK)
+        return status;
+    pthread_mutex_lock(&pool->admin);
+    if ((status = fill_gaps(pool)) == LMNGR_OK)
+        pool->exposures++;
+    pthread_mutex_unlock(&pool->admin);
+    *memory = (lmngr_region){.struct_size = sizeof *memory,
+                             .addr = pool->memory.base,
+                             .len = lmi_min(pool->shape.most * pool->shape.stride, pool->memory.len),
+                             .fd = pool->memory.fd,
+                             .offset = pool->memory.fd_offset,
+                             .kind = pool->memory.kind};
+    return status;
+}
+
+void lmi_pool_conceal(lmngr_pool *pool)
+{
+    pool->exposures--;
+}
+
+size_t lmi_pool_exposed_len(const lmngr_pool *pool)
+{
+    return lmi_min(pool->exposed_len, pool->memory.len);
 }

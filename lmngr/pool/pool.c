@@ -263,6 +263,8 @@ lmngr_status lmngr_destroy(lmngr_pool *pool)
     lmngr_status status = lmi_pool_check(pool, __func__);
     if (status != LMNGR_OK || (status = check_unused(pool)) != LMNGR_OK)
         return status;
+    if (pool->exposures > 0)
+        return LMI_FAIL(LMNGR_ERR_STATE, "the pool is a region of an agent; close that region first");
     lmi_registry_remove(pool);
     lmi_pool_settle(pool);
     struct lmi_binding *bindings[LMNGR_MAX_CONTEXTS];

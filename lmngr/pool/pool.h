@@ -83,7 +83,8 @@ struct lmngr_pool {
     _Alignas(2 * LMI_CACHE_LINE) pthread_mutex_t admin;
     uint8_t *chunks;
     size_t *chunk_huge_bytes;
-    size_t poisoned_bytes; /* how far chunks were poisoned when they came */
+    size_t poisoned_bytes;                /* how far chunks were poisoned when they came */
+    atomic_size_t exposures, exposed_len; /* see expose.h */
     atomic_size_t pinned_bytes, huge_bytes;
     _Atomic uint64_t alloc_failures, register_failures;
 

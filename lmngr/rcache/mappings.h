@@ -16,10 +16,10 @@ static inline uintptr_t lmi_page_up(uintptr_t address)
 }
 
 /* LMNGR_ERR_ARG for a null, empty or wrapping range. After success it can be rounded out to pages. */
-lmngr_status lmi_check_range(const void *addr, size_t len);
+LMI_SHARED lmngr_status lmi_check_range(const void *addr, size_t len);
 
 /* LMNGR_ERR_ARG if the range has a hole. */
-lmngr_status lmi_check_mapped(uintptr_t start, uintptr_t end);
+LMI_SHARED lmngr_status lmi_check_mapped(uintptr_t start, uintptr_t end);
 
 /* If all of the range is private anonymous memory, widens it to whole mappings. *known is false if /proc cannot say.
  * PROT_NONE does not count: that is how accelerators' drivers reserve addresses, whose memory goes with no event. */

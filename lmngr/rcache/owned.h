@@ -18,6 +18,6 @@ void lmi_owned_add(struct lmi_owned *owned);
 void lmi_owned_remove(struct lmi_owned *owned);
 
 /* Copies the description of the owned range that holds all of [start, end), if there is one. */
-bool lmi_owned_find(uintptr_t start, uintptr_t end, struct lmi_owned *found);
+LMI_SHARED bool lmi_owned_find(uintptr_t start, uintptr_t end, struct lmi_owned *found);
 
 #endif

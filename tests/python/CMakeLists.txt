@@ -10,7 +10,7 @@ if(LMNGR_SANITIZE MATCHES address)
   list(APPEND environment LD_PRELOAD=${runtime} ASAN_OPTIONS=detect_leaks=0 PYTHONMALLOC=malloc)
 endif()
 
-foreach(name memory team)
+foreach(name memory team transfer)
   lmngr_test(python-${name} LABELS asan ENVIRONMENT ${environment} DEPENDS lmngr-python
              COMMAND ${python} ${CMAKE_CURRENT_SOURCE_DIR}/package_${name}.py)
 endforeach()

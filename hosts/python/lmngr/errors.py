@@ -25,11 +25,11 @@ class TimeoutError(Error, builtins.TimeoutError):
 
 
 class PeerError(Error):
-    """Another rank died, failed or cannot be reached."""
+    """Another process died, failed or cannot be reached."""
 
 
 class AbortedError(Error):
-    """The team was aborted on this rank."""
+    """The team was aborted on this rank, or the transfer was cancelled."""
 
 
 _CLASSES: dict[str, type[Error]] = {

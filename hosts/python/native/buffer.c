@@ -123,14 +123,14 @@ int buffer_traverse(const struct buffer *buffer, visitproc visit, void *arg)
     return 0;
 }
 
-int lender_export(struct lender *lender, void *addr, size_t len, Py_buffer *view, int flags)
+int lender_export(struct lender *lender, void *addr, size_t len, bool read_only, Py_buffer *view, int flags)
 {
     struct lease *lease = PyObject_New(struct lease, &lease_type);
     if (!lease)
         return -1;
     lease->lender = (struct lender *)Py_NewRef(lender);
     lender->views++;
-    int result = PyBuffer_FillInfo(view, (PyObject *)lease, addr, (Py_ssize_t)len, false, flags);
+    int result = PyBuffer_FillInfo(view, (PyObject *)lease, addr, (Py_ssize_t)len, read_only, flags);
     Py_DECREF(lease);
     return result;
 }

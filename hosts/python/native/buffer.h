@@ -34,7 +34,7 @@ struct lender {
 
 /** For bf_getbuffer. The view counts, and holds the lender, until its consumer lets go of `view->obj`. That is later
  *  than the view's release for a consumer such as torch.frombuffer(). */
-int lender_export(struct lender *lender, void *addr, size_t len, Py_buffer *view, int flags);
+int lender_export(struct lender *lender, void *addr, size_t len, bool read_only, Py_buffer *view, int flags);
 /** For bf_releasebuffer. NumPy keeps a view only of an object that has one. */
 void lender_release(PyObject *lender, Py_buffer *view);
 /** The method tensor(dtype=None, shape=None). */

@@ -1,4 +1,4 @@
-#include "hosts/python/native/buffer.h"
+#include "hosts/python/native/agent.h"
 
 #include <math.h>
 #include <pthread.h>
@@ -105,13 +105,17 @@ PyObject *return_self(PyObject *self, PyObject *Py_UNUSED(unused))
 
 static bool fill_module(PyObject *module)
 {
+    static PyStructSequence_Field fields[] = {{"peer", "The sender."}, {"payload", NULL}, {0}};
+    static PyStructSequence_Desc notification = {"lmngr.Notification", "What a peer sent after its blocks.", fields, 2};
     PyObject *errors = PyImport_ImportModule("lmngr.errors");
     make_error = errors ? PyObject_GetAttrString(errors, "for_status") : NULL;
     Py_XDECREF(errors);
-    if (!make_error || PyType_Ready(&lease_type) < 0)
+    if (!make_error || PyType_Ready(&lease_type) < 0 ||
+        PyStructSequence_InitType2(&notification_type, &notification) < 0)
         return false;
-    PyTypeObject *types[] = {&context_type,      &pool_type, &block_type,  &cache_type,
-                             &registration_type, &team_type, &request_type};
+    PyTypeObject *types[] = {&context_type, &pool_type,     &block_type,       &cache_type,  &registration_type,
+                             &team_type,    &request_type,  &agent_type,       &region_type, &peer_type,
+                             &remote_type,  &transfer_type, &notification_type};
     for (PyTypeObject **type = types; type < (&types)[1]; type++)
         if (PyModule_AddType(module, *type) < 0)
             return false;

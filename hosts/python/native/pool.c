@@ -92,7 +92,8 @@ static int block_get_buffer(struct block *block, Py_buffer *view, int flags)
     view->obj = NULL;
     if (!block_is_lent(block))
         return -1;
-    return lender_export(&block->lender, lmngr_block_addr(block->handle), lmngr_block_size(block->handle), view, flags);
+    return lender_export(&block->lender, lmngr_block_addr(block->handle), lmngr_block_size(block->handle), false, view,
+                         flags);
 }
 
 static Py_ssize_t block_length(struct block *block)
