@@ -4,7 +4,8 @@ target_sources(lmcoll_objects PRIVATE
   schedule/run.c schedule/schedule.c schedule/scratch.c schedule/stages.c schedule/tuner.c
   progress/blocking.c progress/matching.c progress/queue.c progress/request.c progress/tagged.c progress/thread.c
   progress/wait.c
-  create/bootstrap.c create/connect.c create/context.c create/create.c create/location.c create/ports.c)
+  create/agreement.c create/bootstrap.c create/connect.c create/context.c create/create.c create/location.c
+  create/ports.c create/shrink.c)
 target_compile_options(lmcoll_objects PRIVATE -fno-plt)
 lmngr_add_subdirectories()
 lmngr_add_library(lmcoll lmnet)

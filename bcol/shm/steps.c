@@ -17,8 +17,8 @@ static void prefetch_for_sending(const struct shm_port *port, size_t len)
         bcol_prefetch_to_write(next + i);
 }
 
-lmngr_status bcol_shm_post_short(struct shm_port *port, struct shm_sender *sender, const char *data, size_t len,
-                                 uint32_t signature)
+BCOL_INLINE lmngr_status post_short(struct shm_port *port, struct shm_sender *sender, const char *data, size_t len,
+                                    uint32_t signature)
 {
     BCOL_TRY(shm_room(port, sender));
     if (len <= SHM_INLINE_BYTES) {
@@ -41,10 +41,16 @@ lmngr_status bcol_shm_post_short(struct shm_port *port, struct shm_sender *sende
     return LMNGR_OK;
 }
 
+lmngr_status bcol_shm_post_short(struct shm_port *port, struct shm_sender *sender, const char *data, size_t len,
+                                 uint32_t signature)
+{
+    return post_short(port, sender, data, len, signature);
+}
+
 lmngr_status bcol_shm_post_slowly(struct shm_group *group, struct shm_sender *sender, const lmcoll_task *task,
                                   const char *data, size_t len)
 {
-    lmngr_status status = bcol_shm_post_short(group->port, sender, data, len, task->signature);
+    lmngr_status status = post_short(group->port, sender, data, len, task->signature);
     if (status == LMNGR_PENDING)
         group->wait = (struct shm_wait){.sender = sender};
     return status;

@@ -96,6 +96,7 @@ static void dispose(lmcoll_team *team)
     coll_engine_free(team);
     coll_hierarchy_free(&team->hierarchy);
     coll_failure_free(team);
+    free(team->survivors);
     free(team->slots);
     free(team->description);
     free(team);

@@ -7,17 +7,27 @@
 struct coll_failure {
     lmngr_status status;
     lmcoll_failure for_peers;
+    int dead_rank; /* in the team, or -1 */
     char text[LMI_ERROR_BYTES];
 };
 
 static struct coll_failure unrecorded = {
-    LMNGR_ERR_NOMEM, {0}, "the team has failed, and memory has run out; destroy it"};
+    LMNGR_ERR_NOMEM, {0}, -1, "the team has failed, and memory has run out; destroy it"};
 
 static void tell_peers(lmcoll_team *team, lmcoll_failure failure)
 {
     for (const struct coll_port *port = team->ports; port < team->ports + team->port_count; port++)
         if (port->port && coll_module_of(port->endpoint)->fail)
             coll_module_of(port->endpoint)->fail(port->port, failure);
+}
+
+/* Of a rank of the first team; -1 if it is not in this one. */
+static int rank_in(const lmcoll_team *team, int first_teams_rank)
+{
+    int rank = team->size - 1;
+    while (rank >= 0 && team->ranks[rank] != first_teams_rank)
+        rank--;
+    return rank;
 }
 
 /* The text is the last error. */
@@ -27,6 +37,7 @@ static void record(lmcoll_team *team, lmngr_status status, lmcoll_failure for_pe
     if (failure) {
         failure->status = status;
         failure->for_peers = for_peers;
+        failure->dead_rank = for_peers.status == LMNGR_ERR_PEER ? rank_in(team, for_peers.rank) : -1;
         snprintf(failure->text, sizeof failure->text, "%s", lmngr_last_error());
     }
     if (!atomic_compare_exchange_strong(&team->failure, &none, failure ? failure : &unrecorded))
@@ -71,13 +82,10 @@ lmngr_status coll_fail_in(lmcoll_team *team, const char *what, lmngr_status stat
 {
     lmcoll_failure failure = own_failure(team, status);
     if (link && link->module->broken && link->module->broken(link, &failure)) {
-        int rank = 0;
-        while (rank < team->size && team->ranks[rank] != failure.rank)
-            rank++;
+        int rank = rank_in(team, failure.rank);
         bool has_detail = strcmp(lmngr_last_error(), "no error") != 0;
-        lmi_set_error("%s: rank %d %s%s%.300s; the team can only be destroyed", what,
-                      rank < team->size ? rank : failure.rank, fate_of(failure), has_detail ? ": " : "",
-                      has_detail ? lmngr_last_error() : "");
+        lmi_set_error("%s: rank %d %s%s%.300s; the team can only be destroyed", what, rank >= 0 ? rank : failure.rank,
+                      fate_of(failure), has_detail ? ": " : "", has_detail ? lmngr_last_error() : "");
         return end_team(team, failure.status == LMNGR_ERR_TIMEOUT ? LMNGR_ERR_TIMEOUT : LMNGR_ERR_PEER, failure);
     }
     lmi_set_error("%s: %.470s", what, lmngr_last_error());
@@ -104,6 +112,17 @@ lmngr_status coll_repeat_failure(const lmcoll_team *team)
 {
     const struct coll_failure *failure = team->failure;
     return LMI_FAIL(failure->status, "%s", failure->text);
+}
+
+int coll_list_gone(const lmcoll_team *team, const int **ranks)
+{
+    const struct coll_failure *failure = team->failure;
+    if (team->survivors) {
+        *ranks = team->survivors + team->survivor_count;
+        return team->size - team->survivor_count;
+    }
+    *ranks = failure && failure->dead_rank >= 0 ? &failure->dead_rank : NULL;
+    return *ranks != NULL;
 }
 
 void coll_failure_free(lmcoll_team *team)

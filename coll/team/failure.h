@@ -19,6 +19,8 @@ void coll_record_abort(lmcoll_team *team, const char *reason);
 lmngr_status coll_team_joined(lmcoll_team *team, lmngr_status status);
 
 lmngr_status coll_repeat_failure(const lmcoll_team *team);
+/* For lmcoll_team_info. Gives their number. */
+int coll_list_gone(const lmcoll_team *team, const int **ranks);
 void coll_failure_free(lmcoll_team *team);
 
 #endif

@@ -88,11 +88,12 @@ lmngr_status lmcoll_team_query(lmcoll_team *team, lmcoll_team_info *info)
     char *names = team->description, *notes = names + NAMES_BYTES;
     snprintf(notes, COLL_NOTES_BYTES, "%s", team->context->notes);
     describe_modules(team, names, notes, NOTES_BYTES);
-    const lmcoll_team_info ours = {.rank = team->rank,
-                                   .size = team->size,
-                                   .nodes = team->hierarchy.layout.nodes,
-                                   .levels = levels,
-                                   .transports = names,
-                                   .notes = notes};
+    lmcoll_team_info ours = {.rank = team->rank,
+                             .size = team->size,
+                             .nodes = team->hierarchy.layout.nodes,
+                             .levels = levels,
+                             .transports = names,
+                             .notes = notes};
+    ours.gone_count = coll_list_gone(team, &ours.gone);
     return lmi_write_struct(info, &ours, sizeof ours, "lmcoll_team_info");
 }

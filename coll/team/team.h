@@ -64,6 +64,11 @@ struct lmcoll_team {
     _Atomic(struct coll_failure *) failure; /* once the team can only be destroyed */
     bool abandoned;                         /* its collectives have been, after that */
 
+    /* See create/shrink.c. */
+    bool has_voted;
+    int *survivors; /* all its ranks: first those that it was shrunk to, and then the rest; NULL until then */
+    int survivor_count;
+
     /* See progress/queue.c. */
     atomic_bool claimed, listed;
     atomic_size_t requests, waiters, aborters;

@@ -141,6 +141,18 @@ LMNGR_API lmngr_status lmcoll_team_set_timeout(lmcoll_team *team, size_t timeout
  *  gives LMNGR_ERR_ABORTED. If it is destroyed before that, they are not told. */
 LMNGR_API lmngr_status lmcoll_team_abort(lmcoll_team *team, const char *reason);
 
+/** Makes a team of the ranks that are left, in their old order, with no bootstrap. Every survivor calls it once. It
+ * aborts `team`, which must still be destroyed, and whose lmcoll_team_info then lists the ranks that were left out.
+ *
+ *  It leaves out the dead, and with a timeout also the ranks that stay silent for so long. All that get a team get the
+ *  same members. One of those may have died meanwhile; the new team then fails, and can be shrunk in turn.
+ *  @retval LMNGR_ERR_PEER This rank was left out, or those that it reaches are too few to be sure that no others go on.
+ *  They must outnumber the missing ranks, or match them and have the lowest rank; a rank counts as missing unless a
+ *  survivor on its node has seen it die. To go on regardless, name the survivors to lmcoll_team_derive().
+ *  @retval LMNGR_ERR_UNSUPPORTED As for lmcoll_team_derive().
+ *  @retval LMNGR_ERR_LIMIT The team has more than 8,192 ranks. */
+LMNGR_API lmngr_status lmcoll_team_shrink(lmcoll_team *team, lmcoll_team **shrunk);
+
 /** Frees this rank's part of a team, failed or not; teams and subteams may go in any order. The last of them waits
  *  until peers have taken what this rank sent, or until its timeout; a peer that comes later then gets an error.
  *  @retval LMNGR_ERR_STATE The team still has requests, or is being made and has not been aborted. */
@@ -153,9 +165,13 @@ typedef struct lmcoll_team_info {
     int levels;             /**< Of the hierarchy. */
     const char *transports; /**< Those in use, such as "shm,verbs"; empty for one rank. */
     const char *notes;      /**< A line for each rail chosen, and for each faster path that is lost and why. */
+    /** The ranks that are gone, in ascending order. Of a team that has been shrunk: all that were left out. Of another
+     *  that has failed: the rank whose death failed it, if this rank knows of one. */
+    const int *gone;
+    int gone_count;
 } lmcoll_team_info;
 
-/** The strings last until the team is next queried or destroyed. */
+/** What it points to lasts until the team is next queried or destroyed. */
 LMNGR_API lmngr_status lmcoll_team_query(lmcoll_team *team, lmcoll_team_info *info);
 
 /* ---- Data ---- */
@@ -290,7 +306,7 @@ typedef struct lmcoll_args {
  *  @retval LMNGR_ERR_ARG Nothing was sent, and the team is as it was.
  *  @retval LMNGR_ERR_MISMATCH LMNGR_CHECK found that ranks disagree. All get this, and the team is as it was.
  *  @retval LMNGR_ERR_TRUNCATED A block of up to 4 KiB was longer than its room, which is full. The team goes on.
- *  After any other error, such as LMNGR_ERR_PEER or LMNGR_ERR_TIMEOUT, the team can only be destroyed. */
+ *  After any other error, such as LMNGR_ERR_PEER or LMNGR_ERR_TIMEOUT, the team can only be shrunk or destroyed. */
 LMNGR_API lmngr_status lmcoll_run(lmcoll_team *team, const lmcoll_args *args);
 
 /* Short forms of lmcoll_run(). Those that only move data take a length in bytes. */

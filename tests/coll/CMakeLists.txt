@@ -84,6 +84,9 @@ case_test(room asan)
 case_test(neighbors asan)
 case_test(stopped asan)
 case_test(secrets "")
+case_test(shrink asan)
+case_test(agreement "")
+target_sources(coll-agreement PRIVATE ${PROJECT_SOURCE_DIR}/coll/create/agreement.c)
 case_test(derived "asan;tsan")
 
 # It takes over 2 GiB.

@@ -12,3 +12,5 @@ lmngr_test(model-withdrawal COMMAND ${check} withdrawal NOT_EMPTIED:assertion ST
            NOT_MARKED:assertion)
 lmngr_test(model-areas COMMAND ${check} areas ANY_MARKER_ENDS:assertion NOT_CHECKED_AGAIN:assertion
            HOLDS_IGNORED:assertion)
+lmngr_test(model-agreement COMMAND ${check} agreement NO_QUORUM:assertion TIES_WIN:assertion
+           MEMBERS_FORGOTTEN:assertion DECIDED_AT_ONCE:assertion NOTICE_IGNORED:assertion)
