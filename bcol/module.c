@@ -38,7 +38,7 @@ void lmcoll_module_drop_nc(lmngr_pool *pool, lmngr_nc *nc)
 
 void bcol_expect_reason(const lmcoll_module *module)
 {
-    if (!bcol_is_built_in(module))
+    if (!bcol_built_in(module))
         lmi_set_error("%s", "");
 }
 
@@ -48,7 +48,7 @@ lmngr_status bcol_blame(const lmcoll_module *module, const char *callback, lmngr
         return LMI_FAIL(LMNGR_ERR_SYSTEM,
                         "the module %s is faulty: %s gave %d, and not LMNGR_OK or an LMNGR_ERR_ value", module->name,
                         callback, (int)status);
-    if (bcol_is_built_in(module))
+    if (bcol_built_in(module))
         return status;
     if (strcmp(lmngr_last_error(), "no error") == 0)
         lmi_set_error("it gave %s and no reason", lmngr_status_name(status));

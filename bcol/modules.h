@@ -19,8 +19,6 @@ extern const struct bcol_built_in bcol_shm, bcol_verbs, bcol_p2p, bcol_ofi, bcol
  * first, and ends the list with NULL. `transports` has a bit for each word of LMNGR_TRANSPORTS. */
 lmngr_status bcol_list_modules(size_t transports, const lmcoll_module *modules[BCOL_MOST_MODULES + 1]);
 
-bool bcol_is_built_in(const lmcoll_module *module);
-
 /* Before a callback that is not on the fast path, so that an older error cannot pass for its reason. */
 void bcol_expect_reason(const lmcoll_module *module);
 

@@ -41,15 +41,6 @@ static void reset_locks(void)
 
 LMI_ON_FORK(LMI_FORK_COLLECTIVES, NULL, NULL, reset_locks)
 
-/* By name, since a built-in module may have several forms. Their entries never change. */
-bool bcol_is_built_in(const lmcoll_module *module)
-{
-    for (size_t i = 0; i < BCOL_BUILT_IN_MODULES; i++)
-        if (strcmp(registry.modules[i]->name, module->name) == 0)
-            return true;
-    return false;
-}
-
 static lmngr_status check_callbacks(const lmcoll_module *module)
 {
     bool has_messages = module->link_open || module->link_close || module->send || module->peek || module->release;

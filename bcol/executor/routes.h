@@ -24,6 +24,12 @@ BCOL_INLINE lmngr_status bcol_route_ready(struct bcol_routes *routes, int rank)
     return LMI_LIKELY(routes->to[rank].link) ? LMNGR_OK : bcol_route_open(routes, rank);
 }
 
+/* The port that a waiting rank sleeps on, or NULL. */
+static inline lmcoll_port *bcol_port_to_sleep_on(const struct bcol_routes *routes)
+{
+    return routes->within_node ? routes->within_node : routes->network;
+}
+
 /* What peek() of any module has lent is checked by this. */
 lmngr_status bcol_check_lent(const lmcoll_message *message, size_t sent_len, const char *bytes, size_t len);
 

@@ -64,16 +64,20 @@ lmngr_status bcol_shm_take_area(struct shm_port *port)
     return LMNGR_OK;
 }
 
-void bcol_shm_publish_area(struct shm_port *port)
+bool bcol_shm_publish_area(struct shm_port *port)
 {
     struct shm_area *area = port->area;
     _Atomic uint32_t *chain = chain_of(port, port->me);
     uint32_t first = atomic_load_explicit(chain, memory_order_relaxed);
+    for (uint32_t place = first; place != 0 && place % 2 == 0; place = area_at(port->endpoint, place)->next)
+        if (area_at(port->endpoint, place)->number == port->number)
+            return false;
     atomic_store_explicit(&area->number, port->number, memory_order_relaxed);
     atomic_store_explicit(&area->next, first ? first : end_marker(bucket_of(port->number)), memory_order_release);
     /* Publishes the number and the empty directory; pairs with try_holding(). */
     atomic_store_explicit(&area->users, 1, memory_order_release);
     atomic_store(chain, place_of(port));
+    return true;
 }
 
 bool bcol_shm_all_have_left(const struct shm_port *port)

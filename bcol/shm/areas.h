@@ -8,7 +8,8 @@
 
 /* Gives the port an empty area, which no peer can find yet. */
 lmngr_status bcol_shm_take_area(struct shm_port *port);
-void bcol_shm_publish_area(struct shm_port *port);
+/* False if this rank has an area with the port's number already. */
+bool bcol_shm_publish_area(struct shm_port *port);
 /* Whether every other member has closed its port. It misses those that did so before this area was published. */
 bool bcol_shm_all_have_left(const struct shm_port *port);
 /* False, and nothing changes, while a peer holds the area. */

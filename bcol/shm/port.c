@@ -63,10 +63,11 @@ lmngr_status bcol_shm_port_start(lmcoll_port *base, uint64_t number)
 {
     struct shm_port *port = (struct shm_port *)base;
     port->number = number;
-    port->is_started = true;
     pthread_mutex_lock(&port->endpoint->lock);
-    bcol_shm_publish_area(port);
+    port->is_started = bcol_shm_publish_area(port);
     pthread_mutex_unlock(&port->endpoint->lock);
+    if (!port->is_started)
+        return LMI_FAIL(LMNGR_ERR_ARG, "another team has this number; give each a number of its own");
     bcol_shm_inherit_failure(port);
     return LMNGR_OK;
 }

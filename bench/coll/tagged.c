@@ -33,12 +33,13 @@ static void exchange_by_lmngr(size_t len)
 static void exchange_by_host(size_t len)
 {
     MPI_Request requests[4 * MOST_DIMENSIONS];
+    MPI_Status statuses[4 * MOST_DIMENSIONS];
     for (int i = 0; i < neighbor_count; i++)
         host.Irecv(host.out + (size_t)i * len, (int)len, MPI_BYTE, neighbors[i], i ^ 1, host.world, &requests[i]);
     for (int i = 0; i < neighbor_count; i++)
         host.Isend(host.in + (size_t)i * len, (int)len, MPI_BYTE, neighbors[i], i, host.world,
                    &requests[neighbor_count + i]);
-    host.Waitall(2 * neighbor_count, requests, MPI_STATUSES_IGNORE);
+    host.Waitall(2 * neighbor_count, requests, statuses);
 }
 
 static unsigned char stamp(long step, int sender, int block)

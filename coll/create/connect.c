@@ -166,8 +166,7 @@ static bool is_wanted(struct coll_creation *creation, const lmcoll_module *modul
         return false;
     if (joins_a_node(module))
         return !context->within_node && context->setup.nodes < context->setup.size;
-    /* A built-in one that was left out of the build has no messages, and says so when it is opened. */
-    if (context->setup.nodes > 1 && !context->network && (module->send || bcol_is_built_in(module)))
+    if (context->setup.nodes > 1 && !context->network && module->send)
         return true;
     /* The last place is kept for the network. */
     if (!module->group_open || context->endpoint_count < COLL_MOST_ENDPOINTS - 1)

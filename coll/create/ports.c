@@ -309,7 +309,7 @@ static lmngr_status join_ports(struct coll_creation *creation)
     for (int i = 0; i < team->port_count; i++) {
         struct coll_port *port = &team->ports[i];
         const lmcoll_module *module = coll_module_of(port->endpoint);
-        may_differ |= module->port_join && !bcol_is_built_in(module);
+        may_differ |= module->port_join != NULL;
         settle_offers(creation, i);
         lmngr_status joined = port->port ? join_port(creation, i) : LMNGR_OK;
         if (joined != LMNGR_OK && status == LMNGR_OK) {

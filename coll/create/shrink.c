@@ -252,7 +252,7 @@ static lmngr_status vote(struct shrinking *shrinking)
             continue;
         }
         BCOL_TRY(watch(shrinking, now_ns));
-        coll_rest(channel, &patience, now_ns, channel->routes.within_node);
+        coll_rest(channel, &patience, now_ns, bcol_port_to_sleep_on(&channel->routes));
     }
 }
 

@@ -16,7 +16,7 @@ static __attribute__((noinline)) lmngr_status finish(lmcoll_team *team, struct c
         } else if (!coll_keeps_spinning(team, &patience)) {
             uint64_t now_ns = lmi_now_ns();
             BCOL_TRY(coll_watch(team, now_ns));
-            coll_rest(team, &patience, now_ns, team->routes.within_node);
+            coll_rest(team, &patience, now_ns, bcol_port_to_sleep_on(&team->routes));
         }
     }
 }

@@ -115,7 +115,7 @@ static lmcoll_port *port_to_sleep_on(const lmcoll_request *request)
     lmcoll_team *team = request->team;
     if (team->made != LMNGR_OK)
         return NULL;
-    return request->kind == COLL_COLLECTIVE ? team->routes.within_node : coll_tagged_routes(team)->within_node;
+    return bcol_port_to_sleep_on(request->kind == COLL_COLLECTIVE ? &team->routes : coll_tagged_routes(team));
 }
 
 static void wait_slowly(lmcoll_request *request, uint64_t timeout_ns)

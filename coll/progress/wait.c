@@ -16,7 +16,7 @@ enum {
     YIELD_AFTER_NS = 50 * MICROSECOND,
     HOSTED_YIELD_AFTER_NS = 10 * MILLISECOND,
     SLEEP_AFTER_NS = 2 * MILLISECOND,
-    /* Nothing but shared memory can wake a sleeper, so a sleep is a small part of the time already waited. */
+    /* Only one module can wake a sleeper, so a sleep is a small part of the time already waited. */
     SLEEP_FRACTION = 32,
     LONGEST_SLEEP_NS = MILLISECOND,
     POLLS_PER_YIELD = 64,

@@ -31,12 +31,12 @@ typedef struct lmcoll_bootstrap {
     lmngr_status (*allgather_test)(void *arg, void *request);
 } lmcoll_bootstrap;
 
-/** The send should not finish before its receive has begun. Asked now and then, to bound what a slow peer queues. */
+/** The send should not finish before its receive has begun. lmngr may ask for it, to bound what a slow peer queues. */
 #define LMCOLL_SEND_SYNCHRONOUS 1U
 
 /** The host's own messages, for the "p2p" transport. Peers are ranks of the first team, also for its subteams.
  *  Messages between two ranks with one tag arrive in order, and both ends give the same length, of 1 byte to 1 GiB.
- *  send and recv return as allgather_start does. Threads that use different teams call these at once.
+ *  send and recv return as allgather_start does. Any thread that uses one of the teams may call these.
  *  Each lmcoll_team_create() needs a space of tags of its own, such as a communicator. */
 typedef struct lmcoll_p2p {
     size_t struct_size;
@@ -44,9 +44,10 @@ typedef struct lmcoll_p2p {
     lmngr_status (*send)(void *arg, int peer, int tag, const void *data, size_t len, unsigned flags, void **request);
     lmngr_status (*recv)(void *arg, int peer, int tag, void *data, size_t len, void **request);
     lmngr_status (*test)(void *arg, void *request);
-    /** Optional: ends a request of a team that has failed. */
+    /** Optional: gives a request up. Afterwards the host must not write to a receive's buffer. It may go on reading a
+     *  send's, which is never freed. */
     void (*cancel)(void *arg, void *request);
-    /** The largest tag, which bounds how many teams a rank is in at once. 0 means 32767. */
+    /** The largest tag. A first team and all its subteams use just one. 0 means 32767. */
     size_t max_tag;
 } lmcoll_p2p;
 
@@ -68,7 +69,7 @@ typedef struct lmcoll_team_params {
     size_t struct_size;
     int rank, size;
     const lmcoll_bootstrap *bootstrap; /**< Needed unless size is 1. */
-    const lmcoll_p2p *p2p;             /**< Without it, nodes need RDMA to reach each other. */
+    const lmcoll_p2p *p2p;             /**< Without it, nodes reach each other by RDMA or TCP. */
     /** A pool to borrow blocks from, which must outlive the team. The team appends its own contexts and removes
      *  them at the end. By default the team has a pool of its own, of LMNGR_LIST_SIZE blocks of LMNGR_BLOCK_SIZE. */
     struct lmngr_pool *pool;
@@ -98,7 +99,7 @@ LMNGR_API lmngr_status lmcoll_team_create_subset(lmcoll_team *parent, const int 
 
 /** Makes the same subteam with no exchange and no waiting, in under a microsecond. Its members pass the same parent,
  *  list and `number`, and never that combination again; any value will do, such as a count of the teams derived so far.
- *  Nothing can check that, and members that differ wait for each other until their timeout.
+ *  Members that differ wait for each other until their timeout.
  *
  *  Each member calls it when it likes, on any thread: also after the others have sent to it, aborted the team or
  *  destroyed it. One that would neither send nor receive need not call it. The team outlives its parent if need be.
@@ -106,7 +107,8 @@ LMNGR_API lmngr_status lmcoll_team_create_subset(lmcoll_team *parent, const int 
  *  member never sees, keeps a little memory until the first team and all its subteams are gone.
  *  @retval LMNGR_ERR_UNSUPPORTED The first team uses a module from outside, whose ranks must exchange ids. All ranks
  *  get this for every subteam; use lmcoll_team_create_subset().
- *  @retval LMNGR_ERR_ARG The list repeats a rank, names one that the parent lacks, or leaves the caller out. */
+ *  @retval LMNGR_ERR_ARG The list repeats a rank, names one that the parent lacks, or leaves the caller out; or a
+ *  team that this rank still has was derived with the same arguments. */
 LMNGR_API lmngr_status lmcoll_team_derive(lmcoll_team *parent, const int *ranks, int size, uint64_t number,
                                           lmcoll_team **team);
 
@@ -134,8 +136,7 @@ LMNGR_API lmngr_status lmcoll_team_set_timeout(lmcoll_team *team, size_t timeout
 /** Fails the team: its calls and requests end with LMNGR_ERR_ABORTED. Any thread may call it, also while another waits
  *  on the team, and it may call the team's callbacks. `reason` may be NULL.
  *
- *  Other ranks get LMNGR_ERR_PEER, which names this one, when they wait for a rank that they reach by shm, verbs or
- *  ofi. Nothing is sent over p2p, so a wait across it ends only at the timeout, and for a tagged message not at all.
+ *  Other ranks get LMNGR_ERR_PEER, which names this one, when they next wait on the team.
  *
  *  A team that is being made goes on being made, so that the others hear of the abort, and lmcoll_team_test() then
  *  gives LMNGR_ERR_ABORTED. If it is destroyed before that, they are not told. */
@@ -360,8 +361,8 @@ LMNGR_API lmngr_status lmcoll_request_free(lmcoll_request *request);
 
 /** Both start a request, which is independent of the team's collectives. Tags are from 0 up. Messages between two
  *  ranks that a receive could match arrive in order. A send of any length may not finish until its peer posts a receive
- *  from this rank. A message longer than its receive fills it and gives LMNGR_ERR_TRUNCATED. Receive every message
- *  before the team is destroyed: over p2p, one that is left could reach a later subteam. */
+ *  from this rank. A message longer than its receive fills it and gives LMNGR_ERR_TRUNCATED. One that is left
+ *  when the team is destroyed reaches no other team. */
 LMNGR_API lmngr_status lmcoll_post_send(lmcoll_team *team, const void *data, size_t len, int peer, int tag,
                                         lmcoll_request **request);
 LMNGR_API lmngr_status lmcoll_post_recv(lmcoll_team *team, void *data, size_t len, int peer, int tag,

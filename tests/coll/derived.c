@@ -12,11 +12,21 @@ enum { IS_SANITIZED = true };
 enum { IS_SANITIZED = false };
 #endif
 
-enum { LIMIT_S = 120 };
+enum { LIMIT_S = 100 };
+
+static void run_over(const char *transports, const char *nodes, struct job job, rank_body *body)
+{
+    set_option("LMNGR_TRANSPORTS", transports);
+    job.layout.nodes = nodes;
+    job.limit_s = LIMIT_S;
+    job_run(&job, body);
+}
 
 static void on_layouts(int ranks, rank_body *body)
 {
-    job_run(&(struct job){.ranks = ranks, .limit_s = LIMIT_S}, body);
+    run_over("shm", NULL, (struct job){.ranks = ranks}, body);
+    run_over("shm,p2p", ranks > 2 ? "2,1" : "1", (struct job){.ranks = ranks}, body);
+    run_over("shm,tcp", ranks > 2 ? "2,1" : "1", (struct job){.ranks = ranks}, body);
 }
 
 static lmcoll_team *derive(struct rank *self, lmcoll_team *parent, uint64_t number)
@@ -69,6 +79,37 @@ static void what_was_sent_waits_for_a_late_member(void)
     on_layouts(3, come_after_the_root_has_gone);
 }
 
+static void pass_message(struct rank *self, lmcoll_team *team, int value, bool is_received)
+{
+    lmcoll_request *request;
+    int got = -1;
+    if (self->rank == 1 && !is_received)
+        return;
+    MUST(self->rank == 0 ? lmcoll_post_send(team, &value, sizeof value, 1, 0, &request)
+                         : lmcoll_post_recv(team, &got, sizeof got, LMCOLL_ANY_RANK, LMCOLL_ANY_TAG, &request));
+    MUST(lmcoll_request_wait(request));
+    MUST(lmcoll_request_free(request));
+    REQUIRE(self->rank == 0 || got == value, "message %d came in place of %d", got, value);
+}
+
+static void leave_messages(struct rank *self)
+{
+    self->params.flags = LMCOLL_TEAM_TAGGED;
+    lmcoll_team *world = rank_join(self);
+    for (int number = 0; number < 40; number++) {
+        lmcoll_team *team =
+            number % 4 < 2 ? derive(self, world, (uint64_t)number) : rank_subteam(self, world, self->world.ranks, 2);
+        pass_message(self, team, number, number % 2);
+        MUST(lmcoll_team_destroy(team));
+    }
+    MUST(lmcoll_team_destroy(world));
+}
+
+static void a_message_that_is_left_reaches_no_later_team(void)
+{
+    on_layouts(2, leave_messages);
+}
+
 static void come_after_an_abort(struct rank *self)
 {
     lmcoll_team *world = rank_join(self);
@@ -99,6 +140,7 @@ static void a_late_member_hears_of_an_abort(void)
 static void die_before_deriving(struct rank *self)
 {
     lmcoll_team *world = rank_join(self);
+    rank_meet(self);
     if (self->rank == 1)
         raise(SIGKILL);
     lmcoll_team *team = derive(self, world, 0);
@@ -109,7 +151,8 @@ static void die_before_deriving(struct rank *self)
 
 static void a_member_that_died_before_it_came_is_named(void)
 {
-    job_run(&(struct job){.ranks = 3, .may_die = 1 << 1, .limit_s = LIMIT_S}, die_before_deriving);
+    run_over("shm", NULL, (struct job){.ranks = 3, .may_die = 1 << 1}, die_before_deriving);
+    run_over("tcp", "1", (struct job){.ranks = 3, .may_die = 1 << 1}, die_before_deriving);
 }
 
 /* All have the number 7, and differ in their parent or in their list. Odd ranks start them in the opposite order. */
@@ -147,11 +190,11 @@ static void the_parent_and_the_list_keep_equal_numbers_apart(void)
 static void use_once(struct rank *self, lmcoll_team *world, int number)
 {
     enum { ALL, TWO, NOBODY, ABORTED, USES };
-    if (number % USES == TWO && self->rank == 2)
+    if (number % USES == TWO && self->rank == 1)
         return;
     lmcoll_team *team = derive(self, world, (uint64_t)number);
-    int value = self->rank == 1 ? number : -1;
-    const size_t counts[] = {0, 1, 0};
+    int value = self->rank == 2 ? number : -1;
+    const size_t counts[] = {0, 0, 1};
     const lmcoll_args gather = {sizeof gather,
                                 LMCOLL_GATHERV,
                                 .send = self->rank ? &value : LMCOLL_IN_PLACE,
@@ -166,7 +209,8 @@ static void use_once(struct rank *self, lmcoll_team *world, int number)
         MUST(lmcoll_run(team, &gather));
         REQUIRE(value == number, "team %d gathered %d", number, value);
     }
-    if (number % USES == ABORTED) {
+    /* The host keeps a failure notice from a rank that this one never listens to. */
+    if (number % USES == ABORTED && !strstr(getenv("LMNGR_TRANSPORTS"), "p2p")) {
         MUST(lmcoll_barrier(world));
         MUST(lmcoll_team_abort(team, NULL));
     }
@@ -239,7 +283,7 @@ static void churn_on_two_threads(struct rank *self)
 
 static void threads_derive_and_destroy_at_once(void)
 {
-    job_run(&(struct job){.ranks = 3, .limit_s = LIMIT_S}, churn_on_two_threads);
+    on_layouts(3, churn_on_two_threads);
 }
 
 /* Rank 1 joins each team only once rank 0 has waited past the first team's timeout. */
@@ -289,6 +333,10 @@ static void refuse(struct rank *self)
     MUST_FAIL(lmcoll_team_derive(world, (const int[]){me, 2}, 2, 0, &team), LMNGR_ERR_ARG, "0 to 1");
     MUST_FAIL(lmcoll_team_set_timeout(NULL, 1), LMNGR_ERR_ARG, "NULL");
     REQUIRE(!team, "a failed call wrote its output");
+    lmcoll_team *first = derive(self, world, 5);
+    MUST_FAIL(lmcoll_team_derive(world, self->world.ranks, 2, 5, &team), LMNGR_ERR_ARG, "a number of its own");
+    require_sum(first, 2, 1, 2);
+    MUST(lmcoll_team_destroy(first));
     MUST(lmcoll_team_derive(world, &me, 1, 0, &team));
     require_sum(team, 1, 5, 5);
     MUST(lmcoll_team_destroy(team));
@@ -297,12 +345,13 @@ static void refuse(struct rank *self)
 
 static void bad_arguments_are_named(void)
 {
-    job_run(&(struct job){.ranks = 2, .limit_s = LIMIT_S}, refuse);
+    on_layouts(2, refuse);
 }
 
 int main(int argc, char **argv)
 {
     static const struct test_case cases[] = {CASE(what_was_sent_waits_for_a_late_member),
+                                             CASE(a_message_that_is_left_reaches_no_later_team),
                                              CASE(a_late_member_hears_of_an_abort),
                                              CASE(a_member_that_died_before_it_came_is_named),
                                              CASE(the_parent_and_the_list_keep_equal_numbers_apart),

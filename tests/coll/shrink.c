@@ -155,12 +155,15 @@ static double kill_some(uint64_t number, struct job job, int victims)
 /* DEATHS asks for a longer run. */
 static void survivors_agree_whenever_ranks_are_killed(void)
 {
+    static const char *const nodes[] = {"1", "2", "3,1"};
     const char *more = getenv("DEATHS");
     shared = job_share(sizeof *shared);
     for (uint64_t number = 0, deaths = 0; deaths < (more ? strtoull(more, NULL, 10) : 30); number++) {
         uint64_t seed = number;
         struct job job = {.ranks = 2 + (int)draw(&seed, MOST - 1)};
         int victims = 1 + (int)draw(&seed, least((size_t)job.ranks - 1, 3));
+        /* On several nodes, fewer than half may die. */
+        job.layout.nodes = number % 2 && job.ranks > 2 * victims ? PICK(&seed, nodes) : NULL;
         kill_some(number, job, victims);
         deaths += (uint64_t)victims;
     }
@@ -287,6 +290,37 @@ static void at_most_one_side_goes_on(void)
     run_split(3, NULL, (struct split){.late = 1, .winners = 6});
     run_split(2, NULL, (struct split){.late = 2, .winners = 1});
     run_split(3, NULL, (struct split){.late = 6, .winners = 6});
+    run_split(4, "2", (struct split){.late = 12, .winners = 3});
+}
+
+/* ---- A whole node ---- */
+
+static void lose_a_node(struct rank *self)
+{
+    struct survivor survivor = join(self);
+    lmcoll_team *shrunk = NULL;
+    rank_meet(self);
+    if (self->job->may_die >> self->rank & 1)
+        raise(SIGKILL);
+    MUST_FAIL(sum_members(self, &survivor, 1), LMNGR_ERR_PEER, "");
+    if (self->rank < 2) {
+        shrink(self, &survivor);
+    } else {
+        MUST_FAIL(lmcoll_team_shrink(survivor.team, &shrunk), LMNGR_ERR_PEER, "of 4 ranks");
+        MUST(lmcoll_team_derive(survivor.team, (const int[]){2, 3}, 2, 0, &shrunk));
+        MUST(lmcoll_team_destroy(survivor.team));
+        survivor = (struct survivor){shrunk, .size = 2, .ranks = {2, 3}};
+    }
+    MUST(sum_members(self, &survivor, 1));
+    REQUIRE(members_of(&survivor) == (0xf & ~self->job->may_die), "the wrong ranks are left");
+    MUST(lmcoll_team_destroy(survivor.team));
+}
+
+static void of_two_halves_the_first_goes_on_and_the_second_if_it_is_named(void)
+{
+    shared = job_share(sizeof *shared);
+    job_run(&(struct job){.ranks = 4, .layout.nodes = "2", .may_die = 0xc, .limit_s = LIMIT_S}, lose_a_node);
+    job_run(&(struct job){.ranks = 4, .layout.nodes = "2", .may_die = 0x3, .limit_s = LIMIT_S}, lose_a_node);
 }
 
 /* ---- The rest of the contract ---- */
@@ -319,7 +353,11 @@ static void a_failed_team_names_the_dead(void)
 int main(int argc, char **argv)
 {
     static const struct test_case cases[] = {CASE(survivors_agree_whenever_ranks_are_killed),
-                                             CASE(seven_survivors_go_on), CASE(the_first_rank_may_die_after_its_vote),
-                                             CASE(at_most_one_side_goes_on), CASE(a_failed_team_names_the_dead)};
+                                             CASE(seven_survivors_go_on),
+                                             CASE(the_first_rank_may_die_after_its_vote),
+                                             CASE(at_most_one_side_goes_on),
+                                             CASE(of_two_halves_the_first_goes_on_and_the_second_if_it_is_named),
+                                             CASE(a_failed_team_names_the_dead)};
+    set_option("LMNGR_TRANSPORTS", "shm,tcp");
     return run_cases(argc, argv, cases, COUNT(cases));
 }

@@ -98,7 +98,10 @@ static void free_all(struct requests *list)
 
 void wire_close(struct wire *wire)
 {
-    REQUIRE(TAILQ_EMPTY(&wire->sends) && TAILQ_EMPTY(&wire->posted), "a request was neither finished nor cancelled");
+    REQUIRE(TAILQ_EMPTY(&wire->posted), "a receive was neither finished nor cancelled");
+    for (const struct request *send = TAILQ_FIRST(&wire->sends); send; send = TAILQ_NEXT(send, link))
+        REQUIRE(send->cancelled, "a send was neither finished nor cancelled");
+    free_all(&wire->sends);
     free_all(&wire->matched);
     for (int peer = 0; peer < wire->fabric->size; peer++)
         free_all(&wire->early[peer]);
@@ -139,7 +142,8 @@ static bool push(struct wire *wire, struct request *send, struct frame frame)
     return true;
 }
 
-static void advance_send(struct wire *wire, struct request *send)
+/* False if the send could not even be announced. */
+static bool advance_send(struct wire *wire, struct request *send)
 {
     if (!send->announced)
         send->announced =
@@ -150,12 +154,15 @@ static void advance_send(struct wire *wire, struct request *send)
         continue;
     send->finished = send->done == send->len;
     if (!send->finished)
-        return;
+        return send->announced;
     TAILQ_REMOVE(&wire->sends, send, link);
     if (!send->eager) {
         atomic_store(&wire->fabric->replies[wire->rank][send->slot], NULL);
         wire->slot_taken[send->slot] = false;
     }
+    if (send->cancelled)
+        free(send);
+    return true;
 }
 
 static struct request *take_match(struct requests *list, const struct request *other)
@@ -225,9 +232,9 @@ static void advance(struct wire *wire)
     bool blocked[MOST_RANKS] = {0};
     for (struct request *send = TAILQ_FIRST(&wire->sends), *next; send; send = next) {
         next = TAILQ_NEXT(send, link);
-        if (send->announced || !blocked[send->peer])
-            advance_send(wire, send);
-        blocked[send->peer] |= !send->announced;
+        int peer = send->peer;
+        if (send->announced || !blocked[peer])
+            blocked[peer] |= !advance_send(wire, send);
     }
     for (int first = 0; first < wire->fabric->size; first += 64) {
         _Atomic uint64_t *word = &wire->fabric->doorbells[wire->rank].words[first / 64];
@@ -319,14 +326,15 @@ static bool unlink_from(struct requests *list, struct request *request)
     return found != NULL;
 }
 
-/* A matched receive stays until the wire closes, because its pieces may still come. */
+/* As under MPI, a send cannot be taken back, and goes on reading its buffer. A matched receive stays until the wire
+ * closes, because its pieces may still come. */
 static void wire_cancel(void *arg, void *handle)
 {
     struct wire *wire = arg;
     struct request *request = handle;
     enter(wire);
     request->cancelled = true;
-    if (request->finished || unlink_from(&wire->sends, request) || unlink_from(&wire->posted, request))
+    if (request->finished || unlink_from(&wire->posted, request))
         free(request);
     leave(wire);
 }
