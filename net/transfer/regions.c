@@ -3,9 +3,11 @@
 #include "lmngr/pool/expose.h"
 #include "lmngr/rcache/mappings.h"
 #include "net/transfer/state.h"
+#include <errno.h>
 #include <fcntl.h>
 #include <stdlib.h>
 #include <sys/stat.h>
+#include <sys/syscall.h>
 #include <unistd.h>
 
 /* A running peer leaves its gate within a slice's time. One that has keys and does not answer is disconnected. */
@@ -37,6 +39,15 @@ static lmngr_status check_file(const lmngr_region *memory, unsigned flags)
     return LMNGR_OK;
 }
 
+/* Has the kernel add 0 to a word, which it does atomically and refuses in read-only memory. */
+static bool is_writable(uintptr_t address)
+{
+    uint32_t unused = 0;
+    return syscall(SYS_futex, &unused, FUTEX_WAKE_OP_PRIVATE, 0, NULL, lmi_align_down(address, sizeof unused),
+                   FUTEX_OP(FUTEX_OP_ADD, 0, FUTEX_OP_CMP_EQ, 0)) >= 0 ||
+           errno != EFAULT;
+}
+
 static lmngr_status check_memory(const lmngr_region *memory, unsigned flags)
 {
     lmngr_status status = lmi_check_range(memory->addr, memory->len);
@@ -44,7 +55,11 @@ static lmngr_status check_memory(const lmngr_region *memory, unsigned flags)
         status = lmi_region_check_kind(memory);
     if (status != LMNGR_OK || memory->kind != LMNGR_MEMORY_HOST)
         return status;
-    status = lmi_check_mapped((uintptr_t)memory->addr, (uintptr_t)memory->addr + memory->len);
+    uintptr_t start = (uintptr_t)memory->addr, end = start + memory->len;
+    status = lmi_check_mapped(start, end);
+    if (status == LMNGR_OK && (flags & LMNGR_WRITABLE) && !(is_writable(start) && is_writable(end - 1)))
+        return LMI_FAIL(LMNGR_ERR_ARG, "the memory at %p is mapped read-only, so its region cannot be writable",
+                        memory->addr);
     return status == LMNGR_OK && memory->fd >= 0 ? check_file(memory, flags) : status;
 }
 

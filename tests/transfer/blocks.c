@@ -130,6 +130,7 @@ Test(blocks, memory_that_cannot_be_a_region_is_refused)
     FAILS(LMNGR_ERR_ARG, lmngr_agent_register(rig.agent, page, 8192, 0, &local), "not mapped");
     FAILS(LMNGR_ERR_ARG, lmngr_agent_register(rig.agent, page, 0, 0, &local), "empty");
     FAILS(LMNGR_ERR_ARG, lmngr_agent_register(rig.agent, page, 1, LMNGR_WRITABLE | LMNGR_CONSTANT, &local), "flags");
+    FAILS(LMNGR_ERR_ARG, lmngr_agent_register(rig.agent, page, 4096, LMNGR_WRITABLE, &local), "read-only");
     FAILS(LMNGR_ERR_NOMEM, lmngr_agent_alloc(rig.agent, SIZE_MAX / 2, 0, &local), "larger than");
     lmngr_region region = {sizeof region, rig.memory, 4096, .fd = rig.fd, .offset = MEMORY};
     FAILS(LMNGR_ERR_ARG, lmngr_agent_register_region(rig.agent, &region, 0, &local), "too few");

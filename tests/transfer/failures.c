@@ -53,7 +53,7 @@ Test(failures, no_byte_lands_after_a_close_even_from_a_peer_that_was_stopped)
         bool stops = round % 4 != 0 && (can_withdraw_copies() || !rig.is_local);
         rig.local = make_region(rig.agent, rig.memory, rig.fd, 0, LONG, LMNGR_WRITABLE);
         target_hammer(target, rig.local);
-        CHECK(rig.memory[LONG - 1] == 1 || !rig.is_local);
+        CHECK(!rig.is_local || rig.memory[LONG - 1] == 1);
         usleep(round * 300);
         if (stops)
             target_signal(target, SIGSTOP);
