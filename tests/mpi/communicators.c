@@ -54,20 +54,24 @@ static MPI_Comm make_topology(enum way way, MPI_Comm parent, int rank, int size)
 {
     int dims[] = {0, 0}, ends[MOST_RANKS], edges[MOST_RANKS], one = 1;
     int next = (rank + 1) % size, previous = (rank + size - 1) % size;
-    MPI_Comm comm, grid;
+    MPI_Comm comm, middle;
     if (way == RING) {
         MPI_Cart_create(parent, 1, &size, &one, 1, &comm);
     } else if (way == GRID_ROW) {
         MPI_Dims_create(size, 2, dims);
-        MPI_Cart_create(parent, 2, dims, (int[]){0, 0}, 0, &grid);
-        MPI_Cart_sub(grid, (int[]){1, 0}, &comm);
-        MPI_Comm_free(&grid);
+        MPI_Cart_create(parent, 2, dims, (int[]){0, 0}, 0, &middle);
+        MPI_Cart_sub(middle, (int[]){1, 0}, &comm);
+        MPI_Comm_free(&middle);
     } else if (way == GRAPH) {
         for (int i = 0; i < size; i++)
             ends[i] = i + 1, edges[i] = size - 1 - i;
         MPI_Graph_create(parent, size, ends, edges, 0, &comm);
     } else if (way == DIST_GRAPH) {
-        MPI_Dist_graph_create(parent, 1, &rank, &one, &next, &one, MPI_INFO_NULL, 0, &comm);
+        /* Open MPI 4 itself hangs if this call's tags meet those of the parent's non-blocking collectives, which is
+         * after about twenty of those. A duplicate has had none. */
+        MPI_Comm_dup(parent, &middle);
+        MPI_Dist_graph_create(middle, 1, &rank, &one, &next, &one, MPI_INFO_NULL, 0, &comm);
+        MPI_Comm_free(&middle);
     } else {
         MPI_Dist_graph_create_adjacent(parent, 1, &previous, &one, 1, &next, &one, MPI_INFO_NULL, 0, &comm);
     }

@@ -8,6 +8,7 @@ enum { SLOTS = 5, THREADS = 2 };
 
 struct program {
     pthread_t thread;
+    bool keeps_its_comms;
     uint64_t state, own_state;
     MPI_Comm comms[SLOTS]; /* the first has all ranks, and is never replaced */
     struct run *runs[MOST_IN_FLIGHT];
@@ -51,11 +52,15 @@ static void replace_slot(struct program *program, int parent, uint64_t state)
 /* False unless the communicator is a ring. */
 static bool greet_neighbors(MPI_Comm comm, enum form form, uint64_t seed)
 {
-    int kind, dims = 0, rank, left, right, heard[2], salt = (int)(seed % 1000);
+    int kind, dims = 0, length = 0, is_periodic = 0, size, rank, left, right, heard[2], salt = (int)(seed % 1000);
     MPI_Topo_test(comm, &kind);
     if (kind == MPI_CART)
         MPI_Cartdim_get(comm, &dims);
-    if (dims != 1)
+    if (dims == 1)
+        MPI_Cart_get(comm, 1, &length, &is_periodic, &rank);
+    MPI_Comm_size(comm, &size);
+    /* Open MPI's MPI_Comm_create_group passes its parent's topology on. */
+    if (!is_periodic || length != size)
         return false;
     MPI_Comm_rank(comm, &rank);
     MPI_Cart_shift(comm, 0, 1, &left, &right);
@@ -66,7 +71,7 @@ static bool greet_neighbors(MPI_Comm comm, enum form form, uint64_t seed)
                                  MPI_INT, comm),
                     &request);
     finish_call(form, &request);
-    CHECK((left == MPI_PROC_NULL || heard[0] == left + salt) && (right == MPI_PROC_NULL || heard[1] == right + salt));
+    CHECK(heard[0] == left + salt && heard[1] == right + salt);
     return true;
 }
 
@@ -102,6 +107,8 @@ static void *run_program(void *arg)
         int slot = below(&state, SLOTS), kind = below(&state, 20);
         if (below(&program->own_state, 30) == 0)
             usleep(300);
+        if (program->keeps_its_comms)
+            kind = 5;
         if (kind < 4)
             replace_slot(program, kind < 2 ? 0 : slot, state);
         else if (kind == 4 && slot > 0)
@@ -113,6 +120,19 @@ static void *run_program(void *arg)
         free_slot(program, slot, false);
     finish_down_to(program->runs, &program->run_count, 0, &program->own_state);
     return NULL;
+}
+
+/* Open MPI itself can hang when two threads make communicators of different ranks, so there only the first does. */
+static void make_comms_ahead(struct program *program)
+{
+#ifdef OPEN_MPI
+    for (int turn = 0; turn < 4 * SLOTS; turn++)
+        replace_slot(program, 0, mix(++program->state));
+    end_duplication(program);
+    program->keeps_its_comms = true;
+#else
+    (void)program;
+#endif
 }
 
 /* Under TEST_THREADS, several at once. */
@@ -129,6 +149,8 @@ CASE(random_programs)
                                        .duplication = MPI_REQUEST_NULL};
         for (int slot = 0; slot < SLOTS; slot++)
             programs[i].comms[slot] = slot == 0 ? make_comm(DUP, MPI_COMM_WORLD, 0) : MPI_COMM_NULL;
+        if (i > 0)
+            make_comms_ahead(&programs[i]);
     }
     for (int i = 1; i < count; i++)
         CHECK(pthread_create(&programs[i].thread, NULL, run_program, &programs[i]) == 0);
