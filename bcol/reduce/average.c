@@ -1,5 +1,4 @@
 /* Turning sums into averages. */
-#include "bcol/reduce/half.h"
 #include "bcol/reduce/kernels.h"
 
 /* NOLINTBEGIN(bugprone-macro-parentheses): the parameters are types. */
@@ -23,10 +22,6 @@ void bcol_divide(lmcoll_type type, char *values, size_t len, int divisor)
     /* Its padding must stay as the sum left it, so that all ranks hold the same bytes. */
     bool is_x87 = LDBL_MANT_DIG == 64 && (type == LMCOLL_LONG_DOUBLE || type == LMCOLL_COMPLEX_LONG_DOUBLE);
     switch (type) {
-    case LMCOLL_FLOAT16:
-        DIVIDE(uint16_t, narrow_float16(widen_float16(value) / (float)divisor));
-    case LMCOLL_BFLOAT16:
-        DIVIDE(uint16_t, narrow_bfloat16(widen_bfloat16(value) / (float)divisor));
     case LMCOLL_FLOAT:
     case LMCOLL_COMPLEX_FLOAT:
         DIVIDE(float, value / (float)divisor);

@@ -122,8 +122,69 @@ ARITHMETIC_KERNELS(double)
 ELEMENTWISE(sum_bfloat16, uint16_t, narrow_bfloat16(widen_bfloat16(a) + widen_bfloat16(b)))
 ELEMENTWISE(prod_bfloat16, uint16_t, narrow_bfloat16(widen_bfloat16(a) * widen_bfloat16(b)))
 
+#define ACCUMULATION(name, type)                                                                                       \
+    static void name##_widen(float *sums, const void *halves, size_t count, float scale)                               \
+    {                                                                                                                  \
+        const loose_half *from = halves;                                                                               \
+        _Pragma("omp simd") for (size_t i = 0; i < count; i++) sums[i] = widen_##type(from[i]) * scale;                \
+    }                                                                                                                  \
+    static void name##_add(float *sums, const void *halves, size_t count, float scale)                                 \
+    {                                                                                                                  \
+        const loose_half *from = halves;                                                                               \
+        _Pragma("omp simd") for (size_t i = 0; i < count; i++) sums[i] += widen_##type(from[i]) * scale;               \
+    }                                                                                                                  \
+    static void name##_narrow(void *halves, const float *sums, size_t count, float divisor)                            \
+    {                                                                                                                  \
+        loose_half *to = halves;                                                                                       \
+        if (divisor == 1) {                                                                                            \
+            _Pragma("omp simd") for (size_t i = 0; i < count; i++) to[i] = narrow_##type(sums[i]);                     \
+        } else {                                                                                                       \
+            _Pragma("omp simd") for (size_t i = 0; i < count; i++) to[i] = narrow_##type(sums[i] / divisor);           \
+        }                                                                                                              \
+    }
+
+typedef uint16_t LOOSE loose_half;
+
+ACCUMULATION(bfloat16, bfloat16)
+
 #ifdef __F16C__
 #include <immintrin.h>
+
+static inline __m128i narrow_eight(__m256 wide)
+{
+    wide = _mm256_blendv_ps(wide, _mm256_set1_ps(NAN), _mm256_cmp_ps(wide, wide, _CMP_UNORD_Q));
+    return _mm256_cvtps_ph(wide, _MM_FROUND_TO_NEAREST_INT);
+}
+
+ACCUMULATION(float16_rest, float16)
+
+static void float16_widen(float *sums, const void *halves, size_t count, float scale)
+{
+    const __m128i_u *from = halves;
+    for (; count >= 8; count -= 8, sums += 8)
+        _mm256_storeu_ps(sums, _mm256_cvtph_ps(_mm_loadu_si128(from++)) * scale);
+    float16_rest_widen(sums, from, count, scale);
+}
+
+static void float16_add(float *sums, const void *halves, size_t count, float scale)
+{
+    const __m128i_u *from = halves;
+    for (; count >= 8; count -= 8, sums += 8)
+        _mm256_storeu_ps(sums, _mm256_loadu_ps(sums) + _mm256_cvtph_ps(_mm_loadu_si128(from++)) * scale);
+    float16_rest_add(sums, from, count, scale);
+}
+
+static void float16_narrow(void *halves, const float *sums, size_t count, float divisor)
+{
+    __m128i_u *to = halves;
+    for (; count >= 8; count -= 8, sums += 8) {
+        __m256 wide = _mm256_loadu_ps(sums);
+        if (divisor != 1)
+            wide /= divisor;
+        _mm_storeu_si128(to++, narrow_eight(wide));
+    }
+    float16_rest_narrow(to, sums, count, divisor);
+}
 
 /* Compilers do not find the processor's own conversions. */
 #define FLOAT16_KERNEL(name, op)                                                                                       \
@@ -134,12 +195,13 @@ ELEMENTWISE(prod_bfloat16, uint16_t, narrow_bfloat16(widen_bfloat16(a) * widen_b
         const __m128i_u *a = left, *b = right;                                                                         \
         for (; count >= 8; count -= 8) {                                                                               \
             __m256 wide = _mm256_cvtph_ps(_mm_loadu_si128(a++)) op _mm256_cvtph_ps(_mm_loadu_si128(b++));              \
-            wide = _mm256_blendv_ps(wide, _mm256_set1_ps(NAN), _mm256_cmp_ps(wide, wide, _CMP_UNORD_Q));               \
-            _mm_storeu_si128(result++, _mm256_cvtps_ph(wide, _MM_FROUND_TO_NEAREST_INT));                              \
+            _mm_storeu_si128(result++, narrow_eight(wide));                                                            \
         }                                                                                                              \
         name##_rest(result, a, b, count, NULL);                                                                        \
     }
 #else
+ACCUMULATION(float16, float16)
+
 #define FLOAT16_KERNEL(name, op) ELEMENTWISE(name, uint16_t, narrow_float16(widen_float16(a) op widen_float16(b)))
 #endif
 
@@ -187,7 +249,8 @@ FLOAT16_KERNEL(prod_float16, *)
     [LMCOLL_DOUBLE_INT32] = PAIR_ROW(double_int32),                                                                    \
     [LMCOLL_LONG_DOUBLE_INT32] = PAIR_ROW(long_double_int32),                                                          \
     [LMCOLL_FLOAT_FLOAT] = PAIR_ROW(float_float),                                                                      \
-    [LMCOLL_DOUBLE_DOUBLE] = PAIR_ROW(double_double)}
+    [LMCOLL_DOUBLE_DOUBLE] = PAIR_ROW(double_double)},                                                                 \
+    {{float16_widen, float16_add, float16_narrow}, {bfloat16_widen, bfloat16_add, bfloat16_narrow}}
 /* clang-format on */
 
 #endif

@@ -23,6 +23,7 @@ lmngr_status coll_read_average(struct coll_call *call, const lmcoll_team *team, 
         return COLL_BAD_ARGUMENT(call, "AVG does not apply to %s; use SUM, and divide",
                                  bcol_can_divide(type) ? "a scan" : bcol_type_names[type]);
     call->averages = true;
+    call->accumulates = bcol_is_half(type);
     call->task.type = (uint8_t)type;
     call->task.combine = team->kernels->combine[type][LMCOLL_SUM];
     return LMNGR_OK;

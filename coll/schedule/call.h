@@ -9,6 +9,7 @@ struct coll_call {
     lmcoll_task task;
     size_t largest; /* bytes in the longest vector or block that this rank sends or receives */
     bool commutative, averages;
+    bool accumulates; /* it is a 16-bit sum or average that schedule/accumulate.h runs */
     size_t *received;
     lmcoll_neighbors neighbors;
     /* What runs it, once it has begun. */
@@ -65,6 +66,8 @@ BCOL_INLINE lmngr_status coll_read_type(struct coll_call *call, const lmcoll_tea
         return coll_read_average(call, team, args->type, args->op);
     call->task.type = (uint8_t)args->type;
     call->task.op = (uint8_t)args->op;
+    /* The sum of two is rounded once as it is. */
+    call->accumulates = bcol_is_half(args->type) && args->op == LMCOLL_SUM && team->size > 2;
     call->task.combine = team->kernels->combine[args->type][args->op];
     if (LMI_UNLIKELY(!call->task.combine))
         return COLL_BAD_ARGUMENT(call, "%s does not apply to %s; use another, or a user_op", bcol_op_names[args->op],
@@ -129,7 +132,7 @@ BCOL_INLINE lmngr_status coll_read_uncounted(struct coll_call *call, lmcoll_team
     task->type = task->op = 0;
     task->exact = !coll_is_one_of(args->collective, COLL_TOLERANT);
     call->commutative = true;
-    call->averages = false;
+    call->averages = call->accumulates = false;
     call->received = task->exact ? NULL : args->received;
     task->size = team->size;
     task->me = team->rank;

@@ -1,5 +1,6 @@
 #include "coll/schedule/run.h"
 
+#include "coll/schedule/accumulate.h"
 #include "coll/schedule/check.h"
 #include "coll/schedule/huge_pages.h"
 #include "coll/schedule/mismatch.h"
@@ -113,12 +114,30 @@ static lmngr_status follow_announcement(lmcoll_team *team, struct coll_call *cal
     return start_inner(team, true);
 }
 
+static lmngr_status go_on_accumulating(lmcoll_team *team)
+{
+    struct coll_engine *engine = team->engine;
+    lmcoll_args next;
+    engine->phase = COLL_ACCUMULATING;
+    if (coll_accumulate_step(engine->accumulator, &next) == LMNGR_OK)
+        return LMNGR_OK;
+    lmngr_status status = start_own(team, &next);
+    engine->inner.task.exact = true; /* Ranks whose counts differ must not get a sum. */
+    return status;
+}
+
 static lmngr_status start_call(lmcoll_team *team, struct coll_call *call)
 {
     struct coll_engine *engine = team->engine;
-    sign(team, &call->task);
-    engine->phase = COLL_RUNNING;
     engine->inner = *call;
+    if (call->accumulates && call->largest > 0) {
+        BCOL_TRY(coll_accumulate_begin(&engine->accumulator, team, call));
+        if (!coll_accumulate_in_order(engine->accumulator, &engine->inner))
+            return go_on_accumulating(team);
+    }
+    sign(team, &call->task);
+    engine->inner.task.signature = call->task.signature;
+    engine->phase = COLL_RUNNING;
     if (call->task.collective == LMCOLL_REDUCE_SCATTER)
         BCOL_TRY(place_blocks(team, &engine->inner.task.in));
     if (call->task.collective == LMCOLL_BCAST && !coll_has_tolerant_bcast(team))
@@ -156,7 +175,7 @@ static void end_call(lmcoll_team *team, const struct coll_call *call)
         coll_queue_vote(&engine->votes, engine->trial);
         coll_set_slow_paths(team, true);
     }
-    if (call->averages && call->task.recv)
+    if (call->averages && !call->accumulates && call->task.recv)
         bcol_divide((lmcoll_type)call->task.type, call->task.recv, call->task.len, team->size);
 }
 
@@ -173,6 +192,8 @@ static lmngr_status next_phase(lmcoll_team *team, struct coll_call *call)
         return go_on_voting(team, call);
     case COLL_ANNOUNCING:
         return follow_announcement(team, call);
+    case COLL_ACCUMULATING:
+        return go_on_accumulating(team);
     default:
         end_call(team, call);
         return LMNGR_OK;
@@ -287,6 +308,7 @@ void coll_engine_free(lmcoll_team *team)
         return;
     coll_free_schedules(team);
     coll_pipeline_free(&team->engine->pipeline);
+    coll_accumulator_free(team->engine->accumulator);
     free(team->engine->check);
     free(team->engine->displs);
     free(team->engine);

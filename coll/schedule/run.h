@@ -1,8 +1,8 @@
 /* The one way to run a call, whether it blocks or not: coll_begin(), and then coll_advance() until it has ended.
  *
  * Most short calls are just their kept schedule. The rest take the slow path, which puts around that whatever they
- * need: a schedule's building, LMNGR_CHECK, the tuner, the length of a long broadcast, or the division of an average.
- */
+ * need: a schedule's building, LMNGR_CHECK, the tuner, the length of a long broadcast, the division of an average,
+ * or the steps of a 16-bit sum. */
 #ifndef COLL_RUN_H
 #define COLL_RUN_H
 
@@ -14,10 +14,11 @@ struct coll_engine {
     struct coll_schedule *schedules; /* all that the team has built */
 
     /* The slow path. */
-    enum { COLL_CHECKING, COLL_VOTING, COLL_ANNOUNCING, COLL_RUNNING } phase;
+    enum { COLL_CHECKING, COLL_VOTING, COLL_ANNOUNCING, COLL_ACCUMULATING, COLL_RUNNING } phase;
     struct coll_call inner; /* the collective that it has in hand */
     struct coll_check *check;
     int check_step;
+    struct coll_accumulator *accumulator;
     struct coll_trials *votes, *trial;
     uint64_t trial_start_ns, announced_len;
     ptrdiff_t *displs; /* for REDUCE_SCATTER */
@@ -63,7 +64,9 @@ BCOL_INLINE void coll_begin(lmcoll_team *team, struct coll_call *call)
     lmcoll_task *task = &call->task;
     lmcoll_collective collective = task->collective;
     const struct coll_schedule *schedule =
-        LMI_LIKELY(call->largest <= BCOL_SHORT_BYTES && !call->averages) ? coll_kept_schedule(team, call) : NULL;
+        LMI_LIKELY(call->largest <= BCOL_SHORT_BYTES && !call->averages && !call->accumulates)
+            ? coll_kept_schedule(team, call)
+            : NULL;
     task->progress = 0;
     task->receipts = &team->receipts;
     team->receipts.received = call->received;

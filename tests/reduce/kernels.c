@@ -145,3 +145,30 @@ Test(reduce, gives_known_16_bit_results)
         cr_expect_eq(result, cases[i].expected, "case %zu gave %#x", i, result);
     }
 }
+
+/* Adding two values up in floats must give what the plain kernel, which the tests above check, gives for them. */
+Test(reduce, accumulates_as_it_adds_at_every_level_length_and_alignment)
+{
+    for (int half = 0; half < 2; half++) {
+        lmcoll_type type = half ? LMCOLL_BFLOAT16 : LMCOLL_FLOAT16;
+        struct samples samples = samples_create(type, LMCOLL_SUM, SAMPLES);
+        samples_solve(&samples, SAMPLES);
+        for (enum bcol_simd level = BCOL_SIMD_NONE; level <= BCOL_SIMD_AVX512; level++) {
+            const struct bcol_accumulation *kernels = &bcol_kernels(level)->accumulation[half];
+            for (size_t count = 0, first = 0; first + count <= SAMPLES; first += count++) {
+                float sums[SAMPLES];
+                uint8_t operand[2 * SAMPLES + 1], out[2 * SAMPLES + 3];
+                memset(out, UNTOUCHED, sizeof out);
+                memcpy(operand + 1, samples.right + 2 * first, 2 * count);
+                float scale = count % 3 == 0 ? 1 : 0.25F;
+                kernels->widen(sums, samples.left + 2 * first, count, scale);
+                kernels->add(sums, operand + 1, count, scale);
+                kernels->narrow(out + 1, sums, count, scale);
+                cr_assert(memcmp(out + 1, samples.expected + 2 * first, 2 * count) == 0, "type %d, level %d, count %zu",
+                          type, level, count);
+                cr_assert(is_untouched(out + 1 + 2 * count, 2));
+            }
+        }
+        free(samples.left);
+    }
+}
