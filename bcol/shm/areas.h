@@ -22,7 +22,7 @@ void bcol_shm_forget_areas(struct shm_endpoint *endpoint);
 /* ---- Peers, on any thread ---- */
 
 /* Keeps a member's area from being used again. LMNGR_PENDING if the member has none, yet or any more. */
-lmngr_status bcol_shm_hold_area(const struct shm_port *port, int member, struct shm_area **area);
+lmngr_status bcol_shm_hold_area(const struct shm_port *port, int member, struct shm_area **held);
 /* With `leaves`, the holder also says that it has closed its port. */
 void bcol_shm_drop_area(struct shm_area *area, bool leaves);
 

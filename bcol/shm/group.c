@@ -6,6 +6,9 @@
 /* Among many ranks, longer reductions are faster when all share the work. */
 enum { LONGEST_TREE_REDUCTION = 512 };
 
+/* The one level of a flat group's tree. */
+static const int led_by_first[BCOL_DIRECT_RANKS];
+
 lmngr_status bcol_shm_group_open(lmcoll_port *base, const lmcoll_group_setup *setup, void **opened)
 {
     static lmcoll_operation_fn *const any_size[BCOL_COLLECTIVE_COUNT] = {[LMCOLL_BARRIER] = bcol_shm_barrier,
@@ -39,8 +42,10 @@ lmngr_status bcol_shm_group_open(lmcoll_port *base, const lmcoll_group_setup *se
     memset(group, 0, offsetof(struct shm_group, room));
     group->sum = (char *)lmi_align_up((uintptr_t)group->room, LMI_CACHE_LINE);
     group->port = (struct shm_port *)base;
-    group->top = -1;
     bool is_flat = setup->size <= BCOL_DIRECT_RANKS;
+    group->top = is_flat ? 0 : -1;
+    if (is_flat)
+        group->tree = (struct bcol_tree){setup->size, 1, {(int *)led_by_first}};
     for (size_t i = 0; i < BCOL_COLLECTIVE_COUNT; i++)
         setup->operations[i] =
             (lmcoll_operation){any_size[i] || !is_flat ? any_size[i] : few_ranks[i], BCOL_SHORT_BYTES, UINT64_MAX,
@@ -71,13 +76,7 @@ void bcol_shm_group_free(struct shm_group *group)
 
 static lmngr_status build_tree(struct shm_group *group)
 {
-    static const int led_by_first[BCOL_DIRECT_RANKS];
     const struct shm_port *port = group->port;
-    if (port->count <= BCOL_DIRECT_RANKS) {
-        group->tree = (struct bcol_tree){port->count, 1, {(int *)led_by_first}};
-        group->top = 0;
-        return LMNGR_OK;
-    }
     int *members = malloc((size_t)port->count * sizeof *members);
     if (!members)
         return LMI_FAIL(LMNGR_ERR_NOMEM, "no memory for a list of %d ranks; free some", port->count);

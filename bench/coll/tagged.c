@@ -157,24 +157,24 @@ static uint64_t flight_batch(struct contender *self, long calls)
     return (lmi_now_ns() - start) / MANY;
 }
 
-int run_in_flight(const struct options *given)
+int run_in_flight(const struct options *options)
 {
     static const char *const names[PATTERNS] = {"in_order", "reversed", "wildcards", "unexpected"};
-    struct options options = *given;
-    options.iterations = options.iterations > 0 ? options.iterations : BATCHES;
+    struct options few_calls = *options;
+    few_calls.iterations = options->iterations > 0 ? options->iterations : BATCHES;
     team = native_team(LMCOLL_TEAM_TAGGED);
     if (rank == 0)
-        puts(options.csv ? "receives,few_us,many_us,ratio"
-                         : "# Receives     1,000 in flight(us)   100,000 in flight(us)     Ratio");
+        puts(options->csv ? "receives,few_us,many_us,ratio"
+                          : "# Receives     1,000 in flight(us)   100,000 in flight(us)     Ratio");
     for (enum pattern pattern = 0; pattern < PATTERNS; pattern++) {
         const struct flight few = {.pattern = pattern, .count = FEW}, many = {.pattern = pattern, .count = MANY};
         struct contender pair[] = {{.batch = flight_batch, .cell = &few.cell},
                                    {.batch = flight_batch, .cell = &many.cell}};
-        race(pair, 2, &options);
+        race(pair, 2, &few_calls);
         if (on_any_rank(pair[0].wrong || pair[1].wrong))
             quit(EXIT_FAILURE, "a tagged message went to the wrong receive");
         if (rank == 0)
-            printf(options.csv ? "%s,%.3f,%.3f,%.3f\n" : "%-12s%22.3f%24.3f%10.2f\n", names[pattern], pair[0].avg_us,
+            printf(options->csv ? "%s,%.3f,%.3f,%.3f\n" : "%-12s%22.3f%24.3f%10.2f\n", names[pattern], pair[0].avg_us,
                    pair[1].avg_us, pair[1].avg_us / pair[0].avg_us);
     }
     check(lmcoll_team_destroy(team));

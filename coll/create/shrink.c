@@ -273,11 +273,12 @@ static lmngr_status open_shrinking(struct shrinking *shrinking)
         shrinking->peers[rank].received = (void *)((char *)shrinking->peers[rank].sent + vote_len);
     }
     for (int i = 0; i < CHANNELS; i++) {
-        BCOL_TRY(lmcoll_team_derive(team, shrinking->ranks, team->size, FIRST_NUMBER + (uint64_t)i,
-                                    &shrinking->channels[i]));
+        lmcoll_team *channel;
+        BCOL_TRY(lmcoll_team_derive(team, shrinking->ranks, team->size, FIRST_NUMBER + (uint64_t)i, &channel));
+        shrinking->channels[i] = channel;
         for (int rank = 0; rank < team->size; rank++)
             if (rank != team->rank)
-                BCOL_TRY(bcol_route_ready(&shrinking->channels[i]->routes, rank));
+                BCOL_TRY(bcol_route_ready(&channel->routes, rank));
     }
     return LMNGR_OK;
 }

@@ -7,7 +7,6 @@
  * - Widening reduces a copy in floats. It moves twice the bytes, but keeps the schedule's levels and its few steps. */
 #include "coll/schedule/accumulate.h"
 
-#include "bcol/modules.h"
 #include "coll/schedule/choose.h"
 #include "coll/schedule/schedule.h"
 #include <stdlib.h>
@@ -82,10 +81,8 @@ static size_t block_count(const lmcoll_task *task, int rank)
 static bool may_chain(const lmcoll_team *team, lmcoll_collective collective)
 {
     const struct coll_context *context = team->context;
-    for (int i = 0; i < context->endpoint_count; i++)
-        if (team->ports[i].is_taken && !bcol_built_in(coll_module_of(team->ports[i].endpoint)))
-            return false;
-    return team->size > 1 && team->size <= BCOL_DIRECT_RANKS && context->settings.forced[collective] == COLL_NOT_FORCED;
+    return !context->needs_ids && team->size > 1 && team->size <= BCOL_DIRECT_RANKS &&
+           context->settings.forced[collective] == COLL_NOT_FORCED;
 }
 
 /* `count` is the vector's. Only what all ranks know may decide. */

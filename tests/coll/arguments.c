@@ -310,10 +310,11 @@ static void share_two_tags(struct rank *self)
     any_tag = self->p2p;
     self->p2p.send = send_with_small_tag;
     self->p2p.max_tag = self->rank == 1 ? 1 : 0;
-    lmcoll_team *teams[4] = {rank_join(self)};
-    for (size_t i = 1; i < COUNT(teams); i++)
+    enum { TEAMS = 4 };
+    lmcoll_team *teams[TEAMS] = {rank_join(self)};
+    for (size_t i = 1; i < TEAMS; i++)
         teams[i] = rank_subteam(self, teams[0], self->world.ranks, self->size);
-    for (size_t i = 0; i < COUNT(teams); i++) {
+    for (size_t i = 0; i < TEAMS; i++) {
         run_each(teams[i], self->rank, self->size, 100, 1);
         MUST(lmcoll_team_destroy(teams[i]));
     }

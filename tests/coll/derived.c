@@ -18,6 +18,7 @@ static void run_over(const char *transports, const char *nodes, struct job job, 
 {
     set_option("LMNGR_TRANSPORTS", transports);
     job.layout.nodes = nodes;
+    job.arg = transports;
     job.limit_s = LIMIT_S;
     job_run(&job, body);
 }
@@ -210,7 +211,7 @@ static void use_once(struct rank *self, lmcoll_team *world, int number)
         REQUIRE(value == number, "team %d gathered %d", number, value);
     }
     /* The host keeps a failure notice from a rank that this one never listens to. */
-    if (number % USES == ABORTED && !strstr(getenv("LMNGR_TRANSPORTS"), "p2p")) {
+    if (number % USES == ABORTED && !strstr(self->job->arg, "p2p")) {
         MUST(lmcoll_barrier(world));
         MUST(lmcoll_team_abort(team, NULL));
     }
@@ -309,9 +310,10 @@ static void differ_in_timeouts(struct rank *self)
     }
     MUST(lmcoll_request_wait(requests[0]));
     MUST(lmcoll_request_free(requests[0]));
-    lmcoll_team *teams[] = {world, hasty, heir, patient};
-    for (size_t i = 0; i < COUNT(teams); i++)
-        MUST(lmcoll_team_destroy(teams[i]));
+    MUST(lmcoll_team_destroy(world));
+    MUST(lmcoll_team_destroy(hasty));
+    MUST(lmcoll_team_destroy(heir));
+    MUST(lmcoll_team_destroy(patient));
 }
 
 static void each_team_has_its_own_timeout(void)
