@@ -1,6 +1,6 @@
-/* Lending and taking back. The short paths take no lock and write only the thread's stash and the block's state. */
+/* Lending and taking back. The short paths take no lock and write only the thread's tcache and the block's state. */
 #include "lmngr/pool/poison.h"
-#include "lmngr/pool/stash.h"
+#include "lmngr/pool/tcache.h"
 #include <stdlib.h>
 #include <string.h>
 
@@ -18,12 +18,12 @@ static lmngr_status lend_or_grow(lmngr_pool *pool, lmngr_block **blocks, size_t 
 {
     for (;;) {
         pthread_mutex_lock(&pool->lock);
-        struct lmi_stash *stash = lmi_stash_seat(pool);
-        if (stash)
-            lmi_stash_empty(pool, stash);
+        struct lmi_tcache *tcache = lmi_tcache_of_thread(pool);
+        if (tcache)
+            lmi_tcache_empty(pool, tcache);
         bool lent = lmi_list_lend(pool, blocks, count);
-        if (lent && stash)
-            lmi_stash_refill(pool, stash);
+        if (lent && tcache)
+            lmi_tcache_refill(pool, tcache);
         size_t total = pool->blocks, out = pool->out, growths = pool->growths;
         bool can_grow = pool->absent_chunks > 0 && out + count <= pool->shape.most;
         pthread_mutex_unlock(&pool->lock);
@@ -39,17 +39,17 @@ static lmngr_status lend_or_grow(lmngr_pool *pool, lmngr_block **blocks, size_t 
     }
 }
 
-static bool lend_from_stash(lmngr_pool *pool, lmngr_block **blocks, size_t count)
+static bool lend_from_tcache(lmngr_pool *pool, lmngr_block **blocks, size_t count)
 {
-    struct lmi_stash *stash = lmi_my_stash(pool);
-    if (!stash || (int64_t)LMI_PEEK(stash->count) - LMI_PEEK(stash->floor) < (int64_t)count)
+    struct lmi_tcache *tcache = lmi_my_tcache(pool);
+    if (!tcache || (int64_t)LMI_PEEK(tcache->count) - LMI_PEEK(tcache->floor) < (int64_t)count)
         return false;
     size_t claimed = 0;
-    for (lmngr_block *block; claimed < count && (block = lmi_stash_claim(pool, stash));)
+    for (lmngr_block *block; claimed < count && (block = lmi_tcache_claim(pool, tcache));)
         blocks[claimed++] = block;
     if (claimed == count)
         return true;
-    while (claimed > 0) /* it was robbed meanwhile */
+    while (claimed > 0) /* blocks were stolen meanwhile */
         lmngr_free(blocks[--claimed]);
     return false;
 }
@@ -64,7 +64,7 @@ static lmngr_status try_lending(lmngr_pool *pool, lmngr_block **blocks, size_t c
     if (count > pool->shape.most)
         return LMI_FAIL(LMNGR_ERR_LIMIT, "%zu blocks were asked for, but the pool can have only %zu; raise its cap",
                         count, pool->shape.most);
-    return lend_from_stash(pool, blocks, count) ? LMNGR_OK : lend_or_grow(pool, blocks, count, patient);
+    return lend_from_tcache(pool, blocks, count) ? LMNGR_OK : lend_or_grow(pool, blocks, count, patient);
 }
 
 static bool is_worth_waiting(const lmngr_pool *pool, lmngr_status status)
@@ -129,8 +129,8 @@ static SLOW_PATH lmngr_status lend(lmngr_pool *pool, lmngr_block **blocks, size_
 
 static inline bool lend_quickly(lmngr_pool *pool, lmngr_block **block)
 {
-    struct lmi_stash *stash = pool && block ? lmi_my_stash(pool) : NULL;
-    return stash && lmi_stash_claim_quickly(pool, stash, block);
+    struct lmi_tcache *tcache = pool && block ? lmi_my_tcache(pool) : NULL;
+    return tcache && lmi_tcache_claim_quickly(pool, tcache, block);
 }
 
 static SLOW_PATH lmngr_status lend_one(lmngr_pool *pool, lmngr_block **block)
@@ -138,13 +138,13 @@ static SLOW_PATH lmngr_status lend_one(lmngr_pool *pool, lmngr_block **block)
     return lend_quickly(pool, block) ? LMNGR_OK : lend(pool, block, 1, NULL);
 }
 
-/* Looks only in the thread's first seat, which is nearly always the one that it got. */
+/* Looks only in the thread's first slot, which is nearly always the one that it got. */
 SHORT_PATH lmngr_status lmngr_alloc(lmngr_pool *pool, lmngr_block **block)
 {
     if (LMI_UNLIKELY(!pool || !block))
         return lend_one(pool, block);
-    const struct lmi_seat *seat = lmi_nth_seat(pool, 0);
-    if (LMI_LIKELY(lmi_is_mine(seat) && lmi_stash_claim_quickly(pool, seat->stash, block)))
+    const struct lmi_tcache_slot *slot = lmi_nth_tcache_slot(pool, 0);
+    if (LMI_LIKELY(lmi_is_mine(slot) && lmi_tcache_claim_quickly(pool, slot->tcache, block)))
         return LMNGR_OK;
     return lend_one(pool, block);
 }
@@ -231,10 +231,10 @@ static SLOW_PATH lmngr_status take_back(lmngr_block *block)
             lmi_poison(block->addr, pool->shape.block_size);
         if (pool->removed)
             settle_removals(pool, block);
-        struct lmi_stash *stash = pool->quick_epoch == LMI_NO_EPOCH ? NULL : lmi_stash_seat(pool);
-        if (stash) {
-            lmi_stash_make_room(pool, stash);
-            lmi_stash_push(stash, stash->count, block);
+        struct lmi_tcache *tcache = pool->quick_epoch == LMI_NO_EPOCH ? NULL : lmi_tcache_of_thread(pool);
+        if (tcache) {
+            lmi_tcache_make_room(pool, tcache);
+            lmi_tcache_push(tcache, tcache->count, block);
         } else {
             lmi_list_put(pool, block);
         }
@@ -243,29 +243,29 @@ static SLOW_PATH lmngr_status take_back(lmngr_block *block)
     return status;
 }
 
-static inline bool stash_quickly(struct lmi_stash *stash, lmngr_block *block)
+static inline bool tcache_quickly(struct lmi_tcache *tcache, lmngr_block *block)
 {
-    int count = LMI_PEEK(stash->count);
+    int count = LMI_PEEK(tcache->count);
     /* One test catches a double free, other owners, a waiter, and a loan that a removal waits for. */
     if (LMI_UNLIKELY(atomic_load_explicit(&block->state, memory_order_acquire) != LMI_PEEK(block->pool->quick_epoch) ||
-                     count >= LMI_PEEK(stash->quick_room)))
+                     count >= LMI_PEEK(tcache->quick_room)))
         return false;
-    lmi_stash_push(stash, count, block);
+    lmi_tcache_push(tcache, count, block);
     return true;
 }
 
 static SLOW_PATH lmngr_status free_block(lmngr_block *block)
 {
-    struct lmi_stash *stash = block ? lmi_my_stash(block->pool) : NULL;
-    return stash && stash_quickly(stash, block) ? LMNGR_OK : take_back(block);
+    struct lmi_tcache *tcache = block ? lmi_my_tcache(block->pool) : NULL;
+    return tcache && tcache_quickly(tcache, block) ? LMNGR_OK : take_back(block);
 }
 
 SHORT_PATH lmngr_status lmngr_free(lmngr_block *block)
 {
     if (LMI_UNLIKELY(!block))
         return free_block(block);
-    const struct lmi_seat *seat = lmi_nth_seat(block->pool, 0);
-    return LMI_LIKELY(lmi_is_mine(seat) && stash_quickly(seat->stash, block)) ? LMNGR_OK : free_block(block);
+    const struct lmi_tcache_slot *slot = lmi_nth_tcache_slot(block->pool, 0);
+    return LMI_LIKELY(lmi_is_mine(slot) && tcache_quickly(slot->tcache, block)) ? LMNGR_OK : free_block(block);
 }
 
 /* The usual case, found by marking. A block with other owners cannot be marked, since they may be in this call too. */

@@ -1,7 +1,7 @@
 /* Growing and trimming. Each chunk has its place in the range that init set aside, so the pool stays contiguous. */
 #include "lmngr/pool/expose.h"
 #include "lmngr/pool/poison.h"
-#include "lmngr/pool/stash.h"
+#include "lmngr/pool/tcache.h"
 #include "lmngr/rcache/releases.h"
 #include <string.h>
 
@@ -111,7 +111,7 @@ static bool is_idle(const lmngr_pool *pool, size_t chunk)
 static size_t withdraw_idle_chunks(lmngr_pool *pool)
 {
     pthread_mutex_lock(&pool->lock);
-    lmi_stashes_drain(pool);
+    lmi_tcaches_drain(pool);
     size_t before = pool->blocks;
     for (size_t chunk = 1; chunk < lmi_chunk_count(&pool->shape); chunk++) {
         if (pool->chunks[chunk] == LMI_PRESENT && is_idle(pool, chunk)) {

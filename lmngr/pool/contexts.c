@@ -1,5 +1,5 @@
 /* Adding and removing a pool's contexts while other threads use its blocks. */
-#include "lmngr/pool/stash.h"
+#include "lmngr/pool/tcache.h"
 #include <stdlib.h>
 
 size_t lmi_pool_bindings(const lmngr_pool *pool, struct lmi_binding *bindings[LMNGR_MAX_CONTEXTS])
@@ -118,7 +118,7 @@ static lmngr_status remove_binding(lmngr_pool *pool, size_t slot)
     binding->epoch = ++pool->epoch;
     binding->end = pool->reach;
     lmi_list_update_quick_epoch(pool);
-    lmi_stashes_fence(pool);
+    lmi_tcaches_fence(pool);
     bool due = is_due(pool, binding);
     if (!due) {
         binding->next = pool->removed;

@@ -1,5 +1,5 @@
-/* The free list behind the stashes. The caller holds the pool's lock. */
-#include "lmngr/pool/stash.h"
+/* The free list behind the tcaches. The caller holds the pool's lock. */
+#include "lmngr/pool/tcache.h"
 
 static void push(lmngr_pool *pool, lmngr_block *block)
 {
@@ -60,7 +60,7 @@ void lmi_list_update_quick_epoch(lmngr_pool *pool)
 bool lmi_list_lend(lmngr_pool *pool, lmngr_block **blocks, size_t count)
 {
     if (pool->blocks - pool->out < count)
-        lmi_stashes_drain(pool);
+        lmi_tcaches_drain(pool);
     if (pool->blocks - pool->out < count)
         return false;
     for (size_t i = 0; i < count; i++)

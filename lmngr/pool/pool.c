@@ -3,7 +3,7 @@
 
 #include "lmngr/core/process.h"
 #include "lmngr/pool/poison.h"
-#include "lmngr/pool/stash.h"
+#include "lmngr/pool/tcache.h"
 #include "lmngr/rcache/reclaim.h"
 #include <stdlib.h>
 #include <string.h>
@@ -218,7 +218,7 @@ lmngr_status lmngr_query(lmngr_pool *pool, lmngr_pool_info *info)
         return status;
     struct lmi_binding *bindings[LMNGR_MAX_CONTEXTS];
     pthread_mutex_lock(&pool->lock);
-    lmi_stashes_drain(pool);
+    lmi_tcaches_drain(pool);
     bool ready = pool->ready;
     lmngr_pool_info ours = {.base = ready ? pool->memory.base : NULL,
                             .block_size = pool->shape.block_size,
@@ -245,7 +245,7 @@ lmngr_status lmngr_query(lmngr_pool *pool, lmngr_pool_info *info)
 static lmngr_status check_unused(lmngr_pool *pool)
 {
     pthread_mutex_lock(&pool->lock);
-    lmi_stashes_drain(pool);
+    lmi_tcaches_drain(pool);
     size_t lent = pool->out, waiters = pool->waiters;
     pthread_mutex_unlock(&pool->lock);
     if (lent > 0)
@@ -275,9 +275,9 @@ lmngr_status lmngr_destroy(lmngr_pool *pool)
             LMI_FAIL(LMNGR_ERR_REGISTER, "the pool is gone, but a context refused to deregister part of it, so its "
                                          "memory stays mapped and must not be used again");
     unmap_all(pool);
-    for (struct lmi_stash *stash = pool->stashes, *next; stash; stash = next) {
-        next = stash->next;
-        free(stash);
+    for (struct lmi_tcache *tcache = pool->tcaches, *next; tcache; tcache = next) {
+        next = tcache->next;
+        free(tcache);
     }
     pthread_cond_destroy(&pool->changed);
     pthread_mutex_destroy(&pool->lock);

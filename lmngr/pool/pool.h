@@ -1,7 +1,7 @@
 /* A pool's parts.
  *
- * A block is on the free list, in one thread's stash (stash.h), or lent. A starved thread can take from any stash, and
- * a thread that exits leaves nothing to clean up.
+ * A block is on the free list, in a thread cache (tcache.h), or lent. A starved thread can steal from any such cache,
+ * and a thread that exits leaves nothing to clean up.
  *
  * A lent block's state is the epoch in which it was lent, plus LMI_OWNER for each owner after the first. Removing a
  * context starts a new epoch, and the context is deregistered once no block of an earlier one is left.
@@ -14,11 +14,11 @@
 #include "lmngr/rcache/owned.h"
 #include "lmngr/rcache/share.h"
 
-enum { LMI_IDLE, LMI_STASHED, LMI_RETURNING, LMI_FIRST_EPOCH };
+enum { LMI_IDLE, LMI_CACHED, LMI_RETURNING, LMI_FIRST_EPOCH };
 #define LMI_NO_EPOCH UINT64_MAX
 #define LMI_OWNER (UINT64_C(1) << 40)
 
-enum { LMI_SEATS = 512, LMI_DESCRIPTOR_GROUP = 128, LMI_MOST_BLOCKS = INT32_MAX };
+enum { LMI_TCACHE_SLOTS = 512, LMI_DESCRIPTOR_GROUP = 128, LMI_MOST_BLOCKS = INT32_MAX };
 
 /* All zero until it is first taken. */
 struct lmngr_block {
@@ -29,9 +29,9 @@ struct lmngr_block {
     uint32_t next; /* in the free list, the next block's index plus one */
 };
 
-struct lmi_seat {
+struct lmi_tcache_slot {
     _Atomic uintptr_t thread;
-    struct lmi_stash *stash;
+    struct lmi_tcache *tcache;
 };
 
 /* One context's registrations. A chunk is cut into regions of `region_blocks`, and its last may be shorter. */
@@ -56,10 +56,11 @@ enum lmi_chunk_state { LMI_ABSENT, LMI_PRESENT, LMI_LEAVING, LMI_ABANDONED };
 
 struct lmngr_pool {
     /* Read by every alloc and free. */
-    struct lmi_seat seats[LMI_SEATS]; /* written under `lock` */
+    struct lmi_tcache_slot tcache_slots[LMI_TCACHE_SLOTS]; /* written under `lock` */
     _Atomic uint64_t epoch;
-    _Atomic uint64_t quick_epoch; /* a block of this epoch may be stashed; LMI_NO_EPOCH sends all to the list */
-    bool careful;                 /* every alloc needs more than the short path does */
+    _Atomic uint64_t
+        quick_epoch; /* a block of this epoch may go to a thread cache; LMI_NO_EPOCH sends all to the list */
+    bool careful;    /* every alloc needs more than the short path does */
     bool poison;
     bool inherited; /* this is a forked child, which has none of the memory */
     atomic_bool ready;
@@ -93,14 +94,14 @@ struct lmngr_pool {
     pthread_cond_t changed;
     uint32_t head;           /* the free list's first index plus one */
     size_t fresh, fresh_end; /* idle blocks that have not been put on the list */
-    size_t blocks, out;      /* blocks == listed + fresh + out, where out is lent or stashed */
+    size_t blocks, out;      /* blocks == listed + fresh + out, where out is lent or in thread caches */
     size_t peak;
     size_t reach;         /* no block from here on was ever taken */
     size_t absent_chunks; /* those that growth may use, now or once a trim has ended */
     size_t growths;
     size_t waiters, visitors;
     bool any_spoiled;
-    struct lmi_stash *stashes;
+    struct lmi_tcache *tcaches;
     struct lmi_binding *removed;
 
     lmngr_pool *next, **link; /* in the registry */
@@ -156,7 +157,7 @@ void lmi_registry_settle(void);
 
 /* list.c: the free list. All need `lock`. */
 void lmi_list_put(lmngr_pool *pool, lmngr_block *block);
-/* Lends `count` blocks or none, looking in every stash before it gives up. */
+/* Lends `count` blocks or none, looking in every tcache before it gives up. */
 bool lmi_list_lend(lmngr_pool *pool, lmngr_block **blocks, size_t count);
 /* Takes a block that the list is known to have. */
 lmngr_block *lmi_list_take(lmngr_pool *pool, uint64_t state);

@@ -2,7 +2,7 @@
 #include "lmngr/core/budget.h"
 #include "lmngr/core/options.h"
 #include "lmngr/core/process.h"
-#include "lmngr/pool/stash.h"
+#include "lmngr/pool/tcache.h"
 #include "lmngr/rcache/reclaim.h"
 #include <stdio.h>
 #include <stdlib.h>
@@ -86,7 +86,7 @@ static void spoil(lmngr_pool *pool, const struct piece *piece)
         pool->spoiled[index / 8] |= (uint8_t)(1U << index % 8);
     pool->any_spoiled = true;
     lmi_list_update_quick_epoch(pool);
-    lmi_stashes_drain(pool);
+    lmi_tcaches_drain(pool);
     lmi_list_purge(pool);
     pthread_mutex_unlock(&pool->lock);
     pool->register_failures++;

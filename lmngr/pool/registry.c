@@ -1,6 +1,6 @@
 /* The list of the process's pools, for forks and for contexts that are about to be destroyed. */
 #include "lmngr/core/fork.h"
-#include "lmngr/pool/stash.h"
+#include "lmngr/pool/tcache.h"
 #include <unistd.h>
 
 static pthread_mutex_t registry_lock = PTHREAD_MUTEX_INITIALIZER; /* never held across a context's callbacks */
@@ -83,7 +83,7 @@ static void disown_pools(void)
             continue;
         pool->inherited = pool->careful = true;
         pool->quick_epoch = LMI_NO_EPOCH;
-        lmi_stashes_bar(pool);
+        lmi_tcaches_bar(pool);
         if (pool->ready && pool->owned.range.end != 0)
             lmi_owned_remove(&pool->owned);
         if (pool->ready && !pool->memory.given && pool->memory.fd >= 0)

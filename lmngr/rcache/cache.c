@@ -172,7 +172,7 @@ lmngr_status lmngr_rcache_find_all(lmngr_rcache *cache, const void *addr, size_t
     lmi_cache_lock(cache);
     LMI_EACH_OVERLAP (place, &cache->index, (uintptr_t)addr, (uintptr_t)addr + len) {
         struct entry *entry = LMI_CONTAINER(place, struct entry, place);
-        /* A view's base stands for it, since any ticket of the view might be a promise. */
+        /* A view's base stands for it, since any ticket of the view might count as a stable hold. */
         const struct view *view = view_of(entry);
         if (entry->stage != READY || (entry->guard == BY_MONITOR && !settled) ||
             (view && (view->parent || view->base->entry->stage == READY)))

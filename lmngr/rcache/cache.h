@@ -37,7 +37,7 @@ struct pin {
 
 /* Who tells the cache that an entry's memory has been released. An entry that uses a pool's registration is dropped
  * when the pool deregisters. A stable hold lasts until its put. */
-enum guard { BY_MONITOR, BY_OWNER, BY_HAND, BY_LENDER, BY_PROMISE };
+enum guard { BY_MONITOR, BY_OWNER, BY_HAND, BY_LENDER, BY_STABLE_HOLD };
 
 /* Building and ready entries are in the index. Only ready ones are handed out. A retired one dies at its last put. */
 enum stage { BUILDING, READY, RETIRED };
@@ -61,7 +61,7 @@ struct entry {
     bool counted;  /* in the cache's count of entries */
 };
 
-/* An entry whose guard is BY_PROMISE; see views.c. */
+/* An entry whose guard is BY_STABLE_HOLD; see views.c. */
 struct view {
     struct entry entry;  /* first, so that it is freed as an entry */
     lmngr_reg *base;     /* held */
@@ -74,7 +74,7 @@ struct view {
 
 static inline struct view *view_of(struct entry *entry)
 {
-    return entry->guard == BY_PROMISE ? (struct view *)entry : NULL;
+    return entry->guard == BY_STABLE_HOLD ? (struct view *)entry : NULL;
 }
 
 static inline bool is_device_view(const struct view *view)
@@ -91,12 +91,12 @@ static inline bool is_device_view(const struct view *view)
 #define TICKET_LINGERS (UINT64_C(1) << 30) /* its last put has nothing to do */
 #define TICKET_GENERATION (UINT64_C(1) << 31)
 
-/* A ticket's traits, beside the access bits. A view's promise tickets are for stable holds, and its others are not. */
+/* A ticket's traits, beside the access bits. A view's stable tickets are for stable holds, and its others are not. */
 enum {
     TRAIT_GUARDED = 1 << 16,
     TRAIT_SPLIT = 1 << 17,
     TRAIT_VIEW = 1 << 18,
-    TRAIT_PROMISE = 1 << 19,
+    TRAIT_STABLE = 1 << 19,
     TRAIT_WIDER = 1 << 20
 };
 
@@ -166,7 +166,7 @@ static inline size_t entry_len(const struct entry *entry)
 static inline uint32_t entry_traits(const struct entry *entry)
 {
     return entry->access | (entry->guard == BY_MONITOR ? TRAIT_GUARDED : 0U) | (entry->split ? TRAIT_SPLIT : 0U) |
-           (entry->guard == BY_PROMISE ? TRAIT_VIEW : 0U) | (entry->wider ? TRAIT_WIDER : 0U);
+           (entry->guard == BY_STABLE_HOLD ? TRAIT_VIEW : 0U) | (entry->wider ? TRAIT_WIDER : 0U);
 }
 
 static inline bool is_stable(const struct request *request)
@@ -174,7 +174,7 @@ static inline bool is_stable(const struct request *request)
     return request->flags & LMNGR_GET_STABLE;
 }
 
-/* Whether a promise for the request is one for all of [start, end), since memory changes only by whole pages. */
+/* Whether a stable hold of the request is one for all of [start, end), since memory changes only by whole pages. */
 static inline bool touches_every_page(const lmngr_rcache *cache, const struct request *request, uintptr_t start,
                                       uintptr_t end)
 {

@@ -58,7 +58,7 @@ static inline uint64_t hint_key(const struct request *request, unsigned grain)
     uint64_t place = request->start >> grain;
     if (request->flags & LMNGR_GET_EXACT)
         place = request->start + request->end * 0xa0761d6478bd642fU;
-    else if (is_stable(request) && grain == FINE) /* each range has a promise ticket of its own */
+    else if (is_stable(request) && grain == FINE) /* each range has a stable ticket of its own */
         place += ((request->end - 1) >> grain) * 0xa0761d6478bd642fU;
     uint64_t kind = (uint64_t)request->contexts << 32 | request->lane << 16 | request->access << 8 | grain;
     return place * 0x9e3779b97f4a7c15U + kind * 0xd6e8feb86659fd93U;
@@ -147,7 +147,7 @@ static bool is_large(const lmngr_reg *ticket)
 void lmi_hint_add(lmngr_rcache *cache, const struct request *request, lmngr_reg *ticket)
 {
     struct shelf *shelf = cache->shelf;
-    if (!(request->flags & LMNGR_GET_EXACT) && !(ticket->traits & TRAIT_PROMISE) && is_large(ticket)) {
+    if (!(request->flags & LMNGR_GET_EXACT) && !(ticket->traits & TRAIT_STABLE) && is_large(ticket)) {
         const lmngr_reg *rival = hinted(shelf, hint_key(request, COARSE));
         add_hint(shelf, hint_key(request, COARSE), ticket);
         if (!rival)
@@ -216,13 +216,13 @@ void lmi_cache_free_shelves(lmngr_rcache *cache)
     }
 }
 
-/* A stable hold takes memory that is trusted anyway, or else a promise ticket for just its pages. */
-static inline bool suits_promise(const lmngr_rcache *cache, const struct request *request, uintptr_t start,
-                                 uintptr_t end, uint32_t traits)
+/* A stable hold takes memory that is trusted anyway, or else a stable ticket for just its pages. */
+static inline bool suits_stability(const lmngr_rcache *cache, const struct request *request, uintptr_t start,
+                                   uintptr_t end, uint32_t traits)
 {
     if (!is_stable(request))
-        return !(traits & TRAIT_PROMISE);
-    if (traits & TRAIT_PROMISE)
+        return !(traits & TRAIT_STABLE);
+    if (traits & TRAIT_STABLE)
         return touches_every_page(cache, request, start, end);
     return !(traits & (TRAIT_GUARDED | TRAIT_VIEW));
 }
@@ -240,7 +240,7 @@ static inline __attribute__((always_inline)) bool take(lmngr_rcache *cache, lmng
     uintptr_t end = atomic_load_explicit(&ticket->end, memory_order_relaxed);
     if (!serves(request, start, end, traits) || !(state & TICKET_USABLE) || (state & TICKET_HOLDS) == TICKET_HOLDS ||
         (request->contexts & ~atomic_load_explicit(&ticket->contexts, memory_order_acquire)) ||
-        !suits_promise(cache, request, start, end, traits))
+        !suits_stability(cache, request, start, end, traits))
         return false;
     /* In this order. A release is first on its way to the monitor, then being written to the journal, then in it, and
      * at last applied to the ticket, so the checks cannot all miss it. */

@@ -18,7 +18,7 @@ static void open_ticket(const lmngr_rcache *cache, lmngr_reg *ticket)
 {
     const struct entry *entry = ticket->entry;
     atomic_store_explicit(&ticket->contexts, entry->contexts, memory_order_release);
-    bool lingers = entry->guard == BY_PROMISE ? !(ticket->traits & TRAIT_PROMISE) : cache->leave_pinned;
+    bool lingers = entry->guard == BY_STABLE_HOLD ? !(ticket->traits & TRAIT_STABLE) : cache->leave_pinned;
     atomic_fetch_or_explicit(&ticket->state,
                              TICKET_OPEN | (entry->stage == READY ? TICKET_USABLE : 0) | (lingers ? TICKET_LINGERS : 0),
                              memory_order_release);
@@ -72,7 +72,7 @@ static lmngr_reg *new_ticket(lmngr_rcache *cache, struct entry *entry, unsigned 
 
 lmngr_reg *lmi_entry_hold(lmngr_rcache *cache, struct entry *entry, const struct request *request)
 {
-    uint32_t traits = entry_traits(entry) | (entry->guard == BY_PROMISE && is_stable(request) ? TRAIT_PROMISE : 0U);
+    uint32_t traits = entry_traits(entry) | (entry->guard == BY_STABLE_HOLD && is_stable(request) ? TRAIT_STABLE : 0U);
     lmngr_reg *ticket = entry->tickets;
     while (ticket && (ticket->lane != &cache->lanes[request->lane] || ticket->traits != traits ||
                       (ticket->state & TICKET_HOLDS) > TICKET_HOLDS / 2))
@@ -280,7 +280,7 @@ static void apply_journal(lmngr_rcache *cache, uint64_t until)
         struct lmi_release release;
         if (!lmi_releases_read(at, &release)) {
             uint64_t before = cache->retirements;
-            lmi_cache_invalidate(cache, 0, UINTPTR_MAX, 1U << BY_HAND | 1U << BY_PROMISE);
+            lmi_cache_invalidate(cache, 0, UINTPTR_MAX, 1U << BY_HAND | 1U << BY_STABLE_HOLD);
             cache->overflows += cache->retirements != before;
             break;
         }

@@ -130,7 +130,7 @@ static void shape(const struct job *job, struct view *view, const struct view *a
     entry->split = base->split && request->start == base->place.start && request->end == base->place.end;
     entry->wider = base->wider || entry_len(entry) != entry_len(base);
     entry->access = base->access;
-    entry->guard = BY_PROMISE;
+    entry->guard = BY_STABLE_HOLD;
     for (const struct pin *pin = base->pins; pin; pin = pin->next) {
         uint32_t slot;
         if (select_contexts(job->cache, &pin->nc, 1, &slot))

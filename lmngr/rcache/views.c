@@ -1,24 +1,25 @@
 /* The life of views, under the cache's lock.
  *
  * A view is an entry with no registrations: it holds another entry, its base, which may be one that could not be
- * cached. It is trusted while a stable hold has one of its promise tickets, or while it lies in a view that is trusted,
- * its parent. Of its promise tickets one that is held does not linger, so the last of them comes here. */
+ * cached. It is trusted while a stable hold has one of its stable tickets, or while it lies in a view that is trusted,
+ * its parent. Of its stable tickets one that is held does not linger, so the last of them comes here. */
 #include "lmngr/rcache/cache.h"
 
 /* Beyond this many, a view goes with its last stable hold even inside another. */
 enum { MOST_LINGERING_VIEWS = 65536 };
 
-static bool is_promise(const lmngr_reg *ticket)
+static bool is_stable_ticket(const lmngr_reg *ticket)
 {
-    return ticket->traits & TRAIT_PROMISE;
+    return ticket->traits & TRAIT_STABLE;
 }
 
-/* Leaves one held promise ticket that does not linger. Hits stop meanwhile, or one could take a ticket just found idle.
+/* Leaves one held stable ticket that does not linger. Hits stop meanwhile, or one could take a ticket just found idle.
  */
 static lmngr_reg *find_anchor(const struct view *view)
 {
     EACH_TICKET (ticket, &view->entry)
-        if (is_promise(ticket) && (atomic_fetch_and(&ticket->state, ~(TICKET_LINGERS | TICKET_USABLE)) & TICKET_HOLDS))
+        if (is_stable_ticket(ticket) &&
+            (atomic_fetch_and(&ticket->state, ~(TICKET_LINGERS | TICKET_USABLE)) & TICKET_HOLDS))
             return ticket;
     return NULL;
 }

@@ -141,11 +141,24 @@ static bool has_completion(const lmngr_agent *agent)
     return !TAILQ_EMPTY(&agent->completions);
 }
 
-void lmi_completion_add(lmngr_transfer *transfer)
+static void add_completion(lmngr_transfer *transfer)
 {
     if (!has_completion(transfer->agent))
         set_readable(transfer->agent->completion_fd, true);
     lmi_transfer_enqueue(transfer, &transfer->agent->completions);
+}
+
+void lmi_transfer_deliver(lmngr_transfer *transfer)
+{
+    if (transfer->is_freed) {
+        lmi_transfer_destroy(transfer);
+        return;
+    }
+    if (transfer->is_reported)
+        add_completion(transfer);
+    /* Publishes the status and the blocks; pairs with is_finished(). The lock keeps the transfer from being freed. */
+    if (atomic_fetch_or_explicit(&transfer->state, FINISHED_BIT, memory_order_release) & WAITED_BIT)
+        lmi_futex_wake(&transfer->state);
 }
 
 void lmi_completion_remove(lmngr_transfer *transfer)
@@ -165,7 +178,7 @@ lmngr_status lmngr_transfer_report(lmngr_transfer *transfer, void *tag)
     transfer->is_reported = true;
     transfer->tag = tag;
     if (transfer->stage == FINISHED)
-        lmi_completion_add(transfer);
+        add_completion(transfer);
     lmi_agent_unlock(transfer->agent);
     return LMNGR_OK;
 }

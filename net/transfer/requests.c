@@ -39,7 +39,7 @@ size_t lmi_transfer_cut(lmngr_transfer *transfer, const struct bounds *bounds, s
 
 /* ---- Stages ---- */
 
-static void destroy(lmngr_transfer *transfer)
+void lmi_transfer_destroy(lmngr_transfer *transfer)
 {
     free(transfer->blocks);
     free(transfer->notification.iov_base);
@@ -63,15 +63,7 @@ static void finish(lmngr_transfer *transfer)
         lmi_remote_settle(transfer->remote);
     }
     lmi_peer_drop(peer);
-    if (transfer->is_freed) {
-        destroy(transfer);
-        return;
-    }
-    if (transfer->is_reported)
-        lmi_completion_add(transfer);
-    /* Publishes the status and the blocks; pairs with is_finished(). The lock keeps the transfer from being freed. */
-    if (atomic_fetch_or_explicit(&transfer->state, FINISHED_BIT, memory_order_release) & WAITED_BIT)
-        lmi_futex_wake(&transfer->state);
+    lmi_transfer_deliver(transfer);
 }
 
 static void send_to_peer(lmngr_transfer *transfer, enum transfer_stage stage)
@@ -228,7 +220,7 @@ static lmngr_status start(lmngr_transfer *transfer, uint64_t local_reach, lmngr_
     if (status == LMNGR_OK && (status = admit(transfer, local_reach)) != LMNGR_OK)
         lmi_agent_unlock(agent);
     if (status != LMNGR_OK) {
-        destroy(transfer);
+        lmi_transfer_destroy(transfer);
         return status;
     }
     agent->holds++;
@@ -295,7 +287,7 @@ static lmngr_status start_batch(const lmngr_batch *theirs, bool writes, lmngr_tr
     transfer->writes = writes;
     if ((status = read_blocks(transfer, &batch, &local_reach)) == LMNGR_OK)
         return start(transfer, local_reach, started);
-    destroy(transfer);
+    lmi_transfer_destroy(transfer);
     return status;
 }
 
@@ -361,7 +353,7 @@ lmngr_status lmi_transfer_ask(lmngr_peer *peer, lmngr_remote *remote, uint64_t t
                                                     peer->address.name, (uintmax_t)timeout_ms));
         status = outcome(transfer);
     }
-    destroy(transfer);
+    lmi_transfer_destroy(transfer);
     return status;
 }
 
@@ -405,7 +397,7 @@ void lmngr_transfer_free(lmngr_transfer *transfer)
     transfer->is_freed = true;
     if (transfer->stage == FINISHED) {
         lmi_completion_remove(transfer);
-        destroy(transfer);
+        lmi_transfer_destroy(transfer);
     }
     lmi_agent_unlock(agent);
     lmi_agent_release(agent);

@@ -266,8 +266,10 @@ static void send_next_slice(lmngr_transfer *transfer)
     struct bounds bounds;
     size_t count = 0, bytes = 0;
     bool is_rma = false;
-    enum frame_kind kind = transfer->stage == NOTIFYING ? NOTIFY : transfer->remote ? OPEN : HELLO;
-    if (transfer->stage == SENDING) {
+    enum frame_kind kind = transfer->stage == NOTIFYING ? NOTIFY : HELLO;
+    if (transfer->stage == ASKING && transfer->remote) {
+        kind = OPEN;
+    } else if (transfer->stage == SENDING) {
         kind = transfer->writes ? PUT : GET;
         is_rma = transfer->peer->abandoned_puts == 0 && plan_rma(transfer, &plan, &bounds);
         count = lmi_transfer_cut(transfer, is_rma ? &bounds : NULL, blocks, &bytes);
@@ -302,7 +304,7 @@ void lmi_slices_pump(lmngr_peer *peer)
     peer->is_pumping = true;
     for (lmngr_transfer *transfer; (transfer = TAILQ_FIRST(&peer->ready)) && (!peer->net || !must_wait(transfer));) {
         lmngr_status status = lmi_peer_check(peer);
-        if (status == LMNGR_OK && transfer->stage != NOTIFYING && transfer->remote && transfer->remote->is_revoked)
+        if (status == LMNGR_OK && transfer->stage == SENDING && transfer->remote->is_revoked)
             status = lmi_remote_closed(transfer->remote);
         if (status == LMNGR_OK)
             send_next_slice(transfer);

@@ -259,6 +259,7 @@ void lmi_remote_settle(lmngr_remote *remote);
 /* requests.c */
 /* Asks the peer about the region, or with none greets it, and waits. Entered and left with the lock. */
 lmngr_status lmi_transfer_ask(lmngr_peer *peer, lmngr_remote *remote, uint64_t timeout_ms);
+void lmi_transfer_destroy(lmngr_transfer *transfer);
 void lmi_transfer_enqueue(lmngr_transfer *transfer, struct transfers *queue); /* NULL takes it out of any */
 /* Cuts the next blocks off the transfer, and returns their number. None lies outside `bounds`, unless that is NULL. */
 struct bounds {
@@ -286,7 +287,8 @@ void lmi_slices_flush(lmngr_peer *peer);
 void lmi_notification_begin(lmngr_peer *peer, struct net_arrival *arrival);
 void lmi_notification_end(lmngr_peer *peer, const struct net_arrival *arrival, lmngr_status status);
 void lmi_notifications_clear(lmngr_agent *agent);
-void lmi_completion_add(lmngr_transfer *transfer);
+/* Tells those who wait that the transfer has finished, or frees it if its handle has been freed. */
+void lmi_transfer_deliver(lmngr_transfer *transfer);
 void lmi_completion_remove(lmngr_transfer *transfer);
 
 #endif

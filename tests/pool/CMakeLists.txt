@@ -1,4 +1,4 @@
-set(threaded support.c contexts.c caches.c owners.c shm.c stashes.c threads.c)
+set(threaded support.c contexts.c caches.c owners.c shm.c tcaches.c threads.c)
 lmngr_criterion_program(test-pool ${threaded} basics.c growth.c kinds.c limits.c model.c options.c)
 target_link_libraries(test-pool PRIVATE lmngr)
 if(LMNGR_WITH_URING)

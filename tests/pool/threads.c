@@ -60,7 +60,7 @@ Test(threads, eight_allocate_through_100_growths_free_elsewhere_and_exit)
 enum { SHARERS = 6, QUOTA = 4 };
 static lmngr_block *_Atomic on_offer;
 
-/* Never holds more than its quota, and swaps blocks with the others, so that they wander between stashes. */
+/* Never holds more than its quota, and swaps blocks with the others, so that they wander between tcaches. */
 static void stay_within_quota(void *unused, size_t me)
 {
     (void)unused;
@@ -87,7 +87,7 @@ Test(threads, a_pool_with_just_enough_blocks_is_never_exhausted)
     OK(lmngr_destroy(pool));
 }
 
-/* Thread 0 replaces the pool while the others, which have its blocks in their stashes, live on. */
+/* Thread 0 replaces the pool while the others, which have its blocks in their tcaches, live on. */
 static void outlive_pools(void *unused, size_t me)
 {
     (void)unused;
@@ -216,7 +216,7 @@ static void join_crowd(void *unused, size_t me)
     disown(own(take(pool)));
 }
 
-Test(threads, more_threads_than_stashes_share_the_list)
+Test(threads, more_threads_than_tcaches_share_the_list)
 {
     pool = MAKE_POOL(.block_size = 64, .alignment = 64, .list_size = CROWD);
     pthread_barrier_init(&barrier, NULL, CROWD);

@@ -166,7 +166,7 @@ Test(blocks, a_notification_follows_its_data)
     struct target *target = rig_start(1, 0);
     lmngr_remote *remote = target_open(target, 0, 0, MEMORY, LMNGR_WRITABLE);
     const uint64_t offsets[] = {4096, 0}, lengths[] = {3 * MIB, 4096};
-    for (char round = 1; round < (rig.is_slow ? 4 : 30); round++) {
+    for (char round = 1, rounds = rig.is_slow ? 4 : 30; round < rounds; round++) {
         memset(rig.memory, round, 4096);
         lmngr_transfer *transfer =
             begin(lmngr_put, BATCH(.local_offsets = offsets, .remote = remote, .remote_offsets = offsets, .count = 2,

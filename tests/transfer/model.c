@@ -160,7 +160,8 @@ static void play_round(void)
 
 static size_t setting(const char *name, size_t fallback)
 {
-    return getenv(name) ? strtoul(getenv(name), NULL, 10) : fallback;
+    const char *text = getenv(name);
+    return text ? strtoul(text, NULL, 10) : fallback;
 }
 
 Test(model, random_batches_closes_cancels_and_kills_leave_no_wrong_or_late_byte)

@@ -27,7 +27,8 @@ bool way_is(const char *way)
 
 static void choose_way(void)
 {
-    rig.way = getenv("WAY") ? getenv("WAY") : "mapping";
+    const char *way = getenv("WAY");
+    rig.way = way ? way : "mapping";
     rig.is_local = way_is("mapping") || way_is("single-copy");
     rig.is_slow = way_is("rdma") || way_is("ofi");
     setenv("LMNGR_TCP_INTERFACES", way_is("namespaces") ? "wire0,wire1" : "lo", 1);
@@ -165,8 +166,9 @@ static void serve(void *arg)
 {
     const struct target *target = arg;
     lmngr_local *regions[SLOTS] = {0};
-    if (getenv("FAR_NAMESPACE"))
-        CHECK(setns(open(getenv("FAR_NAMESPACE"), O_RDONLY), CLONE_NEWNET) == 0);
+    const char *far = getenv("FAR_NAMESPACE");
+    if (far)
+        CHECK(setns(open(far, O_RDONLY), CLONE_NEWNET) == 0);
     for (struct command command; read(target->socket, &command, sizeof command) == sizeof command;) {
         struct bytes bytes = {0};
         if (command.order == START) {

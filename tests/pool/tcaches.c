@@ -1,4 +1,4 @@
-/* Robbing the stashes of threads that have stopped fencing, and waiting beside a slow context. */
+/* Stealing from the caches of threads that have stopped fencing, and waiting beside a slow context. */
 #include "tests/pool/support.h"
 
 #include <errno.h>
@@ -9,9 +9,9 @@
 #include <sys/syscall.h>
 #include <unistd.h>
 
-TestSuite(stashes, .timeout = 200);
+TestSuite(tcaches, .timeout = 200);
 
-/* A stash turns quick after at most two spells of 16,384 claims in which nobody robbed it. */
+/* A tcache turns quick after at most two spells of 16,384 claims in which nobody stole from it. */
 enum { CALM_CLAIMS = 33000, ROBBERIES = 40, HELD = 3, WORKERS = 2 };
 
 static lmngr_pool *pool;
@@ -73,7 +73,7 @@ static void play_part(void *unused, size_t me)
         work(me);
 }
 
-Test(stashes, no_block_is_lent_twice_or_lost_when_busy_threads_are_robbed)
+Test(tcaches, no_block_is_lent_twice_or_lost_when_busy_threads_are_stolen_from)
 {
     pool = MAKE_POOL(.block_size = 64, .alignment = 64, .list_size = 2 * WORKERS * HELD);
     mock_start(&mock, 0, 0);
@@ -99,7 +99,7 @@ static void turn_quick(void *unused, size_t me)
         OK(lmngr_free(take(pool)));
 }
 
-Test(stashes, a_quick_one_is_robbed_even_after_the_program_has_denied_membarrier)
+Test(tcaches, a_quick_one_is_stolen_from_even_after_the_program_has_denied_membarrier)
 {
     pool = MAKE_POOL(.list_size = 1);
     run_threads(1, turn_quick, NULL);
@@ -115,7 +115,7 @@ static void expect_no_block(void *unused)
     GIVES(LMNGR_ERR_STATE, lmngr_alloc(pool, &block));
 }
 
-Test(stashes, a_forked_child_gets_nothing_from_a_quick_one)
+Test(tcaches, a_forked_child_gets_nothing_from_a_quick_one)
 {
     pool = make_pool(NULL);
     turn_quick(NULL, 0);
@@ -158,7 +158,7 @@ static void wait_beside_registration(void *unused, size_t me)
     OK(lmngr_free(block));
 }
 
-Test(stashes, a_timeout_holds_while_another_thread_initialises_or_grows_the_pool)
+Test(tcaches, a_timeout_holds_while_another_thread_initialises_or_grows_the_pool)
 {
     pool = MAKE_POOL(.list_size = 1, .max_list_size = 2);
     mock_start(&mock, 0, 0);
