@@ -154,8 +154,9 @@ lmngr_status net_reach(struct net_peer *peer, unsigned transport);
 typedef void net_done_fn(void *arg, lmngr_status status);
 
 enum {
-    NET_MORE = 1,        /* more frames follow, so this one may wait for them, until net_unlock() at the latest */
-    NET_BEGINS_EARLY = 2 /* its begin() may come before earlier frames have ended, which spares a copy across rails */
+    NET_MORE = 1,         /* more frames follow, so this one may wait for them, until net_unlock() at the latest */
+    NET_BEGINS_EARLY = 2, /* its begin() may come before earlier frames have ended, which spares a copy across rails */
+    NET_UNHURRIED = 4     /* its done() may wait for that of a later frame, which spares an acknowledgement */
 };
 
 struct net_frame_params {

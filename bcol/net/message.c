@@ -98,8 +98,15 @@ static lmngr_status send_fragment(struct net_link *link, lmcoll_message *message
     if (!link->is_granted)
         header.flags = FRAME_EAGER | (message->done == 0 && end < message->len ? FRAME_ASKS : 0);
     bool borrows = message->len > LONGEST_COPIED;
-    const struct net_frame_params frame = {
-        &header, sizeof header, &piece, 1, NET_BEGINS_EARLY, borrows ? returned : NULL, link};
+    bool is_urgent =
+        message->done + piece.iov_len == message->len || link->borrowed % (MOST_BORROWED / 2) == MOST_BORROWED / 2 - 1;
+    const struct net_frame_params frame = {&header,
+                                           sizeof header,
+                                           &piece,
+                                           1,
+                                           NET_BEGINS_EARLY | (is_urgent ? 0 : NET_UNHURRIED),
+                                           borrows ? returned : NULL,
+                                           link};
     BCOL_TRY(net_send(link->peer, &frame, &link->last_frame));
     link->sent += link->is_granted ? 0 : (uint32_t)piece.iov_len + FRAGMENT_COST;
     link->borrowed += borrows;
@@ -323,6 +330,18 @@ lmngr_status bcol_net_peek(lmcoll_message *message, const char **bytes, size_t *
     return status;
 }
 
+/* Even after a whole message, a faulty peer may have more of it under way. */
+static void give_back_room(struct net_link *link)
+{
+    if (link->room)
+        net_discard(link->peer, link);
+    if (link->reading) {
+        net_rma_cancel(link->peer, &link->reading->rma);
+        end_reading(link);
+    }
+    link->room = NULL;
+}
+
 lmngr_status bcol_net_release(lmcoll_message *message)
 {
     struct net_link *link = link_of(message);
@@ -330,7 +349,7 @@ lmngr_status bcol_net_release(lmcoll_message *message)
     bool is_last = message->done >= link->first->header.len, was_eager = link->first->header.flags & FRAME_EAGER;
     drop_first(link);
     if (is_last) {
-        link->room = NULL;
+        give_back_room(link);
         link->in_number++;
     }
     /* It spares a sender that only sends the wait for a grant. */
@@ -367,15 +386,9 @@ static void cancel_send(struct net_link *link)
 
 static void cancel_receive(struct net_link *link)
 {
-    if (link->room)
-        net_discard(link->peer, link);
-    if (link->reading) {
-        net_rma_cancel(link->peer, &link->reading->rma);
-        end_reading(link);
-    }
+    give_back_room(link);
     while (link->first)
         drop_first(link);
-    link->room = NULL;
     link->is_cancelled = true;
 }
 

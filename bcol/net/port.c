@@ -9,7 +9,7 @@
 #include <string.h>
 
 /* A team up to this size hears of a failure at once, even the ranks that wait for a healthy one that is late. */
-enum { MOST_TOLD_UNASKED = 64 };
+enum { MOST_TOLD_UNASKED = 64, BETWEEN_LISTENINGS_NS = 50000000 };
 
 static lmngr_status no_memory(void)
 {
@@ -245,17 +245,31 @@ void bcol_net_link_close(lmcoll_link *link)
 
 /* ---- Failures ---- */
 
-/* Without memory for some peer, that one learns of the failure when it asks, or when this rank leaves. */
-static void tell_all(struct net_port *port)
+/* Visits the team's ranks on other nodes, or only those that it has links to. Without memory for some peer, that one
+ * learns of a failure when it asks, or when this rank leaves. */
+static void for_each_peer(struct net_port *port, bool includes_unlinked,
+                          void (*visit)(struct net_port *port, struct net_peer *peer))
 {
     struct net_endpoint *endpoint = endpoint_of(port);
     const lmcoll_place *places = endpoint->setup->places;
     struct net_peer *peer;
-    for (int member = 0; member < port->size; member++) {
+    for (int member = 0; includes_unlinked && member < port->size; member++) {
         int rank = port->ranks[member];
         if (places[rank].node != places[endpoint->setup->rank].node && bcol_net_peer(endpoint, rank, &peer) == LMNGR_OK)
-            tell_end(peer, port->entry.number, &port->notice);
+            visit(port, peer);
     }
+    for (const struct net_link *link = port->links; !includes_unlinked && link; link = link->next)
+        visit(port, link->peer);
+}
+
+static void tell_failure(struct net_port *port, struct net_peer *peer)
+{
+    tell_end(peer, port->entry.number, &port->notice);
+}
+
+static void listen_to(struct net_port *port, struct net_peer *peer)
+{
+    net_progress(endpoint_of(port)->agent, peer);
 }
 
 /* The words of an error of this rank's own tell the others what to mend. Their own words for the rest say enough. */
@@ -271,11 +285,8 @@ void bcol_net_fail(lmcoll_port *base, lmcoll_failure failure)
         memcpy(notice.reason, reason, strnlen(reason, sizeof notice.reason - 1));
     net_lock(endpoint->agent);
     take_notice(port, &notice);
-    if (!port->is_announced && (endpoint->has_host || port->size <= MOST_TOLD_UNASKED))
-        tell_all(port);
-    else if (!port->is_announced)
-        for (const struct net_link *link = port->links; link; link = link->next)
-            tell_end(link->peer, port->entry.number, &port->notice);
+    if (!port->is_announced)
+        for_each_peer(port, endpoint->has_host || port->size <= MOST_TOLD_UNASKED, tell_failure);
     port->is_announced = true;
     if (endpoint->has_host)
         net_progress(endpoint->agent, NULL);
@@ -321,6 +332,12 @@ bool bcol_net_broken(lmcoll_link *base, lmcoll_failure *failure)
         net_progress(agent, link->peer);
         net_watch(link->peer);
         say_waiting(link, link->own_call);
+    }
+    /* A notice from the host is read only by asking after its sender. */
+    uint64_t now_ns = lmi_now_ns();
+    if (endpoint_of(link->port)->has_host && now_ns - link->port->listened_ns > BETWEEN_LISTENINGS_NS) {
+        link->port->listened_ns = now_ns;
+        for_each_peer(link->port, link->port->size <= MOST_TOLD_UNASKED, listen_to);
     }
     lmi_set_error("%s", reason);
     bool is_broken = find_failure(link, failure);

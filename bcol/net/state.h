@@ -105,6 +105,7 @@ struct net_port {
     struct net_link *links;
     bool has_failed, is_announced, is_started;
     struct notice notice;
+    uint64_t listened_ns;
     int size;
     const int *ranks; /* NULL for the first team's */
 };

@@ -205,12 +205,14 @@ void net_serve(struct net_agent *agent, bool calls_host)
     }
 }
 
-/* A call on the connections that carry the peer's frames is quicker than asking epoll first. */
+/* A call on a connection where something is due is quicker than asking epoll first. The others are left to epoll. */
 static void poll_peer(struct net_peer *peer, bool is_thorough)
 {
     enum net_network_index route = peer->route ? peer->route->network : NET_BY_HOST;
     for (struct net_connection *conn = peer->conns; conn && route != NET_BY_HOST; conn = conn->next)
-        if (conn->network == route && net_is_up(conn))
+        if (conn->network == route && net_is_up(conn) &&
+            (peer->route_rails == 1 || conn->stream->rail == peer->heard_rail || conn->have > 0 || conn->first_out ||
+             conn->sample_to || peer->first_in || peer->first_rma))
             poll_network(peer->agent, route, conn->stream);
     const struct net_connection *host = peer->paths[NET_BY_HOST][0].conn;
     if (host && (route == NET_BY_HOST || is_thorough || peer->first_in || host->stream->pending > 0))

@@ -8,7 +8,8 @@
 size_t net_gather(char *packet, size_t room, const struct iovec *pieces, size_t count, size_t offset)
 {
     size_t done = 0;
-    for (const struct iovec *piece = pieces; piece < pieces + count && done < room; piece++) {
+    for (size_t i = 0; i < count && done < room; i++) {
+        const struct iovec *piece = &pieces[i];
         size_t skipped = lmi_min(offset, piece->iov_len), len = lmi_min(piece->iov_len - skipped, room - done);
         if (len > 0)
             memcpy(packet + done, (const char *)piece->iov_base + skipped, len);

@@ -406,6 +406,7 @@ static void free_blocks(struct ofi *ofi, struct operation *operations, size_t co
             finish_send(ofi, it);
         else if (!it->stream && it->block)
             lmngr_free(it->block);
+        it->block = NULL;
     }
 }
 
@@ -419,9 +420,10 @@ static void unbind_regions(struct net_network *network)
             fi_cancel(&ofi->provider.ep->fid, receive);
         for (uint64_t deadline_ns = lmi_now_ns() + 100 * NET_MS; receive->is_posted && lmi_now_ns() < deadline_ns;)
             reap(network);
-        if (!receive->is_posted && receive->block && lmngr_free(receive->block) == LMNGR_OK)
-            receive->block = NULL;
     }
+    /* A pool keeps its regions for as long as a block is lent. The memory itself stays. */
+    free_blocks(ofi, ofi->sends, MOST_SENDS);
+    free_blocks(ofi, ofi->receives, RECEIVES);
     for (enum pool pool = 0; pool < POOLS; pool++)
         if (ofi->pools[pool])
             lmngr_remove_nc(ofi->pools[pool], ofi->nc);

@@ -263,6 +263,7 @@ static void note_input(struct net_connection *conn)
         return;
     /* A slow rail shows that it lives by acknowledging part of a frame. */
     conn->owes_ack |= conn->have > 0;
+    conn->peer->heard_rail = conn->stream->rail;
     conn->peer->wants_ticks = true;
     net_mark(conn->peer);
 }

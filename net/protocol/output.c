@@ -333,8 +333,8 @@ lmngr_status net_send(struct net_peer *peer, const struct net_frame_params *para
     char *room = (char *)frame->wire + frame->len;
     frame->len += len;
     frame->wire->len = (uint32_t)len;
-    frame->wire->flags =
-        (params->flags & NET_BEGINS_EARLY ? NET_WIRE_EARLY : 0) | (params->done ? NET_WIRE_ACK_NOW : 0);
+    frame->wire->flags = (params->flags & NET_BEGINS_EARLY ? NET_WIRE_EARLY : 0) |
+                         (params->done && !(params->flags & NET_UNHURRIED) ? NET_WIRE_ACK_NOW : 0);
     frame->done = params->done;
     frame->arg = params->arg;
     if (copies_first) {

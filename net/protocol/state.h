@@ -107,7 +107,7 @@ struct net_peer {
     struct net_connection *conns;
     struct net_connection *route; /* for short frames; NULL while nothing can carry them */
     unsigned route_rails;         /* connections that are up on its network */
-    unsigned polls;
+    unsigned polls, heard_rail;
 
     /* first <= first_unsent, and no frame before `unassigned` lacks a connection. */
     struct net_frame *first, *last, *first_unsent, *unassigned;

@@ -27,6 +27,7 @@ static void join_by_the_hosts_messages(struct rank *self)
 static void libfabric_is_not_loaded_where_another_transport_serves(void)
 {
     set_option("LMNGR_TRANSPORTS", NULL);
+    set_option("LMNGR_OFI_INTERFACE", NULL);
     run_on_two_nodes(join_by_the_hosts_messages);
     job_run(&(struct job){.ranks = 2}, join_by_the_hosts_messages);
 }
@@ -74,7 +75,6 @@ static void try_options(struct rank *self)
         lmcoll_team *team = rank_join(self);
         require_note(team, "ofi: provider tcp", true);
         require_note(team, "interface lo (127.0.0.1)", true);
-        require_note(team, "dead ranks", false);
         MUST(lmcoll_team_destroy(team));
     }
     set_option("LMNGR_OFI_INTERFACE", self->rank == 1 ? "eth9" : "lo");

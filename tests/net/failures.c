@@ -1,4 +1,5 @@
-/* Over ofi, a dead rank is named, a stopped or absent one is not taken for dead, and what was sent arrives. */
+/* Over the transports that LMNGR_TRANSPORTS names, a dead rank is named, a stopped or absent one is not taken for dead,
+ * and what was sent arrives. */
 #include "tests/coll/harness/cases.h"
 #include "tests/coll/harness/usage.h"
 
