@@ -1,4 +1,4 @@
-# pip builds the module through pyproject.toml. Otherwise only the tests need it, and find it in <build>/python.
+# pip builds the package through pyproject.toml. Otherwise only the tests need it, and find it in <build>/python.
 if(NOT SKBUILD AND (NOT LMNGR_BUILD_TESTS OR CMAKE_CROSSCOMPILING))
   return()
 endif()
@@ -10,23 +10,48 @@ if(NOT Python_FOUND)
   message(FATAL_ERROR "The Python package needs the headers of Python 3.10 or later. Install python3-dev or its "
                       "equivalent.")
 endif()
+set(package ${PROJECT_BINARY_DIR}/python/lmngr)
 
-Python_add_library(lmngr-python MODULE WITH_SOABI
-  native/bootstrap.c native/buffer.c native/cache.c native/collective.c native/context.c native/element.c native/module.c
-  native/operand.c native/pool.c native/request.c native/team.c
-  native/agent.c native/peer.c native/region.c native/transfer.c)
-# The module has its own copy of lmngr and exports none of it, so it cannot clash with another in the process.
-target_link_libraries(lmngr-python PRIVATE lmcoll_static)
-target_link_options(lmngr-python PRIVATE LINKER:--exclude-libs,ALL LINKER:--as-needed)
+# The package uses the shared libraries, since those are what a module in LMNGR_MODULES links.
+file(GLOB sources CONFIGURE_DEPENDS native/*.c)
+Python_add_library(lmngr-python MODULE WITH_SOABI ${sources})
+target_link_libraries(lmngr-python PRIVATE lmcoll)
+target_link_options(lmngr-python PRIVATE LINKER:--no-as-needed)
 set_target_properties(lmngr-python PROPERTIES OUTPUT_NAME _native C_VISIBILITY_PRESET hidden
-                      LIBRARY_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/python/lmngr INSTALL_RPATH_USE_LINK_PATH ON)
+                                              LIBRARY_OUTPUT_DIRECTORY ${package})
+
+# The PyTorch backend: its C is a library, and its C++ ships as source.
+file(GLOB sources CONFIGURE_DEPENDS ../torch/*.c)
+add_library(lmtorch SHARED ${sources})
+target_link_libraries(lmtorch PRIVATE lmcoll Threads::Threads)
+set_target_properties(lmtorch PROPERTIES C_VISIBILITY_PRESET hidden LIBRARY_OUTPUT_DIRECTORY ${package}/lib)
+add_dependencies(lmngr-python lmtorch)
+file(GLOB backend CONFIGURE_DEPENDS ../torch/lmtorch.h ../torch/backend/*)
+set(headers ${PROJECT_SOURCE_DIR}/include/lmngr/coll.h ${PROJECT_SOURCE_DIR}/include/lmngr/status.h)
 
 if(SKBUILD)
+  set_target_properties(lmngr-python PROPERTIES INSTALL_RPATH $ORIGIN/lib)
   install(TARGETS lmngr-python LIBRARY DESTINATION lmngr COMPONENT python)
+  # A wheel holds no links, so each library's one file has the name that the others ask for.
+  foreach(library lmngr lmnet lmcoll)
+    set_target_properties(${library} PROPERTIES VERSION 0)
+  endforeach()
+  set_target_properties(lmtorch PROPERTIES INSTALL_RPATH $ORIGIN)
+  install(TARGETS lmngr lmnet lmcoll lmtorch LIBRARY DESTINATION lmngr/lib COMPONENT python NAMELINK_SKIP)
+  install(FILES ${backend} DESTINATION lmngr/torch/source COMPONENT python)
+  install(FILES ${headers} DESTINATION lmngr/torch/source/lmngr COMPONENT python)
 else()
   set_target_properties(lmngr-python PROPERTIES PYTHON ${Python_EXECUTABLE})
-  file(GLOB sources CONFIGURE_DEPENDS RELATIVE ${CMAKE_CURRENT_SOURCE_DIR} lmngr/*.py lmngr/torch/*.py)
+  file(GLOB_RECURSE sources CONFIGURE_DEPENDS RELATIVE ${CMAKE_CURRENT_SOURCE_DIR} *.py)
   foreach(source ${sources})
     configure_file(${source} ${PROJECT_BINARY_DIR}/python/${source} COPYONLY)
+  endforeach()
+  foreach(source ${backend})
+    cmake_path(GET source FILENAME name)
+    configure_file(${source} ${package}/torch/source/${name} COPYONLY)
+  endforeach()
+  foreach(header ${headers})
+    cmake_path(GET header FILENAME name)
+    configure_file(${header} ${package}/torch/source/lmngr/${name} COPYONLY)
   endforeach()
 endif()

@@ -15,12 +15,25 @@ foreach(name memory team transfer)
              COMMAND ${python} ${CMAKE_CURRENT_SOURCE_DIR}/package_${name}.py)
 endforeach()
 
+lmngr_test(python-modules LABELS asan ENVIRONMENT ${environment} LMNGR_MODULES=$<TARGET_FILE:module-first>
+           DEPENDS lmngr-python COMMAND ${python} ${CMAKE_CURRENT_SOURCE_DIR}/package_modules.py)
+
+# ship_test(<name> <check> [<argument>...])
+function(ship_test name check)
+  add_test(NAME ship-python-${name} CONFIGURATIONS ship
+           COMMAND ${CMAKE_CURRENT_SOURCE_DIR}/ship ${check} ${python} ${CMAKE_CURRENT_BINARY_DIR} ${ARGN})
+  set_tests_properties(ship-python-${name} PROPERTIES LABELS ship TIMEOUT 1800)
+  if(check STREQUAL torch)
+    set_tests_properties(ship-python-${name} PROPERTIES FIXTURES_REQUIRED wheel)
+  endif()
+endfunction()
+
 if(NOT LMNGR_SANITIZE)
-  foreach(check wheel torch)
-    add_test(NAME ship-python-${check} CONFIGURATIONS ship
-             COMMAND ${CMAKE_CURRENT_SOURCE_DIR}/ship ${check} ${python} ${CMAKE_CURRENT_BINARY_DIR})
-    set_tests_properties(ship-python-${check} PROPERTIES LABELS ship TIMEOUT 1800)
-  endforeach()
+  ship_test(wheel wheel)
   set_tests_properties(ship-python-wheel PROPERTIES FIXTURES_SETUP wheel)
-  set_tests_properties(ship-python-torch PROPERTIES FIXTURES_REQUIRED wheel)
+  ship_test(types types)
+  foreach(release 2.7 2.13 newest)
+    ship_test(torch-${release} torch ${release})
+  endforeach()
+  ship_test(frameworks torch newest "newest_*.py")
 endif()

@@ -18,7 +18,7 @@ import lmngr
 TIME_LIMIT = 240
 CLONE_NEWUSER, CLONE_NEWNET = 0x10000000, 0x40000000
 
-os.environ.update(GLOO_SOCKET_IFNAME="lo", LMNGR_OFI_INTERFACE="lo", FI_TCP_IFACE="lo", LMNGR_ALLOW_PTRACE="1")
+os.environ.update(GLOO_SOCKET_IFNAME="lo", LMNGR_TCP_INTERFACES="lo", LMNGR_ALLOW_PTRACE="1")
 
 
 @contextlib.contextmanager

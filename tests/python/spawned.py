@@ -1,4 +1,7 @@
-"""Ranks that leave without destroy_process_group(), while a future and a receive are unfinished."""
+"""Ranks that leave without destroy_process_group(), while a future, a receive and a collective are unfinished."""
+import sys
+import time
+
 import lmngr.torch  # noqa: F401
 import torch
 import torch.distributed as dist
@@ -10,9 +13,12 @@ def main(rank):
     if rank == 0:
         dist.all_reduce(torch.ones(1000), group=group, async_op=True).get_future().then(lambda done: done.value())
         dist.irecv(torch.ones(1), 1, group)
-    dist.all_reduce(total := torch.tensor(rank + 1))
-    print(f"sum {total}")
+    time.sleep(0.5 * rank)
+    work = dist.all_reduce(total := torch.full([1 << 20], rank + 1), async_op=True)
+    if rank == 1:
+        work.wait()
+        print(f"sums {total.unique().tolist()}")
 
 
 if __name__ == "__main__":
-    torch.multiprocessing.spawn(main, nprocs=2)
+    torch.multiprocessing.start_processes(main, nprocs=2, start_method=sys.argv[1])

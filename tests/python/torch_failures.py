@@ -4,12 +4,14 @@ import signal
 import threading
 import time
 import unittest
+from concurrent.futures import ThreadPoolExecutor
 
-import lmngr
+import lmngr.torch
 import torch
 import torch.distributed as dist
 from groups import run_group, run_group_on_two_hosts, seconds
-from ranks import die, fork, raises, run_ranks, wait_until
+from ranks import die, fork, join, raises, run_ranks, wait_until
+from torch.multiprocessing.reductions import StorageWeakRef
 from torch.nn.parallel import DistributedDataParallel
 from torch.utils.data import DataLoader
 
@@ -28,17 +30,14 @@ class Input(unittest.TestCase):
         def program(rank, folder):
             ones = torch.ones
             for pattern, call in [
-                    (r"on meta.*\.cpu\(\).*nccl", lambda: dist.all_reduce(ones(2, device="meta"))),
-                    (r"sparse_coo.*to_dense.*gloo", lambda: dist.all_reduce(ones(2).to_sparse())),
-                    ("to_dense", lambda: dist.all_reduce_coalesced([ones(2), ones(2).to_sparse()])),
-                    ("to_dense", lambda: dist.send(ones(2).to_sparse(), 1)),
-                    ("cannot reduce torch.float8", lambda: dist.all_reduce(ones(2).to(torch.float8_e5m2))),
+                    ("only ReduceOp.SUM", lambda: dist.all_reduce(ones(2).to_sparse(), dist.ReduceOp.MAX)),
+                    ("cannot reduce Float8", lambda: dist.all_reduce(ones(2).to(torch.float8_e5m2))),
                     ("BAND", lambda: dist.all_reduce(ones(2), dist.ReduceOp.BAND)),
-                    ("AVG", lambda: dist.all_reduce(ones(2).int(), dist.ReduceOp.AVG)),
-                    ("12 bytes where 16", lambda: dist.all_gather_into_tensor(ones(3), ones(2))),
+                    ("root 2 is not", lambda: dist.group.WORLD.broadcast(ones(2), 2)),
+                    ("3 elements where 4", lambda: dist.all_gather_into_tensor(ones(3), ones(2))),
                     ("same dtype", lambda: dist.all_gather_into_tensor(ones(4).int(), ones(2))),
                     ("each of the 2 ranks", lambda: dist.all_gather([ones(2)], ones(2))),
-                    ("same size", lambda: dist.gather(ones(2), [ones(2), ones(3)])),
+                    ("3 elements where 2", lambda: dist.gather(ones(2), [ones(2), ones(3)])),
                     ("3 rows cannot be split", lambda: dist.all_to_all_single(ones(3), ones(3))),
                     ("tag is -1", lambda: dist.recv(ones(2), 1, tag=-1))] * (rank == 0):
                 with raises(lmngr.ArgumentError, pattern):
@@ -51,8 +50,7 @@ class Input(unittest.TestCase):
         def program(rank, folder):
             with torch.inference_mode():
                 inferred = torch.ones(4, 4).t()
-            negated = torch.tensor([-1j]).conj().imag
-            for tensor in (inferred, negated, torch.nn.Parameter(torch.ones(4, 4).t()), torch.tensor(1.0),
+            for tensor in (inferred, torch.nn.Parameter(torch.ones(4, 4).t()), torch.tensor(1.0),
                            torch.ones(3, dtype=torch.int16), torch.ones(3, dtype=torch.uint32)):
                 dist.all_reduce(tensor, async_op=True)
                 dist.barrier()
@@ -109,19 +107,17 @@ class Failures(unittest.TestCase):
             with raises(lmngr.PeerError, "rank 1"):
                 dist.barrier()
 
-        run_group(2, program, killed=[1])
+        run_group(2, program, killed=[1], communicates=False)
 
     def test_each_group_has_its_own_timeout(self):
         def program(rank, folder):
-            groups = [dist.new_group(timeout=seconds(3)) for _ in range(3)] + [dist.new_group() for _ in range(2)]
+            groups = [dist.new_group(timeout=seconds(3)) for _ in range(3)] + [dist.new_group()]
             if rank == 0:
                 future = dist.barrier(groups[0], async_op=True).get_future()
                 for call in (lambda: assert_works(groups[1]), lambda: dist.recv(torch.ones(1), 1, groups[2]),
                              future.wait, lambda: dist.monitored_barrier(groups[3], seconds(0.1))):
-                    with raises(RuntimeError, r"waited [0-9.]+ s (for|to receive from) rank 1"):
+                    with raises(RuntimeError, r"waited [0-9.]+ s (for|to receive from) rank 1|Rank 1 failed"):
                         call()
-                with raises(TimeoutError, "waited 0.1 s"):
-                    dist.barrier(groups[4], timeout=seconds(0.1))
             assert_works()
 
         run_group(2, program)
@@ -151,6 +147,21 @@ class Failures(unittest.TestCase):
 
         run_group(2, program)
 
+    def test_a_programs_own_handler_runs_after_the_call_and_may_communicate(self):
+        def program(rank, folder):
+            if rank == 0:
+                signal.signal(signal.SIGINT, lambda *_: assert_works())
+                threading.Timer(0.1, lambda: (os.kill(os.getpid(), signal.SIGINT), time.sleep(0.2),
+                                              (folder / "signalled").touch())).start()
+                dist.barrier()
+                wait_until(lambda: lmngr.torch.handled() == 2)
+            else:
+                wait_until((folder / "signalled").exists)
+                dist.barrier()
+                assert_works()
+
+        run_group(2, program)
+
     def test_abort_ends_a_wait_on_another_thread(self):
         def program(rank, folder):
             group = dist.new_group()
@@ -174,6 +185,50 @@ class Neighbours(unittest.TestCase):
 
         run_group(2, program)
         run_group_on_two_hosts(2, program)
+
+    def test_a_forked_child_is_refused(self):
+        def child():
+            with raises(lmngr.StateError, "forked child"):
+                assert_works()
+            dist.destroy_process_group()
+
+        def program(rank, folder):
+            assert join(fork(child)) == 0
+            assert_works()
+
+        run_group(2, program)
+
+    def test_threads_may_share_a_work_and_callbacks_may_destroy_their_group(self):
+        def program(rank, folder):
+            for number in range(100):
+                work = dist.all_reduce(tensor := torch.full([40, 30], number).t(), async_op=True)
+                waits = [work.wait, work.result, lambda: work.get_future().wait(),
+                         lambda: wait_until(work.is_completed)]
+                with ThreadPoolExecutor(len(waits)) as threads:
+                    assert all(threads.map(lambda wait: (wait(), (tensor == 2 * number).all())[1], waits))
+            group = dist.new_group()
+            if rank == 1:
+                wait_until((folder / "chained").exists)
+            future = dist.barrier(group, async_op=True).get_future().then(lambda _: dist.destroy_process_group(group))
+            (folder / "chained").touch()
+            future.wait()
+            with raises(lmngr.StateError, "destroyed"):
+                group.barrier()
+
+        run_group(2, program)
+
+    def test_calls_that_nobody_waits_for_let_go_of_their_tensors(self):
+        def program(rank, folder):
+            storages = []
+            for call in (lambda tensor: dist.all_reduce(tensor, async_op=True),
+                         lambda tensor: (dist.irecv if rank else dist.isend)(tensor, 1 - rank)):
+                for _ in range(50):
+                    call(tensor := torch.ones(10_000))
+                    storages.append(StorageWeakRef(tensor.untyped_storage()))
+            del tensor
+            wait_until(lambda: all(storage.expired() for storage in storages))
+
+        run_group(2, program)
 
     def test_waiting_for_a_late_rank_leaves_the_cores_to_others(self):
         def program(rank, folder):

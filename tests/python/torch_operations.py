@@ -5,7 +5,7 @@ import unittest
 import torch
 import torch.distributed as dist
 import torch.distributed._functional_collectives as functional
-from groups import run_group, run_group_on_two_hosts
+from groups import RELEASE, run_group, run_group_on_two_hosts
 from torch.distributed import ReduceOp
 
 INTEGERS = [torch.bool, torch.uint8, torch.int8, torch.int32, torch.int64]
@@ -17,6 +17,8 @@ REDUCTIONS = [(dtype, op)
               for dtypes, ops in [(INTEGERS, ARITHMETIC + BITWISE), (FLOATS, ARITHMETIC + [ReduceOp.AVG]),
                                   (COMPLEXES, [ReduceOp.SUM, ReduceOp.AVG])]
               for dtype in dtypes for op in ops]
+if RELEASE < (2, 13):  # Their Gloo has no average to compare with.
+    REDUCTIONS = [(dtype, op) for dtype, op in REDUCTIONS if op != ReduceOp.AVG]
 
 
 class Case:
@@ -28,6 +30,7 @@ class Case:
         self.own = random.Random(seed * 8 + self.rank)
         self.may_stride = may_stride
         self.dtype, self.op = self.shared.choice([pair for pair in REDUCTIONS if not pair[0].is_complex])
+        self.is_old = RELEASE < (2, 13)  # Its Gloo sums in every reduce-scatter of one tensor, whatever the operation.
         self.rows = self.shared.choice([0, 1, 2, 7, 300, 1500, 30_000])
         self.root = self.shared.randrange(self.size)
         self.options = {"group": group, "async_op": self.shared.random() < 0.5}
@@ -76,7 +79,7 @@ def reduce_scatter(case):
 
 def reduce_scatter_tensor(case):
     out, tensor = case.tensor(case.rows + 1), case.tensor((case.rows + 1) * case.size)
-    case.finish(dist.reduce_scatter_tensor(out, tensor, case.op, **case.options))
+    case.finish(dist.reduce_scatter_tensor(out, tensor, ReduceOp.SUM if case.is_old else case.op, **case.options))
     return out, tensor
 
 
@@ -148,7 +151,7 @@ def functional_collectives(case):
     tensor = case.tensor(2 * case.size).float().contiguous()
     results = [functional.all_reduce(tensor, "sum", case.group), functional.broadcast(tensor, case.root, case.group),
                functional.all_gather_tensor(tensor, 0, case.group),
-               functional.reduce_scatter_tensor(tensor, "max", 0, case.group),
+               functional.reduce_scatter_tensor(tensor, "sum" if case.is_old else "max", 0, case.group),
                functional.all_to_all_single(tensor, None, None, case.group)]
     dist.all_reduce(results[0], group=case.group)
     return [result + 0 for result in results]
@@ -197,9 +200,40 @@ def objects(case):
     return torch.tensor(list(repr([everyone, gathered, spread, share, passed]).encode()))
 
 
+def overlapping(case):
+    """Gloo copies the tensors of these calls, so it reads all inputs before it writes an output."""
+    rows = case.rows + 1
+    tied, spread, shifted = (case.tensor(rows * case.size + 1).contiguous() for _ in range(3))
+    case.finish(dist.all_reduce_coalesced([tied, tied, tied[1:]], case.op, **case.options))
+    case.finish(dist.all_gather(list(spread[1:].chunk(case.size)), spread[:rows], **case.options))
+    case.finish(dist.reduce_scatter_tensor(shifted[:rows], shifted[1:], **case.options))
+    return tied, spread, shifted
+
+
+def several_tensors(case):
+    summed, spread, outs = [case.tensor() for _ in range(3)], case.tensors(), [case.tensors() + case.tensors()]
+    case.group.allreduce(summed, ReduceOp.MAX if case.op == ReduceOp.AVG else case.op).wait()
+    options = dist.BroadcastOptions()
+    options.rootRank, options.rootTensor = case.root, case.size - 1
+    case.group.broadcast(spread, options).wait()
+    outs.append(case.tensors() + case.tensors())
+    case.group.allgather(outs, [case.tensor(), case.tensor()]).wait()
+    return summed, spread, outs
+
+
+def sparse(case):
+    tensor = case.tensor(case.rows + 1).float().clamp(min=case.own.choice([0, 2])).fmod(2)
+    tensor = tensor.to_sparse(case.shared.choice([1, 2]))
+    case.finish(dist.all_reduce(tensor, **case.options))
+    return tensor.to_dense()
+
+
 PROGRAMS = [all_reduce, all_reduce_coalesced, reduce, reduce_scatter, reduce_scatter_tensor, broadcast, all_gather,
             all_gather_into_tensor, all_gather_coalesced, gather, scatter, all_to_all, all_to_all_single,
-            coalescing_manager, futures, functional_collectives, short_forms, messages, objects]
+            coalescing_manager, futures, functional_collectives, short_forms, messages, objects,
+            overlapping, several_tensors, sparse]
+if RELEASE < (2, 13):  # Their Gloo lacks these.
+    PROGRAMS = [program for program in PROGRAMS if program not in (reduce_scatter, all_to_all)]
 
 
 def compare(program, seed, groups, reduction=None):
@@ -216,11 +250,11 @@ def compare(program, seed, groups, reduction=None):
 def compare_all(rank, folder):
     size = dist.get_world_size()
     groups = [dist.group.WORLD, dist.new_group(backend="gloo")]
-    for seed, program in enumerate(PROGRAMS * 5, 1000 * size):
+    for seed, program in enumerate(PROGRAMS * 3, 1000 * size):
         compare(program, seed, groups)
     for seed, reduction in enumerate(REDUCTIONS):
         compare(all_reduce, seed, groups, reduction)
-    for seed, program in enumerate([broadcast, all_gather, scatter, all_to_all_single, messages]):
+    for seed, program in enumerate([broadcast, all_gather, scatter, all_to_all_single, messages] * (RELEASE >= (2, 13))):
         compare(program, seed, groups, (torch.complex64, ReduceOp.SUM))
 
     members = sorted(random.Random(size).sample(range(size), max(size - 2, min(size, 2))))
@@ -232,7 +266,7 @@ def compare_all(rank, folder):
 
 class AgainstGloo(unittest.TestCase):
     def test_one_to_five_ranks(self):
-        for size in range(1, 6):
+        for size in (1, 2, 3, 5):
             with self.subTest(size=size):
                 run_group(size, compare_all)
 

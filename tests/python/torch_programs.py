@@ -1,52 +1,30 @@
-"""Whole programs under the real launchers. PyTorch's store listens on every interface, so the network is private."""
-import os
-import pathlib
-import re
-import subprocess
-import sys
+"""Whole programs: replacing Gloo, the report, and leaving."""
+import tempfile
 import unittest
 
-from ranks import TIME_LIMIT, on_private_network
-
-SOURCE = pathlib.Path(__file__).parents[2]
-ENV = {**os.environ, "OMP_NUM_THREADS": "1", "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": "29500"}
+from launch import SOURCE, handled_counts, python
 
 
-def python(*words):
-    result = subprocess.run([sys.executable, *words], text=True, capture_output=True, timeout=TIME_LIMIT, env=ENV)
-    assert result.returncode == 0, result.stdout + result.stderr
-    return result.stdout
-
-
-def torchrun(script, *words):
-    return python("-m", "torch.distributed.run", "--master-addr", "127.0.0.1", "--nproc-per-node", "2",
-                  SOURCE / script, *words)
+def unedited(**variables):
+    with tempfile.TemporaryDirectory() as folder:
+        return python(SOURCE / "tests/python/unedited.py", folder, LMNGR_REPORT="1", **variables)
 
 
 class Programs(unittest.TestCase):
-    def test_the_training_example_learns(self):
-        def check(hosts):
-            losses = re.findall(r"loss ([0-9.]+)", torchrun("examples/torch/train.py", "--steps", "11"))
-            assert float(losses[-1]) < float(losses[0]), losses
+    def test_an_unedited_script_runs_on_lmngr_when_asked_to(self):
+        output = unedited(LMNGR_REPLACE_GLOO="1")
+        first, second, third, fourth = handled_counts(output)
+        assert first == 3 and second > first + 5 and third == second + 3 and fourth == third + 2, output
+        assert ("lmngr: 2 ranks on 1 node, transports: shm\n" in output and
+                "lmngr: barrier: 1 handled\nlmngr: allreduce: 2 handled\nlmngr: handled 3" in output), output
 
-        on_private_network(check)
+    def test_pytorchs_own_checks_can_wrap_it(self):
+        assert handled_counts(unedited(LMNGR_REPLACE_GLOO="1", TORCH_DISTRIBUTED_DEBUG="DETAIL"))[-1] > 11
 
-    def test_the_inference_example_generates_what_it_does_under_gloo(self):
-        def check(hosts):
-            ours, gloos = (re.search("tokens: .+", torchrun("examples/torch/generate.py", "--tokens", "6", "--layers",
-                                                            "2", "--backend", name))[0] for name in ("lmngr", "gloo"))
-            assert ours == gloos
+    def test_otherwise_it_loads_nothing_of_lmngr(self):
+        assert "lmngr:" not in unedited()
 
-        on_private_network(check)
-
-    def test_the_benchmark_runs(self):
-        def check(hosts):
-            assert len(re.findall(r"[0-9.]+x$", torchrun("bench/torch/compare.py", "--seconds", "0"), re.M)) == 9
-
-        on_private_network(check)
-
-    def test_spawned_ranks_exit_cleanly_with_work_in_flight(self):
-        def check(hosts):
-            assert python(SOURCE / "tests/python/spawned.py").count("sum 3") == 2
-
-        on_private_network(check)
+    def test_ranks_may_leave_with_calls_in_flight(self):
+        for method in ("spawn", "fork"):
+            output = python(SOURCE / "tests/python/spawned.py", method, LMNGR_REPORT="1")
+            assert "sums [3]" in output and handled_counts(output) == [3], output

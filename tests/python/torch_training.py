@@ -84,7 +84,8 @@ def compare_all(rank, folder):
     gloo = dist.new_group(backend="gloo")
     for program in (ddp, ddp_with_unused_parameters, ddp_with_a_hook, ddp_with_collectives_in_callbacks,
                     ddp_with_uneven_inputs, sharded, tensor_parallel):
-        torch.testing.assert_close(program(dist.group.WORLD), program(gloo),
+        # Sharding changes no result, and PyTorch 2.7's Gloo cannot average the shards' gradients.
+        torch.testing.assert_close(program(dist.group.WORLD), (ddp if program is sharded else program)(gloo),
                                    msg=lambda text: f"{program.__name__}: {text}")
 
 

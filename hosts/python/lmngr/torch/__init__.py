@@ -1,4 +1,4 @@
-"""The "lmngr" backend of torch.distributed, which importing this module registers."""
+"""The "lmngr" backend of torch.distributed, which importing this module builds if need be, and registers."""
 try:
     import torch  # noqa: F401
 except ModuleNotFoundError as error:
@@ -6,9 +6,12 @@ except ModuleNotFoundError as error:
         raise
     raise ModuleNotFoundError("lmngr.torch needs PyTorch; install it with: pip install torch", name="torch") from None
 
-from .backend import register
-from .group import ProcessGroupLmngr
+from .build import load
 
-__all__ = ["ProcessGroupLmngr"]
+load()
+
+from .backend import handled, register  # noqa: E402 (it needs the operators)
+
+__all__ = ["handled"]
 
 register()
