@@ -1,8 +1,7 @@
-/* Times the allocator's registered memory beside malloc. Neither touches what it allocates. */
+/* Times the allocator's registered memory, which it does not touch. */
 #include "bench/memory/cache.h"
 
 #include <lmngr/mpool.h>
-#include <stdlib.h>
 
 enum { MOST_HELD = 16 };
 
@@ -17,20 +16,6 @@ static inline size_t next_size(const struct churn *churn, uint64_t *draw)
 {
     *draw = *draw * 6364136223846793005U + 1442695040888963407U;
     return churn->least + ((*draw >> 32) * (churn->most - churn->least + 1) >> 32);
-}
-
-static void run_malloc(void *arg, size_t thread, size_t count)
-{
-    const struct churn *churn = arg;
-    void *blocks[MOST_HELD] = {0};
-    uint64_t draw = bench_first_draw(thread);
-    for (size_t i = 0; i < count; i++) {
-        void **block = &blocks[i & (churn->held - 1)];
-        free(*block);
-        bench_keep(*block = malloc(next_size(churn, &draw)));
-    }
-    for (size_t i = 0; i < MOST_HELD; i++)
-        free(blocks[i]);
 }
 
 static void run_allocator(void *arg, size_t thread, size_t count)
@@ -62,8 +47,7 @@ void bench_allocator(const struct bench_settings *settings, lmngr_nc *nc)
         {"Alloc + free of 1 MiB", 1 << 20, 1 << 20, 1, allocator},
         {"Alloc + free of 20 KB to 1 MiB at random, 16 held", 20000, 1 << 20, MOST_HELD, allocator}};
     for (size_t i = 0; i < LMI_COUNT(churns); i++) {
-        struct bench_case cases[] = {{.name = "malloc", .run = run_malloc, .arg = &churns[i]},
-                                     {.name = "lmngr_mem_alloc, registered", .run = run_allocator, .arg = &churns[i]}};
+        struct bench_case cases[] = {{.name = "lmngr_mem_alloc, registered", .run = run_allocator, .arg = &churns[i]}};
         bench_compare(settings, 1, cases, LMI_COUNT(cases));
         bench_report(settings, churns[i].title, 1, cases, LMI_COUNT(cases));
     }

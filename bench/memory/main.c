@@ -14,7 +14,7 @@ static const struct subcommand {
 } subcommands[] = {
     {"pool", "alloc and free, beside a mutex free list, malloc and UCX", bench_pool},
     {"register", "init with slow contexts, and with each real kind of context", bench_register},
-    {"cache", "the registration cache beside UCX's, and the allocator beside malloc", bench_cache},
+    {"cache", "the registration cache beside UCX's, and the allocator", bench_cache},
 };
 
 static void print_usage(FILE *out)

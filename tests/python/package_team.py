@@ -238,6 +238,27 @@ class Teams(unittest.TestCase):
 
         run_teams(2, program, killed=[1])
 
+    def test_the_survivors_shrink_the_team_and_go_on(self):
+        def program(team):
+            team.barrier()
+            members = list(range(team.size))
+            for victim in (0, 2):
+                if members[team.rank] == victim:
+                    die()
+                unfinished = team.allreduce(numpy.ones(100_000), wait=False)
+                with team:
+                    survivors = team.shrink()
+                    assert team.info()["gone"] == [members.index(victim)]
+                    with raises(lmngr.Error):
+                        unfinished.wait()
+                members.remove(victim)
+                team = survivors
+                team.allgather(numpy.array([team.rank]), ranks := numpy.zeros(team.size, int))
+                assert list(ranks) == list(range(len(members)))
+            team.close()
+
+        run_teams(4, program, killed=[0, 2])
+
     def test_closing_drains_collectives_and_aborts_receives(self):
         def program(team):
             team.allreduce(values := numpy.ones(100_000), wait=False)

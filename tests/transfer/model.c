@@ -1,6 +1,7 @@
 /* Seeded rounds of random batches, disturbed by a cancel, a close or a kill, and checked byte by byte against a model.
- * $TRANSFER_SEED and $TRANSFER_ROUNDS vary and lengthen it. */
+ * $TRANSFER_SEED varies it. With $TRANSFER_SECONDS it is a soak, which lasts that long too. */
 #include "tests/transfer/rig.h"
+#include <malloc.h>
 #include <signal.h>
 #include <stdlib.h>
 #include <unistd.h>
@@ -164,15 +165,45 @@ static size_t setting(const char *name, size_t fallback)
     return text ? strtoul(text, NULL, 10) : fallback;
 }
 
+static size_t heap_bytes(void)
+{
+#if __GLIBC_PREREQ(2, 33)
+    return mallinfo2().uordblks;
+#else
+    return (unsigned)mallinfo().uordblks;
+#endif
+}
+
+/* The heap's slack is for what cancelled transfers have left on the network. */
+static void soak(size_t seconds)
+{
+    enum { LAP = 100, WARM_UP_LAPS = 3, DESCRIPTOR_SLACK = 8 };
+    size_t heap = 0, descriptors = 0;
+    uint64_t end_ns = lmi_now_ns() + seconds * 1000000000;
+    for (size_t lap = 0; lmi_now_ns() < end_ns; lap++) {
+        alarm(PATIENCE_MS / 1000 * 2);
+        for (size_t round = 0; round < LAP; round++)
+            play_round();
+        if (lap < WARM_UP_LAPS) {
+            heap = heap_bytes();
+            descriptors = count_entries("/proc/self/fd");
+        }
+        CHECK(heap_bytes() <= heap + 16 * MIB && count_entries("/proc/self/fd") <= descriptors + DESCRIPTOR_SLACK);
+    }
+    if (seconds > 0)
+        fprintf(stderr, "the heap had %zu KiB after the warm-up, and has %zu\n", heap / KIB, heap_bytes() / KIB);
+}
+
 Test(model, random_batches_closes_cancels_and_kills_leave_no_wrong_or_late_byte)
 {
     rig_start(MOST_TARGETS, 0);
     seed = setting("TRANSFER_SEED", 1);
-    size_t rounds = setting("TRANSFER_ROUNDS", rig.is_slow ? 10 : 100);
+    size_t rounds = rig.is_slow ? 10 : 100;
     for (size_t i = 0; i < LIVE; i++)
         take_next_target(&sides[i]);
     for (size_t round = 0; round < rounds; round++)
         play_round();
+    soak(setting("TRANSFER_SECONDS", 0));
     fprintf(stderr, "%zu transfers succeeded, %zu were cancelled and %zu failed\n", counts[0], counts[1], counts[2]);
     CHECK(counts[0] > 0 && next_target > LIVE);
     for (size_t i = 0; i < LIVE * REGIONS; i++)

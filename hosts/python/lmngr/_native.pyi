@@ -76,6 +76,7 @@ class TeamInfo(TypedDict):
     levels: int
     transports: str
     notes: str
+    gone: list[int]
 
 
 class Team:
@@ -91,6 +92,8 @@ class Team:
                 timeout: float | None, progress_thread: bool, /) -> None: ...
 
     def _create_pmix(self, timeout: float | None, progress_thread: bool, /) -> None: ...
+
+    def _create_shrunk(self, parent: Team, /) -> None: ...
 
     def _create_subset(self, parent: Team, ranks: tuple[int, ...],
                        allgather: Callable[[bytes], Sequence[bytes]] | None, /) -> None: ...

@@ -50,6 +50,16 @@ class Team(_native.Team):
         _teams.add(team)
         return team
 
+    def shrink(self) -> Team:
+        """A team of the ranks that are left, in their old order. Every survivor calls it once.
+
+        It aborts this team, which must still be closed, and whose info()["gone"] then lists the ranks left out.
+        """
+        team = Team.__new__(Team)
+        team._create_shrunk(self)
+        _teams.add(team)
+        return team
+
     def __enter__(self) -> Team:
         return self
 

@@ -105,6 +105,18 @@ static PyObject *team_create_subset(struct team *team, PyObject *args)
     return finish_creation(team, status);
 }
 
+static PyObject *team_create_shrunk(struct team *team, PyObject *args)
+{
+    struct team *parent;
+    if (!is_fresh(team) || !PyArg_ParseTuple(args, "O!", &team_type, &parent) || !team_is_usable(parent))
+        return NULL;
+    lmngr_status status;
+    parent->users++;
+    WITHOUT_GIL(status = lmcoll_team_shrink(parent->handle, &team->handle));
+    parent->users--;
+    return finish_creation(team, status);
+}
+
 lmngr_status team_abort(struct team *team, const char *reason)
 {
     lmngr_status status;
@@ -173,8 +185,15 @@ static PyObject *team_info(struct team *team, PyObject *Py_UNUSED(unused))
     lmngr_status status = lmcoll_team_query(team->handle, &info); /* The GIL keeps its strings from the next query. */
     if (status != LMNGR_OK)
         return raise_last_error(status);
-    return Py_BuildValue("{si si ss ss}", "nodes", info.nodes, "levels", info.levels, "transports", info.transports,
-                         "notes", info.notes);
+    PyObject *gone = PyList_New(info.gone_count);
+    for (int i = 0; gone && i < info.gone_count; i++) {
+        PyObject *rank = PyLong_FromLong(info.gone[i]);
+        PyList_SET_ITEM(gone, i, rank);
+        if (!rank)
+            Py_CLEAR(gone);
+    }
+    return Py_BuildValue("{si si ss ss sN}", "nodes", info.nodes, "levels", info.levels, "transports", info.transports,
+                         "notes", info.notes, "gone", gone);
 }
 
 PyTypeObject team_type = {
@@ -189,9 +208,11 @@ PyTypeObject team_type = {
             {"_create", METHOD(team_create), METH_VARARGS, NULL},
             {"_create_pmix", METHOD(team_create_pmix), METH_VARARGS, NULL},
             {"_create_subset", METHOD(team_create_subset), METH_VARARGS, NULL},
+            {"_create_shrunk", METHOD(team_create_shrunk), METH_VARARGS, NULL},
             {"_collective", METHOD(request_collective), METH_VARARGS, NULL},
             {"_message", METHOD(request_message), METH_VARARGS, NULL},
-            {"info", METHOD(team_info), METH_NOARGS, "The nodes, the transports in use, and notes on lost speed."},
+            {"info", METHOD(team_info), METH_NOARGS,
+             "The nodes, the transports in use, notes on lost speed, and the ranks that are gone."},
             {"abort", METHOD(team_abort_method), METH_VARARGS | METH_KEYWORDS,
              "abort($self, reason=None)\n--\n\nFails the team's calls, here and on the other ranks."},
             {"close", METHOD(team_close), METH_VARARGS | METH_KEYWORDS,
