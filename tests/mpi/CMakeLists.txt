@@ -132,7 +132,8 @@ function(semantics_tests)
   mpi_test(outside-module 2 LABELS asan ENVIRONMENT LMNGR_MODULES=$<TARGET_FILE:mock-module>
            COMMAND ${cases} teams_that_need_an_exchange_wait_for_a_call_that_does)
   both_ways_test(programs ${more} LABELS asan ENVIRONMENT ${program_steps} COMMAND ${cases} random_programs)
-  both_ways_test(programs-threads 2 LABELS ${race_label} ENVIRONMENT ${threaded} TEST_STEPS=300
+  # Not for ThreadSanitizer, which cannot see the host hand one thread's message over from another.
+  both_ways_test(programs-threads 2 ENVIRONMENT ${threaded} TEST_STEPS=300
                  COMMAND ${cases} random_programs)
   # By default some shapes go to the host between nodes, but no communicator goes for being new.
   both_ways_test(programs-nodes ${uneven} EXPECT "^lmngr: handled [1-9][0-9]+, forwarded"
