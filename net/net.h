@@ -212,10 +212,12 @@ struct net_rma {
 
     struct net_rma *next;
     size_t block, offset, in_flight;
+    uint64_t last_written;
+    unsigned unflushed; /* a bit for each rail */
     bool has_failed;
 };
 
-/* Stripes the blocks over the rails, in no order among themselves or with frames. */
+/* Stripes the blocks over the rails, in no order among themselves or with frames. A write's key must allow reading. */
 void net_rma(struct net_peer *peer, struct net_rma *rma);
 
 /* Ends it without done(). Afterwards it touches no local memory, and no remote memory once a later frame has arrived.

@@ -1,6 +1,11 @@
 pkg_check_modules(CRITERION REQUIRED IMPORTED_TARGET criterion)
 set(CMAKE_RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/tests/bin)
 
+# What ./dev quick runs.
+string(JOIN | quick_tests layers pool cache reduce "coll-(shm|shm-single|p2p|even|uneven|threads|arguments|derived)"
+       "requests-(posted|abort|tagged)" "module-(messages|offers)" "net-tcp-(alone|nodes|calls|failures|frames)"
+       "transfer-(mapping|tcp)")
+
 # lmngr_criterion_program(<name> <source>...)
 function(lmngr_criterion_program name)
   add_executable(${name} ${ARGN})
@@ -17,6 +22,9 @@ function(lmngr_test name)
   if(NOT test_TIMEOUT)
     set(test_TIMEOUT 300)
   endif()
+  if(name MATCHES "^(${quick_tests})$")
+    list(APPEND test_LABELS quick)
+  endif()
   add_test(NAME ${name} COMMAND ${test_COMMAND})
   set_tests_properties(${name} PROPERTIES LABELS "${test_LABELS}" TIMEOUT ${test_TIMEOUT}
                                           ENVIRONMENT "LMNGR_TCP_INTERFACES=lo;${test_ENVIRONMENT}" SKIP_RETURN_CODE 77)
@@ -28,7 +36,7 @@ endfunction()
 
 lmngr_add_subdirectories()
 
-foreach(label asan tsan)
+foreach(label asan tsan quick)
   add_custom_target(tests-${label})
   get_property(words GLOBAL PROPERTY lmngr_words_${label})
   foreach(word ${words})

@@ -85,6 +85,8 @@ struct net_network {
 /* One remote read or write. */
 struct net_access {
     bool writes;
+    bool
+        is_flush; /* it reads a byte into the driver's own memory, which pushes earlier writes out of the far adapter */
     uint64_t local, remote;
     size_t len; /* the driver may lower it */
     uint32_t local_key, remote_key;

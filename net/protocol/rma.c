@@ -39,6 +39,8 @@ static bool post_stripe(struct net_connection *conn, struct net_rma *rma)
     if (!net_driver_of(conn)->access(conn->stream, &access))
         return false;
     rma->offset += access.len;
+    rma->unflushed |= (unsigned)rma->writes << conn->stream->rail;
+    rma->last_written = access.remote;
     rma->in_flight++;
     return true;
 }
@@ -59,6 +61,31 @@ static bool post_stripes(struct net_peer *peer, struct net_rma *rma)
     return !has_stripes_left(rma);
 }
 
+/* A write is complete when the far adapter has it, but a frame on another rail could still reach memory first. */
+static void post_flushes(const struct net_peer *peer, struct net_rma *rma)
+{
+    for (unsigned rail = 0; rail < NET_MOST_RAILS && !rma->has_failed; rail++) {
+        struct net_connection *conn = peer->paths[NET_BY_VERBS][rail].conn;
+        if (!(rma->unflushed >> rail & 1))
+            continue;
+        struct net_access access = {.is_flush = true,
+                                    .remote = rma->last_written,
+                                    .len = 1,
+                                    .remote_key = rma->remote_key.rails[rail],
+                                    .token = rma};
+        rma->has_failed = !conn;
+        if (conn && net_driver_of(conn)->access(conn->stream, &access)) {
+            rma->unflushed &= ~(1U << rail);
+            rma->in_flight++;
+        }
+    }
+}
+
+static bool is_over(struct net_rma *rma)
+{
+    return rma->in_flight == 0 && !has_stripes_left(rma) && (rma->unflushed == 0 || rma->has_failed);
+}
+
 void net_rma_finished(struct net_connection *conn, struct net_rma *rma, bool succeeded)
 {
     rma->in_flight--;
@@ -77,9 +104,9 @@ static void unlink_rma(struct net_peer *peer, const struct net_rma *rma)
 
 void net_advance_rma(struct net_peer *peer)
 {
-    for (struct net_rma *rma = peer->first_rma; rma && post_stripes(peer, rma);)
-        rma = rma->next;
-    for (struct net_rma *rma; (rma = peer->first_rma) && rma->in_flight == 0 && !has_stripes_left(rma);) {
+    for (struct net_rma *rma = peer->first_rma; rma && post_stripes(peer, rma); rma = rma->next)
+        post_flushes(peer, rma);
+    for (struct net_rma *rma; (rma = peer->first_rma) && is_over(rma);) {
         unlink_rma(peer, rma);
         lmngr_status status = rma->has_failed ? net_peer_status(peer) : LMNGR_OK;
         rma->done(rma->arg, rma->has_failed && status == LMNGR_OK ? LMNGR_ERR_UNSUPPORTED : status);

@@ -85,7 +85,7 @@ lmngr_status net_verbs_open_memory(struct net_network *network)
         NET_TRY(lmngr_append_nc(rail->receive_blocks, rail->nc));
         NET_TRY(net_verbs_add_receives(rail));
     }
-    return lmngr_init(verbs->send_blocks);
+    return lmngr_alloc(verbs->send_blocks, &verbs->sink);
 }
 
 static void destroy_pool(lmngr_pool *pool)

@@ -40,7 +40,9 @@ struct verbs {
     struct verbs_rail rails[NET_MOST_RAILS];
     unsigned rails_chosen;
     size_t most_peers, most_registrations;
+    uint64_t serials;
     lmngr_pool *send_blocks;
+    lmngr_block *sink; /* takes the byte that a flush reads */
     lmngr_rcache *cache;
     size_t cache_bytes;
     size_t longest_registered; /* the longest message whose buffer is worth registering */

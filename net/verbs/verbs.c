@@ -49,6 +49,7 @@ struct verbs_stream {
     struct verbs_rail *rail;
     struct ibv_qp *qp; /* NULL if it would not stop */
     uint32_t qp_number;
+    uint64_t serial; /* tells its completions from those of an earlier queue pair with that number */
     struct card far;
     bool is_linking, is_stopped;
     enum ibv_wc_status failure;
@@ -123,7 +124,7 @@ static void reap_sent(struct verbs_rail *rail)
             fail_rail(rail);
         for (const struct ibv_wc *it = completions; it < completions + (count < 0 ? 0 : count); it++) {
             struct verbs_stream *stream = find_stream(rail, it->qp_num);
-            if (!stream || stream->posted == stream->finished)
+            if (!stream || it->wr_id != stream->serial || stream->posted == stream->finished)
                 continue;
             if (it->status == IBV_WC_SUCCESS && stream->flushed == 0) {
                 finish_oldest(stream, true);
@@ -144,6 +145,7 @@ static bool has_room(const struct verbs_stream *stream)
 static bool post(struct verbs_stream *stream, struct ibv_send_wr *work, struct request request)
 {
     struct ibv_send_wr *bad;
+    work->wr_id = stream->serial;
     if (ibv_post_send(stream->qp, work, &bad) != 0) {
         note_failure(stream, IBV_WC_GENERAL_ERR);
         return false;
@@ -207,6 +209,11 @@ static bool verbs_access(struct net_stream *base, struct net_access *access)
                       : LEAST_IN_ACCESSES;
     access->len = lmi_min(access->len, most / 2);
     struct ibv_sge piece = {access->local, (uint32_t)access->len, access->local_key};
+    if (access->is_flush) {
+        const lmngr_block *sink = verbs_of(stream)->sink;
+        piece.addr = (uintptr_t)lmngr_block_addr(sink);
+        piece.lkey = ((const struct ibv_mr *)lmngr_block_handle(sink, stream->rail->nc))->lkey;
+    }
     struct ibv_send_wr work = {.sg_list = &piece,
                                .num_sge = 1,
                                .opcode = access->writes ? IBV_WR_RDMA_WRITE : IBV_WR_RDMA_READ,
@@ -237,7 +244,8 @@ static void take_arrivals(struct verbs_rail *rail)
             note_failure(stream, it->status);
         else if (stream && !stream->is_stopped)
             rail->network->events->received(&stream->base, lmngr_block_addr(block), lmi_min(it->byte_len, VERBS_BLOCK));
-        net_verbs_post_receive(rail, block);
+        if (net_verbs_post_receive(rail, block) != 0)
+            fail_rail(rail);
     }
     rail->has_more = count == BATCH;
 }
@@ -350,6 +358,7 @@ static lmngr_status verbs_connect(struct net_network *network, unsigned index, c
     stream->base = (struct net_stream){.network = network, .rail = index};
     stream->rail = rail;
     stream->qp_number = stream->qp->qp_num;
+    stream->serial = ++verbs->serials;
     struct card card = {.qp_number = stream->qp_number,
                         .first_packet = (uint32_t)lmi_now_ns() & 0xffffff,
                         .lid = rail->attr.lid,
@@ -453,14 +462,13 @@ static void verbs_stop(struct net_stream *base)
     move_to(stream, NULL);
     if (stream->is_linking)
         return;
-    lmi_verbs.ibv_modify_qp(stream->qp, &(struct ibv_qp_attr){.qp_state = IBV_QPS_ERR}, IBV_QP_STATE);
-    for (uint64_t deadline_ns = lmi_now_ns() + LINGERING; stream->finished + stream->flushed != stream->posted;) {
+    int error = lmi_verbs.ibv_modify_qp(stream->qp, &(struct ibv_qp_attr){.qp_state = IBV_QPS_ERR}, IBV_QP_STATE);
+    for (uint64_t deadline_ns = lmi_now_ns() + LINGERING;
+         !error && stream->finished + stream->flushed != stream->posted && lmi_now_ns() < deadline_ns;)
         reap_sent(stream->rail);
-        if (lmi_now_ns() > deadline_ns) {
-            lmi_verbs.ibv_destroy_qp(stream->qp);
-            stream->qp = NULL;
-            break;
-        }
+    if (error || stream->finished + stream->flushed != stream->posted) {
+        lmi_verbs.ibv_destroy_qp(stream->qp);
+        stream->qp = NULL;
     }
     while (stream->finished != stream->posted)
         finish_oldest(stream, false);
