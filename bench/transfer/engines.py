@@ -105,7 +105,7 @@ class Nixl(Engine):
 
 
 class Mooncake(Engine):
-    """Without RDMA it has only TCP, also within a host."""
+    """Without RDMA it has only TCP, also within a host. Its queue refuses a batch of many thousands."""
 
     def start(self) -> None:
         os.environ.update(MC_FORCE_TCP="1", MC_TCP_BIND_ADDRESS="127.0.0.1", MC_TCP_ENABLE_CONNECTION_POOL="1",
@@ -124,11 +124,12 @@ class Mooncake(Engine):
     def prepare(self, puts: bool, here: Any, there: Any, size: int) -> Callable[[], object]:
         batch = self.engine.batch_transfer_sync_write if puts else self.engine.batch_transfer_sync_read
         ours, theirs = self.memory.ctypes.data + here * size, self.base + there * size
-        lists = ours.tolist(), theirs.tolist(), [size] * len(here)
+        parts = [(ours[at:at + 1024].tolist(), theirs[at:at + 1024].tolist()) for at in range(0, len(here), 1024)]
 
         def move() -> None:
-            if batch(self.target, *lists):
-                raise RuntimeError("Mooncake failed a batch")
+            for local, remote in parts:
+                if batch(self.target, local, remote, [size] * len(local)):
+                    raise RuntimeError("Mooncake failed a batch")
 
         return move
 
