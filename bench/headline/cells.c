@@ -1,6 +1,6 @@
-/* Times six collectives between two ranks, under whichever MPI it is built with. It knows nothing of lmngr.
+/* Times MPI's 16 collectives between two ranks, under whichever MPI it is built with. It knows nothing of lmngr.
  *
- *     cells heap|alloc_mem [quick]
+ *     cells heap|alloc_mem timed|quick COLLECTIVE:BYTES...
  *
  * Each line has: collective, bytes in a block, microseconds a call, and the microseconds of a bare exchange of flags
  * just before and just after. Those two tell how far apart the cores were. */
@@ -17,15 +17,47 @@
 #include <string.h>
 #include <time.h>
 
-enum { RANKS = 2, PAGE = 4096, FLOATS_IN_A_LINE = 16, MOST_BATCHES = 7, LONGEST_BYTES = 4 << 20 };
+enum { RANKS = 2, PAGE = 4096, FLOATS_IN_A_LINE = 16, MOST_BATCHES = 5, LONGEST_BYTES = 16 << 20 };
 
-enum collective { BARRIER, BCAST, REDUCE, ALLREDUCE, ALLGATHER, ALLTOALL, COLLECTIVES };
+enum collective {
+    BARRIER,
+    BCAST,
+    REDUCE,
+    ALLREDUCE,
+    SCAN,
+    EXSCAN,
+    GATHER,
+    GATHERV,
+    SCATTER,
+    SCATTERV,
+    ALLGATHER,
+    ALLGATHERV,
+    ALLTOALL,
+    ALLTOALLV,
+    REDUCE_SCATTER,
+    REDUCE_SCATTER_BLOCK,
+    COLLECTIVES
+};
 
 static const struct {
     const char *name;
     size_t blocks_in, blocks_out;
-} shapes[COLLECTIVES] = {{"barrier", 0, 0},   {"bcast", 1, 1},         {"reduce", 1, 1},
-                         {"allreduce", 1, 1}, {"allgather", 1, RANKS}, {"alltoall", RANKS, RANKS}};
+} shapes[COLLECTIVES] = {{"barrier", 0, 0},
+                         {"bcast", 1, 1},
+                         {"reduce", 1, 1},
+                         {"allreduce", 1, 1},
+                         {"scan", 1, 1},
+                         {"exscan", 1, 1},
+                         {"gather", 1, RANKS},
+                         {"gatherv", 1, RANKS},
+                         {"scatter", RANKS, 1},
+                         {"scatterv", RANKS, 1},
+                         {"allgather", 1, RANKS},
+                         {"allgatherv", 1, RANKS},
+                         {"alltoall", RANKS, RANKS},
+                         {"alltoallv", RANKS, RANKS},
+                         {"reduce_scatter", RANKS, 1},
+                         {"reduce_scatter_block", RANKS, 1}};
 
 struct cell {
     enum collective collective;
@@ -103,21 +135,44 @@ static double time_exchange(void)
 
 /* ---- The collectives ---- */
 
-static void call(const struct cell *cell, int root)
+static int call(const struct cell *cell, int root)
 {
-    int count = (int)cell->count;
-    if (cell->collective == BARRIER)
-        MPI_Barrier(MPI_COMM_WORLD);
-    else if (cell->collective == BCAST)
-        MPI_Bcast(rank == root ? input : output, count, MPI_FLOAT, root, MPI_COMM_WORLD);
-    else if (cell->collective == REDUCE)
-        MPI_Reduce(input, output, count, MPI_FLOAT, MPI_SUM, root, MPI_COMM_WORLD);
-    else if (cell->collective == ALLREDUCE)
-        MPI_Allreduce(input, output, count, MPI_FLOAT, MPI_SUM, MPI_COMM_WORLD);
-    else if (cell->collective == ALLGATHER)
-        MPI_Allgather(input, count, MPI_FLOAT, output, count, MPI_FLOAT, MPI_COMM_WORLD);
-    else
-        MPI_Alltoall(input, count, MPI_FLOAT, output, count, MPI_FLOAT, MPI_COMM_WORLD);
+    const int count = (int)cell->count, counts[RANKS] = {count, count}, displs[RANKS] = {0, count};
+    MPI_Comm comm = MPI_COMM_WORLD;
+    switch (cell->collective) {
+    case BARRIER:
+        return MPI_Barrier(comm);
+    case BCAST:
+        return MPI_Bcast(rank == root ? input : output, count, MPI_FLOAT, root, comm);
+    case REDUCE:
+        return MPI_Reduce(input, output, count, MPI_FLOAT, MPI_SUM, root, comm);
+    case ALLREDUCE:
+        return MPI_Allreduce(input, output, count, MPI_FLOAT, MPI_SUM, comm);
+    case SCAN:
+        return MPI_Scan(input, output, count, MPI_FLOAT, MPI_SUM, comm);
+    case EXSCAN:
+        return MPI_Exscan(input, output, count, MPI_FLOAT, MPI_SUM, comm);
+    case GATHER:
+        return MPI_Gather(input, count, MPI_FLOAT, output, count, MPI_FLOAT, root, comm);
+    case GATHERV:
+        return MPI_Gatherv(input, count, MPI_FLOAT, output, counts, displs, MPI_FLOAT, root, comm);
+    case SCATTER:
+        return MPI_Scatter(input, count, MPI_FLOAT, output, count, MPI_FLOAT, root, comm);
+    case SCATTERV:
+        return MPI_Scatterv(input, counts, displs, MPI_FLOAT, output, count, MPI_FLOAT, root, comm);
+    case ALLGATHER:
+        return MPI_Allgather(input, count, MPI_FLOAT, output, count, MPI_FLOAT, comm);
+    case ALLGATHERV:
+        return MPI_Allgatherv(input, count, MPI_FLOAT, output, counts, displs, MPI_FLOAT, comm);
+    case ALLTOALL:
+        return MPI_Alltoall(input, count, MPI_FLOAT, output, count, MPI_FLOAT, comm);
+    case ALLTOALLV:
+        return MPI_Alltoallv(input, counts, displs, MPI_FLOAT, output, counts, displs, MPI_FLOAT, comm);
+    case REDUCE_SCATTER:
+        return MPI_Reduce_scatter(input, output, counts, MPI_FLOAT, MPI_SUM, comm);
+    default:
+        return MPI_Reduce_scatter_block(input, output, count, MPI_FLOAT, MPI_SUM, comm);
+    }
 }
 
 /* A program reads its results and writes new input. Otherwise both caches would keep a copy, and nothing would move. */
@@ -155,17 +210,30 @@ static float sample(size_t of_rank, size_t i)
 }
 
 /* With rank 1 as the root. */
+static bool has_result(enum collective collective)
+{
+    return collective == BCAST ? rank == 0
+                               : rank == 1 || (collective != REDUCE && collective != EXSCAN && collective != GATHER &&
+                                               collective != GATHERV);
+}
+
 static float right_value(const struct cell *cell, size_t block, size_t i)
 {
+    size_t own = i + (shapes[cell->collective].blocks_in > 1 ? (size_t)rank * cell->count : 0);
     switch (cell->collective) {
     case BCAST:
-        return rank == 1 ? 0 : sample(1, i);
+    case SCATTER:
+    case SCATTERV:
+        return sample(1, own);
+    case SCAN:
+        return sample(0, own) + (rank == 1 ? sample(1, own) : 0);
     case REDUCE:
-        return rank == 1 ? sample(0, i) + sample(1, i) : output[i];
     case ALLREDUCE:
-        return sample(0, i) + sample(1, i);
+    case REDUCE_SCATTER:
+    case REDUCE_SCATTER_BLOCK:
+        return sample(0, own) + sample(1, own);
     default:
-        return sample(block, i + (cell->collective == ALLTOALL ? (size_t)rank * cell->count : 0));
+        return sample(block, own);
     }
 }
 
@@ -176,7 +244,7 @@ static void check_result(const struct cell *cell)
         output[i] = 0;
     }
     call(cell, 1);
-    for (size_t block = 0; block < shapes[cell->collective].blocks_out; block++) {
+    for (size_t block = 0; has_result(cell->collective) && block < shapes[cell->collective].blocks_out; block++) {
         for (size_t i = 0; i < cell->count; i++) {
             if (output[block * cell->count + i] != right_value(cell, block, i)) {
                 fprintf(stderr, "%s of %zu floats gave a wrong result\n", shapes[cell->collective].name, cell->count);
@@ -188,10 +256,12 @@ static void check_result(const struct cell *cell)
 
 static void measure(enum collective collective, size_t bytes)
 {
-    int calls = bytes <= PAGE ? 2000 : bytes <= 64 << 10 ? 100 : 8;
+    /* A library may spend its first calls on choosing a method. */
+    enum { LEAST_WARMING_CALLS = 16 };
+    int calls = bytes <= PAGE ? 1000 : bytes <= 64 << 10 ? 60 : bytes <= 1 << 20 ? 8 : 2;
     const struct cell cell = {collective, bytes / sizeof(float), is_quick ? 1 : calls, bytes > PAGE};
     double us[MOST_BATCHES];
-    if (!is_quick)
+    for (int made = 0; !is_quick && made < LEAST_WARMING_CALLS; made += calls)
         time_batch(&cell);
     double before = time_exchange();
     for (int batch = 0; batch < batches; batch++)
@@ -223,27 +293,41 @@ static void release(float *buffer, bool from_mpi)
         free(buffer);
 }
 
+static __attribute__((noreturn)) void refuse(void)
+{
+    fputs("usage: mpirun -np 2 cells heap|alloc_mem timed|quick COLLECTIVE:BYTES..., of up to 16 MiB\n", stderr);
+    MPI_Abort(MPI_COMM_WORLD, 2);
+    exit(2);
+}
+
+static void measure_named(char *word)
+{
+    const char *name = strsep(&word, ":");
+    enum collective collective = BARRIER;
+    while (collective < COLLECTIVES && strcmp(shapes[collective].name, name) != 0)
+        collective++;
+    size_t bytes = word ? strtoul(word, NULL, 10) : SIZE_MAX;
+    if (collective == COLLECTIVES || bytes > LONGEST_BYTES)
+        refuse();
+    measure(collective, bytes);
+}
+
 int main(int argc, char **argv)
 {
-    static const size_t sizes[] = {8, 256, 4 << 10, 64 << 10, 1 << 20, LONGEST_BYTES};
     int ranks;
     MPI_Init(&argc, &argv);
     MPI_Comm_rank(MPI_COMM_WORLD, &rank);
     MPI_Comm_size(MPI_COMM_WORLD, &ranks);
-    if (ranks != RANKS || argc < 2) {
-        fputs("usage: mpirun -np 2 cells heap|alloc_mem [quick]\n", stderr);
-        MPI_Abort(MPI_COMM_WORLD, 2);
-    }
+    if (ranks != RANKS || argc < 4)
+        refuse();
     bool from_mpi = strcmp(argv[1], "alloc_mem") == 0;
-    is_quick = argc > 2;
+    is_quick = strcmp(argv[2], "quick") == 0;
     batches = is_quick ? 1 : MOST_BATCHES;
     MPI_Win window = share_flags();
     input = allocate(from_mpi);
     output = allocate(from_mpi);
-    measure(BARRIER, 0);
-    for (enum collective collective = BCAST; collective < COLLECTIVES; collective++)
-        for (size_t i = 0; i < sizeof sizes / sizeof *sizes; i++)
-            measure(collective, sizes[i]);
+    for (int i = 3; i < argc; i++)
+        measure_named(argv[i]);
     release(input, from_mpi);
     release(output, from_mpi);
     MPI_Win_free(&window);

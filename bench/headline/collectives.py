@@ -1,12 +1,16 @@
 #!/usr/bin/env python3
 """Time lmngr's collectives on 2 ranks against every MPI that is found, in interleaved rounds.
 
+A cell is one of the 16 collectives at a size that the seed draws from an octave between 8 B and 16 MiB, so that nothing
+can be tuned to a grid. Each Open MPI also runs with a longer eager limit, which suits it better near 4 KiB.
+
 A cell's speed-up is over the MPI that is fastest in that cell. Two cores either share a cache or do not, and a virtual
 machine moves between the two states by itself. So each time is filed under the state that a bare exchange of flags
 shows before and after it, and is dropped if those differ. Keep the machine otherwise idle.
 """
 import argparse
 import os
+import random
 import tempfile
 from collections import defaultdict
 from pathlib import Path
@@ -19,7 +23,12 @@ OURS, EARLIER = "lmngr", "earlier"
 BUFFERS = {"heap": "Heap", "alloc_mem": "MPI_Alloc_mem"}
 STATES = {False: "cores sharing a cache", True: "cores apart"}
 UCC_FLAGS = "--mca coll_ucc_enable 1 --mca coll_ucc_priority 100".split()
-CONDA_ENVIRONMENTS = {"openmpi": ["openmpi", "ucc", "ucx"], "mpich": ["mpich"]}
+TUNED_FLAGS = "--mca btl_vader_eager_limit 32768 --mca btl_sm_eager_limit 32768".split()
+CONDA_ENVIRONMENTS = {"openmpi": ["openmpi", "ucc", "ucx"], "mpich": ["mpich"], "intel": ["impi_rt"]}
+COLLECTIVES = ("bcast reduce allreduce scan exscan gather gatherv scatter scatterv allgather allgatherv alltoall "
+               "alltoallv reduce_scatter reduce_scatter_block").split()
+OCTAVES = range(3, 24)
+FLOAT_BYTES = 4
 
 
 class Cell(NamedTuple):
@@ -29,7 +38,7 @@ class Cell(NamedTuple):
     def __str__(self) -> str:
         for unit, name in ((1 << 20, "MiB"), (1 << 10, "KiB"), (1, "B")):
             if self.size >= unit:
-                return f"{self.collective} {self.size // unit} {name}"
+                return f"{self.collective} {self.size / unit:.4g} {name}"
         return self.collective
 
 
@@ -46,6 +55,18 @@ Times = dict[Cell, dict[str, float]]  # by contender
 
 # ---- Measuring ----
 
+def draw_cells(seed: int, every: int, only: list[str]) -> list[Cell]:
+    """Each collective takes every so manyth octave, from another one than its neighbour's."""
+    generator = random.Random(seed)
+    cells = [Cell("barrier", 0)]
+    for index, name in enumerate(COLLECTIVES):
+        for octave in OCTAVES:
+            size = generator.randrange(1 << octave, 2 << octave, FLOAT_BYTES)
+            if (seed + index + octave) % every == 0:
+                cells.append(Cell(name, size))
+    return [cell for cell in cells if not only or cell.collective in only]
+
+
 def install_newest() -> Iterator[Path]:
     cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "lmngr/headline"
     for name, packages in CONDA_ENVIRONMENTS.items():
@@ -54,15 +75,28 @@ def install_newest() -> Iterator[Path]:
         yield cache / name
 
 
+def compile_cells(mpi: Mpi, mpis: list[Mpi], program: str) -> None:
+    source, run_path = Path(__file__).with_name("cells.c"), f"-Wl,-rpath,{mpi.libraries}"
+    if mpi.compiler:
+        run([mpi.compiler, "-O2", source, "-o", program, run_path])
+        return
+    mpich = next((other for other in mpis if other.name.startswith("mpich")), None)
+    if not mpich:
+        fail("Intel MPI's runtime has no headers; install MPICH, whose headers serve")
+    run([mpich.compiler, "-O2", "-c", source, "-o", f"{program}.o"])
+    run(["cc", f"{program}.o", "-o", program, f"-L{mpi.libraries}", "-lmpi", run_path])
+
+
 def build_contenders(mpis: list[Mpi], host: Mpi, runners: dict[str, list[str]], folder: Path) -> dict[str, list[str]]:
     def program(mpi: Mpi) -> str:
         return str(folder / mpi.name)
 
     commands = {name: [*host.launcher, *words, program(host)] for name, words in runners.items()}
     for mpi in mpis:
-        run([mpi.compiler, "-O2", Path(__file__).with_name("cells.c"), "-o", program(mpi),
-             f"-Wl,-rpath,{mpi.compiler.parent.parent}/lib"])
+        compile_cells(mpi, mpis, program(mpi))
         commands[mpi.name] = [*mpi.launcher, program(mpi)]
+        if mpi.is_open_mpi:
+            commands[f"{mpi.name}+eager"] = [*mpi.launcher, *TUNED_FLAGS, program(mpi)]
         if mpi.has_ucc:
             commands[f"{mpi.name}+ucc"] = [*mpi.launcher, *UCC_FLAGS, program(mpi)]
     return commands
@@ -76,13 +110,13 @@ def read_samples(contender: str, buffers: str, output: str) -> Iterator[Sample]:
                          (float(words[3]), float(words[4])))
 
 
-def measure(commands: dict[str, list[str]], kinds: list[str], rounds: int, quick: bool) -> Iterator[Sample]:
+def measure(commands: dict[str, list[str]], kinds: list[str], rounds: int, words: list[str]) -> Iterator[Sample]:
     names = list(commands)
     for number in range(rounds):
         first = number % len(names)
         for buffers in kinds:
             for name in names[first:] + names[:first]:
-                yield from read_samples(name, buffers, run([*commands[name], buffers, *(["quick"] if quick else [])]))
+                yield from read_samples(name, buffers, run([*commands[name], buffers, *words]))
 
 
 # ---- Reporting ----
@@ -106,16 +140,29 @@ def speed_ups(times: Times, name: str) -> dict[Cell, float]:
 
 def table(times: Times, cells: list[Cell], names: list[str]) -> Iterator[str]:
     gains, widths = speed_ups(times, OURS), [max(len(name), 8) + 2 for name in names]
-    yield f"{'microseconds':18}" + "".join(f"{name:>{width}}" for name, width in zip(names, widths)) + "  speed-up"
+    yield f"{'microseconds':31}" + "".join(f"{name:>{width}}" for name, width in zip(names, widths)) + "  speed-up"
     for cell in filter(times.__contains__, cells):
         row = "".join(f"{times[cell][name]:{width}.2f}" for name, width in zip(names, widths))
-        yield f"{cell!s:18}{row}{gains[cell]:10.2f}"
+        yield f"{cell!s:31}{row}{gains[cell]:10.2f}"
 
 
 def summary(times: Times, name: str) -> str:
     gains = speed_ups(times, name)
     worst = min(gains, key=gains.__getitem__)
     return f"{name} {geometric_mean(gains.values()):.2f}x, at worst {gains[worst]:.2f}x ({worst})"
+
+
+def against_earlier(times: Times) -> str:
+    gain = geometric_mean(row[EARLIER] / row[OURS] for row in times.values())
+    return f"{OURS} is {gain:.2f}x as fast as the {EARLIER} one"
+
+
+def by_collective(times: Times) -> Iterator[str]:
+    gains = speed_ups(times, OURS)
+    for name in dict.fromkeys(cell.collective for cell in gains):
+        own = {cell: gain for cell, gain in gains.items() if cell.collective == name}
+        losses = [f"{str(cell).partition(' ')[2]} {gain:.2f}x" for cell, gain in sorted(own.items()) if gain < 1]
+        yield f"{name:21}{geometric_mean(own.values()):5.2f}x" + f"  loses at {', '.join(losses)}" * bool(losses)
 
 
 def report(samples: list[Sample], names: list[str], apart_above: float) -> Iterator[str]:
@@ -133,7 +180,11 @@ def report(samples: list[Sample], names: list[str], apart_above: float) -> Itera
             exchange = median(us for sample in taken for us in sample.exchanges_us)
             yield f"\n{title}: {len(taken)} of {len(own)} times; an exchange of flags took {exchange:.3f} us"
             yield from table(times, cells, names)
-            means = "; ".join(summary(times, name) for name in (OURS, EARLIER) if name in names)
+            yield f"\n{title}, by collective"
+            yield from by_collective(times)
+            means = summary(times, OURS)
+            if EARLIER in names:
+                means += f"; {summary(times, EARLIER)}; {against_earlier(times)}"
             headlines.append(f"{title}, {len(times)} of {len(cells)} cells: {means}")
     yield "\nGeometric mean of the speed-ups over the fastest MPI in each cell"
     yield from headlines
@@ -145,11 +196,17 @@ def parse_arguments() -> argparse.Namespace:
     parser.add_argument("--mpi", type=Path, action="append", default=[], metavar="PREFIX",
                         help="also time the MPI that is installed there; may be repeated")
     parser.add_argument("--newest", action="store_true",
-                        help="also time conda-forge's Open MPI, UCC and MPICH, which micromamba installs in ~/.cache")
+                        help="also time conda-forge's Open MPI, UCC, MPICH and Intel MPI, which micromamba installs "
+                             "in ~/.cache")
     parser.add_argument("--host", default="", metavar="NAME", help="the MPI to run lmngr under (default: the first)")
     parser.add_argument("--earlier", type=Path, metavar="FOLDER", help="another lmngr, to be timed in the same run")
-    parser.add_argument("--buffers", choices=BUFFERS, help="time only this kind")
-    parser.add_argument("--rounds", type=positive, default=7, metavar="N", help="default: %(default)s")
+    parser.add_argument("--buffers", choices=[*BUFFERS, "both"], default="heap", help="default: %(default)s")
+    parser.add_argument("--seed", type=positive, default=random.randrange(1, 10000), metavar="N",
+                        help="draws the sizes (default: a new one, which is printed)")
+    parser.add_argument("--every", type=positive, default=1, metavar="N", help="for a short run, time one cell in N")
+    parser.add_argument("--only", nargs="+", default=[], choices=["barrier", *COLLECTIVES], metavar="COLLECTIVE",
+                        help="time only these")
+    parser.add_argument("--rounds", type=positive, default=3, metavar="N", help="default: %(default)s")
     parser.add_argument("--apart-above", type=float, default=0.12, metavar="US",
                         help="an exchange that takes longer shows that the cores are apart (default: %(default)s)")
     parser.add_argument("--quick", action="store_true", help="one call for each time: it tries the set-up, no more")
@@ -158,6 +215,9 @@ def parse_arguments() -> argparse.Namespace:
 
 def main() -> None:
     args = parse_arguments()
+    cells = [f"{cell.collective}:{cell.size}" for cell in draw_cells(args.seed, args.every, args.only)]
+    if not cells:
+        fail("--every leaves no cell; give a smaller number")
     runners = {OURS: runner(args.build, args.component)}
     if args.earlier:
         runners[EARLIER] = runner(args.earlier, False)
@@ -165,11 +225,12 @@ def main() -> None:
     hosts = [mpi for mpi in mpis if mpi.name.startswith(args.host) and (mpi.is_open_mpi or not args.component)]
     if not hosts:
         fail(f"no MPI suits --host and --component; there are: {', '.join(mpi.name for mpi in mpis)}")
-    print(f"{processor()}; lmngr under {hosts[0].name}; medians of {args.rounds} rounds", flush=True)
+    print(f"{processor()}; lmngr under {hosts[0].name}; seed {args.seed}; medians of {args.rounds} rounds", flush=True)
     with tempfile.TemporaryDirectory() as folder:
         commands = build_contenders(mpis, hosts[0], runners, Path(folder))
-        require_lmngr(commands[OURS] + ["heap", "quick"])
-        samples = list(measure(commands, [args.buffers] if args.buffers else list(BUFFERS), args.rounds, args.quick))
+        require_lmngr(commands[OURS] + ["heap", "quick", "barrier:0"])
+        samples = list(measure(commands, list(BUFFERS) if args.buffers == "both" else [args.buffers], args.rounds,
+                               ["quick" if args.quick else "timed", *cells]))
     print(*report(samples, list(commands), args.apart_above), sep="\n")
 
 

@@ -15,6 +15,7 @@ LIMIT_S = 600
 ENVIRONMENT = {
     "OMPI_CC": "cc", "MPICH_CC": "cc",  # conda-forge's wrappers name a compiler that they do not bring
     "OMPI_ALLOW_RUN_AS_ROOT": "1", "OMPI_ALLOW_RUN_AS_ROOT_CONFIRM": "1", "UCX_TLS": "sm,self", "OMP_NUM_THREADS": "1",
+    "I_MPI_FABRICS": "shm", "I_MPI_PIN_DOMAIN": "core", "I_MPI_HYDRA_BOOTSTRAP": "fork", "I_MPI_HYDRA_IFACE": "lo",
     **os.environ,
 }
 
@@ -72,7 +73,7 @@ def runner(folder: Path, component: bool) -> list[str]:
 @dataclass(frozen=True)
 class Mpi:
     name: str
-    compiler: Path
+    compiler: Optional[Path]  # Intel's runtime has none, and runs programs that were compiled for MPICH
     launcher: tuple[str, ...]
     has_ucc: bool
 
@@ -80,10 +81,16 @@ class Mpi:
     def is_open_mpi(self) -> bool:
         return self.name.startswith("openmpi")
 
+    @property
+    def libraries(self) -> Path:
+        return Path(self.launcher[0]).parents[1] / "lib"
+
 
 def describe(compiler: Path) -> Optional[Mpi]:
     """The MPI of an mpicc, such as Debian's mpicc.mpich, if its mpirun is beside it."""
     launcher = compiler.with_name(compiler.name.replace("mpicc", "mpirun"))
+    if compiler.with_name("impi_info").exists():
+        return Mpi("intel", None, (str(compiler.with_name("mpiexec.hydra")), "-np", "2"), False)
     if not (os.access(compiler, os.X_OK) and os.access(launcher, os.X_OK)):
         return None
     banner = run([launcher, "--version"])

@@ -44,6 +44,17 @@ class Arithmetic(unittest.TestCase):
         self.assertEqual(headlines(rows), ["Heap, cores sharing a cache: the machine was never in this state",
                                            "Heap, cores apart: too few times to compare; add --rounds"])
 
+    def test_a_seed_draws_one_size_from_each_octave(self):
+        def draw(seed, every=1):
+            return collectives.draw_cells(seed, every, [])
+        cells = draw(1)
+        self.assertEqual(len({cell.collective for cell in cells}), 16)
+        for name in collectives.COLLECTIVES:
+            self.assertEqual([cell.size.bit_length() for cell in cells if cell.collective == name], list(range(4, 25)))
+        self.assertEqual(cells, draw(1))
+        self.assertLess(len(set(cells) & set(draw(2))), 40)
+        self.assertLess(set(draw(1, 4)), set(cells))
+
     def test_a_programs_speed_up_is_the_median_of_its_pairs(self):
         pairs = [programs.Pair(2, 1), programs.Pair(30, 10), programs.Pair(3, 6)]
         self.assertEqual(programs.row("job", pairs).split(), "job 3.0 6.0 2.00 0.50 to 3.00".split())
@@ -56,17 +67,20 @@ class Arithmetic(unittest.TestCase):
 
 class Collectives(unittest.TestCase):
     def test_every_mpi_cell_and_kind_of_buffer(self):
-        result = command("collectives.py", "--quick", "--rounds", "1", "--apart-above", "0")
+        result = command("collectives.py", "--quick", "--rounds", "1", "--apart-above", "0", "--buffers", "both",
+                         "--seed", "1", "--every", "3")
         self.assertEqual(result.returncode, 0, result.stderr)
         for buffers in ("Heap", "MPI_Alloc_mem"):
-            self.assertRegex(result.stdout, rf"\n{buffers}, cores apart, 31 of 31 cells: lmngr \d+\.\d\dx")
+            self.assertRegex(result.stdout, rf"\n{buffers}, cores apart, 106 of 106 cells: lmngr \d+\.\d\dx")
         for mpi in os.environ["MPIS"].split(","):
             self.assertRegex(result.stdout, rf"\nmicroseconds +lmngr .*{mpi}-\d")
+        self.assertEqual(len(re.findall(r"(?m)^[a-z_]+ +\d+\.\d\dx", result.stdout)), 2 * 16)
 
     def test_refusals(self):
         with tempfile.TemporaryDirectory() as empty:
             cases = [(["--mpi", empty], {}, "lacks mpicc or mpirun"), (["--build", empty], {}, "run ./dev build"),
                      (["--host", "lam"], {}, "no MPI suits --host"), (["--rounds", "0"], {}, "from 1 up"),
+                     (["--only", "send"], {}, "invalid choice"),
                      (["--quick"], {"LMNGR_FORWARD": "all"}, "lmngr handled no call")]
             for words, environment, message in cases:
                 with self.subTest(words):
