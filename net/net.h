@@ -114,12 +114,7 @@ void net_withdraw(struct net_agent *agent, unsigned transport);
 
 /* Finds or makes the peer with that address, and holds it. It connects once it has something to do.
  * LMNGR_ERR_ARG means a damaged address, and LMNGR_ERR_MISMATCH one of another release. */
-lmngr_status net_find_peer(struct net_agent *agent, const void *address, size_t len, struct net_peer **found);
-
-/* Without the lock: the same, and waits until frames can flow. A `timeout_ms` of UINT64_MAX waits for as long as the
- * peer lives. */
-lmngr_status net_connect(struct net_agent *agent, const void *address, size_t len, uint64_t timeout_ms,
-                         struct net_peer **connected);
+lmngr_status net_find_peer(struct net_agent *agent, const void *bytes, size_t len, struct net_peer **found);
 
 /* A peer that connected to us first shows in begin(). Any peer is freed once it has failed and nobody holds it. */
 void net_hold(struct net_peer *peer);

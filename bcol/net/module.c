@@ -141,7 +141,7 @@ static lmngr_status learn_ranks(struct net_endpoint *endpoint, const char *recor
         all_have_host &= record->has_host != 0;
         *all_want_trial &= record->wants_trial != 0;
     }
-    if (endpoint->has_sockets && !(endpoint->records = malloc(len)))
+    if (endpoint->has_sockets && !(endpoint->records = calloc((size_t)endpoint->setup->size, endpoint->record_len)))
         return LMI_FAIL(LMNGR_ERR_NOMEM, "no memory for a table of %d ranks; free some", endpoint->setup->size);
     net_lock(endpoint->agent);
     if (endpoint->records)

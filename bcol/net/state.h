@@ -175,7 +175,7 @@ lmngr_status bcol_net_send(lmcoll_message *message);
 lmngr_status bcol_net_peek(lmcoll_message *message, const char **bytes, size_t *len);
 lmngr_status bcol_net_release(lmcoll_message *message);
 void bcol_net_cancel(lmcoll_message *message);
-bool bcol_net_has_arrival(lmcoll_link *link);
+bool bcol_net_has_arrival(lmcoll_link *base);
 
 /* Sends a frame with no payload. If it cannot, the peer has failed. */
 void bcol_net_tell(struct net_peer *peer, const struct frame_header *header, const void *body, size_t len);
@@ -193,14 +193,14 @@ extern const struct net_handlers bcol_net_handlers;
 lmngr_status bcol_net_peer(struct net_endpoint *endpoint, int rank, struct net_peer **peer);
 void bcol_net_free_ports(struct net_endpoint *endpoint);
 
-lmngr_status bcol_net_port_open(lmcoll_endpoint *endpoint, const struct bcol_port_setup *setup, lmcoll_port **port);
-lmngr_status bcol_net_port_start(lmcoll_port *port, uint64_t number);
-void bcol_net_port_close(lmcoll_port *port);
-void bcol_net_fail(lmcoll_port *port, lmcoll_failure failure);
-lmngr_status bcol_net_link_open(lmcoll_port *port, int member, lmcoll_link **link);
+lmngr_status bcol_net_port_open(lmcoll_endpoint *endpoint, const struct bcol_port_setup *setup, lmcoll_port **opened);
+lmngr_status bcol_net_port_start(lmcoll_port *base, uint64_t number);
+void bcol_net_port_close(lmcoll_port *base);
+void bcol_net_fail(lmcoll_port *base, lmcoll_failure failure);
+lmngr_status bcol_net_link_open(lmcoll_port *base, int member, lmcoll_link **opened);
 void bcol_net_link_close(lmcoll_link *link);
-bool bcol_net_broken(lmcoll_link *link, lmcoll_failure *failure);
-uint64_t bcol_net_compare_calls(lmcoll_link *link, uint64_t call);
+bool bcol_net_broken(lmcoll_link *base, lmcoll_failure *failure);
+uint64_t bcol_net_compare_calls(lmcoll_link *base, uint64_t call);
 
 /* ---- leaders.c ---- */
 
@@ -209,7 +209,7 @@ struct rail_leaders bcol_net_match_rails(const int16_t *rail_numa_nodes, unsigne
                                          int ranks);
 /* Sets endpoint->rail_leaders, and the agent's home rail. */
 lmngr_status bcol_net_choose_leaders(struct net_endpoint *endpoint, const char *records);
-size_t bcol_net_carriers(lmcoll_endpoint *endpoint, int node, int *local_ranks, size_t room);
+size_t bcol_net_carriers(lmcoll_endpoint *base, int node, int *local_ranks, size_t room);
 
 /* ---- trial.c ---- */
 

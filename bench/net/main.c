@@ -203,8 +203,8 @@ static int time_idling(void)
         require(lmngr_agent_connect(other, address, len, 10000, &peer));
         require(lmngr_notify(peer, "hello", 5, &transfer));
     }
-    while (child == 0)
-        pause();
+    if (child == 0)
+        _exit(pause());
     for (int i = 0; i < PEERS; i++)
         require(
             lmngr_agent_notification(agent, 10000, &(lmngr_notification){.struct_size = sizeof(lmngr_notification)}));

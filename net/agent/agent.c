@@ -85,37 +85,6 @@ static bool for_each_peer(struct net_agent *agent, bool (*visit)(struct net_peer
     return all;
 }
 
-lmngr_status net_connect(struct net_agent *agent, const void *address, size_t len, uint64_t timeout_ms,
-                         struct net_peer **connected)
-{
-    struct net_peer *peer = NULL;
-    uint64_t began_ns = lmi_now_ns();
-    net_lock(agent);
-    lmngr_status status = net_find_peer(agent, address, len, &peer);
-    while (status == LMNGR_OK && (status = net_peer_status(peer)) == LMNGR_OK && !peer->route) {
-        uint64_t waited_ns = lmi_now_ns() - began_ns;
-        if (waited_ns / NET_MS >= timeout_ms) {
-            status = LMI_FAIL(
-                LMNGR_ERR_TIMEOUT, "%s did not answer within %g s%s%s; check that it runs, and the network",
-                peer->address.name, (double)timeout_ms / 1e3, peer->why ? ": " : "", peer->why ? peer->why : "");
-            break;
-        }
-        peer->has_sent = true;
-        net_watch(peer);
-        net_unlock(agent);
-        nanosleep(&(struct timespec){.tv_nsec = (long)lmi_min(NET_MS / 20 + waited_ns / 8, 20 * NET_MS)}, NULL);
-        net_lock(agent);
-    }
-    if (status == LMNGR_OK)
-        *connected = peer;
-    else if (peer && peer->holds == 2)
-        net_fail(peer, LMNGR_ERR_PEER); /* or it would be called for as long as it is stopped */
-    if (status != LMNGR_OK && peer)
-        net_release(peer);
-    net_unlock(agent);
-    return status;
-}
-
 static bool choose_again(struct net_peer *peer)
 {
     net_choose_route(peer);

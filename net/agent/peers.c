@@ -194,8 +194,10 @@ void net_bury(struct net_peer *peer)
 
 void net_free_peers(struct net_agent *agent)
 {
-    while (agent->forgotten)
-        free_peer(agent->forgotten);
+    for (struct net_peer *peer = agent->forgotten, *next; peer; peer = next) {
+        next = peer->next_in_bucket;
+        free_peer(peer);
+    }
     for (size_t i = 0; i < agent->bucket_count; i++) {
         for (struct net_peer *peer = agent->buckets[i], *next; peer; peer = next) {
             next = peer->next_in_bucket;

@@ -275,7 +275,7 @@ static size_t take(struct net_connection *conn, const char *bytes, size_t len)
     if (have < sizeof conn->wire) {
         len = lmi_min(len, sizeof conn->wire - have);
         memcpy((char *)&conn->wire + have, bytes, len);
-    } else if (have < payload_start(conn)) {
+    } else if (have < payload_start(conn) && conn->incoming) {
         len = lmi_min(len, payload_start(conn) - have);
         memcpy(conn->incoming->header + have - sizeof conn->wire, bytes, len);
     } else {
@@ -287,7 +287,7 @@ static size_t take(struct net_connection *conn, const char *bytes, size_t len)
     conn->have += len;
     if (conn->have == sizeof conn->wire)
         take_wire(conn);
-    if (conn->have == payload_start(conn) && is_usable(conn))
+    if (conn->have == payload_start(conn) && conn->incoming && is_usable(conn))
         take_header(conn);
     if (conn->have == payload_start(conn) + conn->wire.len && is_usable(conn))
         finish_frame(conn);

@@ -254,7 +254,7 @@ void net_end_output(struct net_peer *peer);
 /* ---- input.c ---- */
 
 void net_input(struct net_connection *conn, const char *bytes, size_t len);
-size_t net_input_room(const struct net_connection *conn, struct iovec *pieces, size_t most);
+size_t net_input_room(const struct net_connection *conn, struct iovec *room, size_t most);
 void net_input_placed(struct net_connection *conn, size_t len);
 /* As their counterparts above. */
 void net_reclaim_input(struct net_connection *conn);

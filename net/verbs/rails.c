@@ -224,9 +224,9 @@ static void take_share(const struct net_network *network, const struct verbs_rai
                        const struct ibv_device_attr *limits, const struct settings *settings)
 {
     struct verbs *verbs = network->state;
-    unsigned ports = 0;
-    for (unsigned i = 0; i < network->rails; i++)
-        ports += strcmp(verbs->rails[i].device, rail->device) == 0;
+    unsigned ports = 1;
+    for (const struct verbs_rail *other = verbs->rails; other < verbs->rails + network->rails; other++)
+        ports += other != rail && strcmp(other->device, rail->device) == 0;
     size_t node_qps = verbs_node_qps((size_t)limits->max_qp, settings->max_qps);
     size_t registrations = verbs_share((size_t)limits->max_mr / 4, network->node_ranks, network->local_rank);
     verbs->most_peers =

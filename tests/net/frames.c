@@ -72,7 +72,16 @@ static void open_side(struct side *side)
 
 static lmngr_status call(struct side *from, const struct net_address *to)
 {
-    return net_connect(from->agent, to, sizeof *to, 60000, &from->peer);
+    net_lock(from->agent);
+    lmngr_status status = net_find_peer(from->agent, to, sizeof *to, &from->peer);
+    for (bool is_found = status == LMNGR_OK; is_found;) {
+        is_found = (status = net_reach(from->peer, from->agent->params.required)) == LMNGR_PENDING;
+        net_unlock(from->agent);
+        usleep(is_found ? 200 : 0);
+        net_lock(from->agent);
+    }
+    net_unlock(from->agent);
+    return status;
 }
 
 static void open_both(void)

@@ -61,10 +61,9 @@ static int modify_qp(struct ibv_qp *qp, struct ibv_qp_attr *attr, int mask)
 {
     if (mask & IBV_QP_AV)
         spy.path = attr->ah_attr;
-    int count = shared->qps += mask & IBV_QP_AV                                            ? 1
-                               : attr->qp_state == IBV_QPS_ERR && qp->state == IBV_QPS_RTS ? -1
-                                                                                           : 0;
-    shared->most_qps = count > shared->most_qps ? count : shared->most_qps;
+    int change = mask & IBV_QP_AV ? 1 : attr->qp_state == IBV_QPS_ERR && qp->state == IBV_QPS_RTS ? -1 : 0;
+    int count = atomic_fetch_add(&shared->qps, change) + change, most = atomic_load(&shared->most_qps);
+    shared->most_qps = count > most ? count : most;
     return real.ibv_modify_qp(qp, attr, mask);
 }
 
