@@ -69,7 +69,7 @@ static size_t hold_parents(lmtorch_group *parents[LMTORCH_MOST_PARENTS], struct 
     lock_groups();
     lmtorch_group *group = TAILQ_FIRST(&groups.list);
     for (; group && count < LMTORCH_MOST_PARENTS; group = TAILQ_NEXT(group, link)) {
-        if (group->id == 0 || lmtorch_hold_team(group) != LMNGR_OK)
+        if (!group->is_offered || lmtorch_hold_team(group) != LMNGR_OK)
             continue;
         group->references++;
         greeting->parents[count].id = group->id;
@@ -108,7 +108,7 @@ static lmngr_status make_first_team(lmtorch_group *group, const struct lmtorch_r
                                        .progress = lmtorch_watch_run,
                                        .interfaces = interfaces && *interfaces ? interfaces : NULL,
                                        .flags = LMCOLL_TEAM_TAGGED | LMCOLL_TEAM_PROGRESS_THREAD | LMCOLL_TEAM_SLEEPS};
-    group->id = meeting->session;
+    group->is_offered = true;
     return lmcoll_team_create(&params, &group->team);
 }
 
@@ -116,6 +116,7 @@ static lmngr_status make_first_team(lmtorch_group *group, const struct lmtorch_r
 static lmngr_status make_team(lmtorch_group *group, const struct lmtorch_rendezvous *meeting,
                               const struct lmtorch_greeting *greetings, lmtorch_group *const *parents, int *ranks)
 {
+    group->id = meeting->session;
     for (size_t i = 0; i < LMTORCH_MOST_PARENTS && greetings[0].parents[i].id != 0; i++) {
         if (!find_ranks(greetings, group->size, greetings[0].parents[i].id, ranks))
             continue;
@@ -173,6 +174,16 @@ static lmtorch_group *allocate_group(const lmtorch_group_params *params)
     return group;
 }
 
+static void open_group(lmtorch_group *group, bool reports)
+{
+    lock_groups();
+    if (TAILQ_EMPTY(&groups.list))
+        lmtorch_begin_report(reports && group->rank == 0 ? group->team : NULL);
+    group->is_open = true;
+    TAILQ_INSERT_TAIL(&groups.list, group, link);
+    unlock_groups();
+}
+
 lmngr_status lmtorch_group_create(const lmtorch_group_params *params, lmtorch_group **created)
 {
     if (params->rank < 0 || params->rank >= params->size)
@@ -193,14 +204,80 @@ lmngr_status lmtorch_group_create(const lmtorch_group_params *params, lmtorch_gr
         lmtorch_group_release(group);
         return LMI_FAIL(status, "%s", error);
     }
-    lock_groups();
-    if (TAILQ_EMPTY(&groups.list))
-        lmtorch_begin_report(reports && group->rank == 0 ? group->team : NULL);
-    group->is_open = true;
-    TAILQ_INSERT_TAIL(&groups.list, group, link);
-    unlock_groups();
+    open_group(group, reports);
     *created = group;
     return LMNGR_OK;
+}
+
+/* ---- Going on without a rank ---- */
+
+/* Lists the other ranks in `ranks`, which has room for all, and gives the new group's rank and size. */
+static lmngr_status list_survivors(const lmtorch_group *parent, const int64_t *excluded, size_t count, int *ranks,
+                                   lmtorch_group_params *params)
+{
+    for (size_t i = 0; i < count; i++) {
+        if (excluded[i] < 0 || excluded[i] >= parent->size || excluded[i] == parent->rank)
+            return LMI_FAIL(LMNGR_ERR_ARG, "rank %d cannot exclude rank %lld; name other ranks, from 0 to %d",
+                            parent->rank, (long long)excluded[i], parent->size - 1);
+        ranks[excluded[i]] = -1;
+    }
+    for (int rank = 0; rank < parent->size; rank++) {
+        params->rank = rank == parent->rank ? params->size : params->rank;
+        if (ranks[rank] >= 0)
+            ranks[params->size++] = rank;
+    }
+    return LMNGR_OK;
+}
+
+static lmngr_status derive(lmtorch_group *parent, const int *ranks, lmtorch_group *group)
+{
+    lmngr_status status = lmtorch_hold_team(parent);
+    if (status != LMNGR_OK)
+        return status;
+    const uint64_t origin[] = {parent->id, parent->shrinks++, lmtorch_hash(ranks, (size_t)group->size * sizeof *ranks)};
+    group->id = lmtorch_hash(origin, sizeof origin);
+    group->is_offered = parent->is_offered;
+    status = lmcoll_team_derive(parent->team, ranks, group->size, group->id, &group->team);
+    lmtorch_drop_team(parent);
+    return status;
+}
+
+lmngr_status lmtorch_group_shrink(lmtorch_group *parent, const int64_t *excluded, size_t count, lmtorch_group **shrunk,
+                                  int *rank, int *size)
+{
+    lmtorch_group_params params = {.timeout_ms = parent->timeout_ms, .is_interrupted = parent->is_interrupted};
+    lmtorch_group *group = NULL;
+    int *ranks = calloc((size_t)parent->size, sizeof *ranks);
+    lmngr_status status = ranks ? list_survivors(parent, excluded, count, ranks, &params) : LMNGR_OK;
+    if (status == LMNGR_OK)
+        status = ranks && (group = allocate_group(&params))
+                     ? derive(parent, ranks, group)
+                     : LMI_FAIL(LMNGR_ERR_NOMEM, "no memory for a group; free some");
+    free(ranks);
+    if (status != LMNGR_OK) {
+        free(group);
+        return status;
+    }
+    open_group(group, false);
+    *shrunk = group;
+    *rank = params.rank;
+    *size = params.size;
+    return LMNGR_OK;
+}
+
+lmngr_status lmtorch_group_find_lost(lmtorch_group *group)
+{
+    lmngr_status status = lmtorch_hold_team(group);
+    if (status != LMNGR_OK)
+        return status;
+    /* First, since another thread may be in a blocking collective. */
+    lmcoll_team_abort(group->team, "it looks for the ranks that are lost");
+    pthread_mutex_lock(&group->starting);
+    lmcoll_team_set_timeout(group->team, (size_t)lmtorch_timeout_of(group, LMTORCH_NO_TIMEOUT));
+    status = group->survivors ? LMNGR_OK : lmcoll_team_shrink(group->team, &group->survivors);
+    pthread_mutex_unlock(&group->starting);
+    lmtorch_drop_team(group);
+    return status;
 }
 
 /* ---- Closing ---- */
@@ -219,6 +296,8 @@ void lmtorch_group_close(lmtorch_group *group, bool drains)
     if (!was_open)
         return;
     lmtorch_end_calls(group, drains);
+    if (group->survivors)
+        lmcoll_team_destroy(group->survivors);
     lmcoll_team_destroy(group->team);
     group->team = NULL;
     lmtorch_end_thread(group);

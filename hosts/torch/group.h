@@ -15,7 +15,10 @@ TAILQ_HEAD(lmtorch_calls, lmtorch_call);
 struct lmtorch_group {
     lmcoll_team *team; /* NULL once closed */
     int rank, size;
-    uint64_t id; /* the same on all ranks; 0 if the group shares another group's connections */
+    uint64_t id;     /* the same on all ranks, and never 0 */
+    bool is_offered; /* as a parent to new groups: it is a first team, or takes the place of a team that was shrunk */
+    _Atomic uint64_t shrinks;
+    lmcoll_team *survivors; /* once the lost ranks have been found; guarded by `starting` */
     bool (*is_interrupted)(void);
     _Atomic int64_t timeout_ms;
     atomic_bool is_open;

@@ -42,6 +42,14 @@ typedef struct lmtorch_group_params {
 /** Every rank calls it. If all are in an earlier group, the new group shares that group's memory and connections. */
 LMNGR_API lmngr_status lmtorch_group_create(const lmtorch_group_params *params, lmtorch_group **group);
 
+/** Makes a group of all ranks but those in `excluded`, with no exchange, also if `parent` has failed. */
+LMNGR_API lmngr_status lmtorch_group_shrink(lmtorch_group *parent, const int64_t *excluded, size_t count,
+                                            lmtorch_group **group, int *rank, int *size);
+
+/** Fails the group, and has its survivors agree on which ranks are gone, as lmcoll_team_shrink() does. Every survivor
+ *  calls it, and lmtorch_group_query() then lists those ranks. */
+LMNGR_API lmngr_status lmtorch_group_find_lost(lmtorch_group *group);
+
 /** Ends the group's calls and frees its team. With `drains`, collectives in flight may first finish, unless a wait for
  *  one was given up. It returns once all calls have been retired. It may be called again. */
 LMNGR_API void lmtorch_group_close(lmtorch_group *group, bool drains);

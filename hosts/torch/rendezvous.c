@@ -97,7 +97,7 @@ static lmngr_status allgather_start(void *arg, const void *send, void *recv, siz
 }
 
 /* FNV-1a. */
-static uint64_t hash_of(const void *bytes, size_t len)
+uint64_t lmtorch_hash(const void *bytes, size_t len)
 {
     uint64_t hash = UINT64_C(0xcbf29ce484222325);
     for (size_t i = 0; i < len; i++)
@@ -116,7 +116,7 @@ static lmngr_status agree_on_session(struct lmtorch_rendezvous *meeting, struct 
     do {
         if ((status = look(params, greetings, all, sizeof *all, start_ms)) != LMNGR_OK)
             continue;
-        uint64_t session = hash_of(all, (size_t)params->size * sizeof *all);
+        uint64_t session = lmtorch_hash(all, (size_t)params->size * sizeof *all);
         char prefix[PREFIX_BYTES], nothing;
         prefix_of(prefix, session, 0);
         if (session != meeting->session)

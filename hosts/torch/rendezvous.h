@@ -31,6 +31,9 @@ struct lmtorch_rendezvous {
     char error[LMI_ERROR_BYTES];
 };
 
+/* Never 0. */
+uint64_t lmtorch_hash(const void *bytes, size_t len);
+
 /* Gathers all ranks' greetings, and sets `session` and `bootstrap`. It fills in own->random. */
 lmngr_status lmtorch_meet(struct lmtorch_rendezvous *meeting, const lmtorch_group_params *params,
                           struct lmtorch_greeting *own, struct lmtorch_greeting *all);

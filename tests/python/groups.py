@@ -5,6 +5,7 @@ import warnings
 
 import lmngr.torch
 import torch
+import torch._dynamo  # DDP imports it, which takes a second in each rank unless their parent has.
 import torch.distributed as dist
 from ranks import enter_host, on_private_network, run_ranks
 

@@ -7,7 +7,7 @@ import unittest
 
 import huggingface_hub
 import torch
-from launch import handled_counts, python, torchrun
+from launch import SOURCE, handled_counts, python, torchrun
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
@@ -27,6 +27,11 @@ class Programs(unittest.TestCase):
         ours, gloos = (re.search("tokens: .+", torchrun("examples/torch/generate.py", "--tokens", "6", "--layers", "2",
                                                         "--backend", name))[0] for name in ("lmngr", "gloo"))
         assert ours == gloos
+
+    def test_the_survivors_example_trains_on(self):
+        output = python(SOURCE / "examples/torch/survive.py")
+        losses = [float(loss) for loss in re.findall(r"on 2 ranks: loss ([0-9.]+)", output)]
+        assert "lost ranks [0]" in output and losses[-1] < losses[0] < float(re.search("loss ([0-9.]+)", output)[1])
 
     def test_the_benchmark_runs(self):
         output = torchrun("bench/torch/compare.py", "--seconds", "0", "--model", download_model())

@@ -1,4 +1,5 @@
 """Bad input, dead and late ranks, Ctrl-C, forks and waiting."""
+import functools
 import os
 import signal
 import threading
@@ -9,7 +10,7 @@ from concurrent.futures import ThreadPoolExecutor
 import lmngr.torch
 import torch
 import torch.distributed as dist
-from groups import run_group, run_group_on_two_hosts, seconds
+from groups import RELEASE, run_group, run_group_on_two_hosts, seconds
 from ranks import die, fork, join, raises, run_ranks, wait_until
 from torch.multiprocessing.reductions import StorageWeakRef
 from torch.nn.parallel import DistributedDataParallel
@@ -172,6 +173,41 @@ class Failures(unittest.TestCase):
             assert_works()
 
         run_group(2, program)
+
+
+class Shrinking(unittest.TestCase):
+    """PyTorch 2.7 has no shrink_group(), so there the survivors only agree on who is lost."""
+
+    def test_survivors_agree_and_go_on_whichever_rank_dies(self):
+        def program(victim, rank, folder):
+            with raises(lmngr.PeerError):
+                dist.barrier()
+                for number in range(1000):
+                    if rank == victim and number == 3 * victim:
+                        die()
+                    assert_works()
+            assert dist.group.WORLD.team.lost_ranks() == [victim] == dist.group.WORLD.team.lost_ranks()
+            if RELEASE >= (2, 13):
+                descriptors = len(os.listdir("/proc/self/fd"))
+                dist.shrink_group([victim], shrink_flags=victim % 2)
+                assert (dist.get_rank(), dist.get_world_size()) == (rank - (rank > victim), 3)
+                assert_works()
+                DistributedDataParallel(torch.nn.Linear(2, 2))(torch.ones(2)).sum().backward()
+                assert len(os.listdir("/proc/self/fd")) <= descriptors + 2
+
+        for victim in range(4):
+            run = run_group_on_two_hosts if victim < 2 else run_group
+            run(4, functools.partial(program, victim), killed=[victim])
+
+    def test_a_healthy_group_can_leave_a_rank_out(self):
+        def program(rank, folder):
+            group = dist.new_group()
+            if rank != 1:
+                assert_works(dist.shrink_group([1], group))
+            assert_works()
+
+        if RELEASE >= (2, 13):
+            run_group(3, program)
 
 
 class Neighbours(unittest.TestCase):

@@ -7,7 +7,6 @@ import unittest
 
 import lmngr.torch
 import torch
-import torch._dynamo
 import torch.distributed as dist
 from groups import RELEASE, run_group, run_group_on_two_hosts, seconds
 from ranks import raises, run_ranks, wait_until

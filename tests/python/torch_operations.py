@@ -254,7 +254,8 @@ def compare_all(rank, folder):
         compare(program, seed, groups)
     for seed, reduction in enumerate(REDUCTIONS):
         compare(all_reduce, seed, groups, reduction)
-    for seed, program in enumerate([broadcast, all_gather, scatter, all_to_all_single, messages] * (RELEASE >= (2, 13))):
+    movers = [broadcast, all_gather, scatter, all_to_all_single, messages] if RELEASE >= (2, 13) else []
+    for seed, program in enumerate(movers):
         compare(program, seed, groups, (torch.complex64, ReduceOp.SUM))
 
     members = sorted(random.Random(size).sample(range(size), max(size - 2, min(size, 2))))

@@ -35,12 +35,17 @@ class InGloosPlace : public c10d::Backend
 class Backend : public InGloosPlace
 {
   public:
-    // `name` is the backend that the program asked for.
-    Backend(c10d::Store &store, int rank, int size, milliseconds timeout, std::string name)
-        : InGloosPlace(rank, size), name_(std::move(name)), options_(c10::make_intrusive<Options>(name_, timeout)),
-          group_(Meeting::create_group(store, rank, size, timeout))
+    // It takes the group over. `name` is the backend that the program asked for.
+    Backend(lmtorch_group *group, int rank, int size, std::string name)
+        : InGloosPlace(rank, size), name_(std::move(name)),
+          options_(c10::make_intrusive<Options>(name_, milliseconds(lmtorch_group_timeout(group)))), group_(group)
     {
         init();
+    }
+
+    Backend(c10d::Store &store, int rank, int size, milliseconds timeout, std::string name)
+        : Backend(Meeting::create_group(store, rank, size, timeout), rank, size, std::move(name))
+    {
     }
 
     ~Backend() override
@@ -168,6 +173,23 @@ class Backend : public InGloosPlace
                                             const int &rank, const int &size)
     {
         return c10::make_intrusive<Backend>(*store, rank, size, (opts ? opts : options_)->timeout, name_);
+    }
+
+    bool supportsShrinking() const
+    {
+        return true;
+    }
+
+    // PyTorch itself then destroys or aborts this group, as the flags say.
+    c10::intrusive_ptr<c10d::Backend> shrink(const std::vector<int64_t> &excluded, int /* flags */,
+                                             const c10::intrusive_ptr<Options> &opts)
+    {
+        lmtorch_group *group;
+        int rank, size;
+        check(lmtorch_group_shrink(group_, excluded.data(), excluded.size(), &group, &rank, &size));
+        if (opts)
+            lmtorch_group_set_timeout(group, opts->timeout.count());
+        return c10::make_intrusive<Backend>(group, rank, size, name_);
     }
 
     void abort() override

@@ -49,7 +49,7 @@ static void attach(const Group &group, std::string name, int64_t timeout_ms)
     group->setBackend(at::kCPU, c10d::ProcessGroup::BackendType::CUSTOM, std::move(backend));
 }
 
-static std::tuple<int64_t, int64_t, std::string, std::string> describe(const Group &group)
+static std::tuple<int64_t, int64_t, std::string, std::string, std::vector<int64_t>> describe(const Group &group)
 {
     static std::mutex querying; // A team's strings last until its next query.
     c10::intrusive_ptr<Backend> backend = require_backend(group);
@@ -57,7 +57,8 @@ static std::tuple<int64_t, int64_t, std::string, std::string> describe(const Gro
     info.struct_size = sizeof info;
     std::lock_guard<std::mutex> lock(querying);
     check(lmtorch_group_query(backend->group(), &info));
-    return {info.nodes, info.levels, info.transports, info.notes};
+    return {info.nodes, info.levels, info.transports, info.notes,
+            std::vector<int64_t>(info.gone, info.gone + info.gone_count)};
 }
 
 static void close_all(bool drains)
@@ -79,6 +80,8 @@ TORCH_LIBRARY(lmngr, library)
     library.def("_attach", attach);
     library.def("_serves", [](const Group &group) { return bool(find_backend(group)); });
     library.def("_describe", describe);
+    library.def("_find_lost",
+                [](const Group &group) { check(lmtorch_group_find_lost(require_backend(group)->group())); });
     library.def("_timeout", [](const Group &group) { return lmtorch_group_timeout(require_backend(group)->group()); });
     library.def("_set_timeout",
                 [](const Group &group, int64_t ms) { require_backend(group)->setTimeout(milliseconds(ms)); });

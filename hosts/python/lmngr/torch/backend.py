@@ -89,6 +89,11 @@ class Team:
         """The nodes, the transports in use, and notes on lost speed."""
         return dict(zip(["nodes", "levels", "transports", "notes"], _ops._describe(self._group.boxed())))
 
+    def lost_ranks(self) -> list[int]:
+        """The ranks to give to dist.shrink_group(). Every survivor calls it and gets the same. It fails the group."""
+        _ops._find_lost(self._group.boxed())
+        return list(_ops._describe(self._group.boxed())[-1])
+
 
 # ---- What older releases of PyTorch offer only to Gloo ----
 
