@@ -181,6 +181,18 @@ class Tensors(unittest.TestCase):
 
         run_group(2, program)
 
+    def test_a_16_bit_sum_is_rounded_once_and_an_average_stays_finite(self):
+        def program(rank, folder):
+            parts = torch.randn(8, 1 << 16, generator=torch.Generator().manual_seed(0)).bfloat16()
+            exact = parts.double().sum(0)
+            dist.all_reduce(total := parts[rank])
+            assert (total - exact).norm() <= 1.01 * (exact.bfloat16() - exact).norm()
+            for dtype in (torch.float16, torch.bfloat16):
+                dist.all_reduce(mean := torch.full([4], torch.finfo(dtype).max, dtype=dtype), dist.ReduceOp.AVG)
+                assert (mean == torch.finfo(dtype).max).all()
+
+        run_group(8, program)
+
     def test_ddp_takes_sparse_gradients(self):
         def program(rank, folder):
             model = DistributedDataParallel(nn.Embedding(4, 2, sparse=True))
