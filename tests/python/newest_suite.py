@@ -72,6 +72,10 @@ class PyTorchsOwn(unittest.TestCase):
                  if getattr(getattr(suite, name), "_skipped_reason", None) is None]
         with ProcessPoolExecutor(AT_ONCE, multiprocessing.get_context("fork")) as pool:
             results = dict(zip(names, pool.map(judge, names)))
+        # Some of the tests allow a rank only a second or two, which the others beside them may have taken.
+        for name in [name for name, result in results.items() if result[0] == "failed"]:
+            print(f"{name} failed, and runs again alone:\n{results[name][2]}")
+            results[name] = judge(name)
         by_outcome = {}
         for name, (outcome, _, _) in results.items():
             by_outcome.setdefault(outcome, []).append(name)

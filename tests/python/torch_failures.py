@@ -154,11 +154,11 @@ class Failures(unittest.TestCase):
                 signal.signal(signal.SIGINT, lambda *_: assert_works())
                 threading.Timer(0.1, lambda: (os.kill(os.getpid(), signal.SIGINT), time.sleep(0.2),
                                               (folder / "signalled").touch())).start()
-                dist.barrier()
+                assert_works()
                 wait_until(lambda: lmngr.torch.handled() == 2)
             else:
                 wait_until((folder / "signalled").exists)
-                dist.barrier()
+                assert_works()
                 assert_works()
 
         run_group(2, program)

@@ -15,7 +15,7 @@ _Gloo: Any = dist.ProcessGroupGloo
 
 
 class _LikeGloo(type):
-    def __call__(cls, store: dist.Store, rank: int, size: int, timeout: Any = timedelta(minutes=30),
+    def __call__(cls, store: Any, rank: int, size: int, timeout: Any = timedelta(minutes=30),
                  **others: Any) -> Any:
         # Only Gloo knows what to do with its own options, or how to reconfigure a group.
         if not isinstance(timeout, timedelta) or any(others.values()):

@@ -19,7 +19,7 @@ from typing import Any
 import _lmngr_torch
 import torch
 import torch.distributed as dist
-from torch._C._distributed_c10d import Backend
+from torch._C._distributed_c10d import Backend, HashStore, Store
 
 NAME = "lmngr"
 
@@ -50,7 +50,7 @@ def _leave_at_exit(_process: int) -> None:
         multiprocessing.util.Finalize(None, _leave, exitpriority=0)
 
 
-def create(store: dist.Store, rank: int, size: int, timeout: timedelta, name: str = NAME) -> Backend:
+def create(store: Store, rank: int, size: int, timeout: timedelta, name: str = NAME) -> Backend:
     _leave_at_exit(os.getpid())
     carrier = dist.ProcessGroup(store, rank, size)
     _ops._attach(carrier.boxed(), name, timeout // _MILLISECOND)
@@ -58,7 +58,7 @@ def create(store: dist.Store, rank: int, size: int, timeout: timedelta, name: st
 
 
 def _carry(backend: Backend) -> Any:
-    carrier = dist.ProcessGroup(dist.HashStore(), backend.rank(), backend.size())
+    carrier = dist.ProcessGroup(HashStore(), backend.rank(), backend.size())
     # Registering a backend binds it to the group's device.
     carrier.bound_device_id = getattr(backend, "bound_device_id", None)
     carrier._register_backend(_CPU, dist.ProcessGroup.BackendType.CUSTOM, backend)
@@ -69,9 +69,13 @@ def is_ours(backend: object) -> bool:
     return type(backend) is Backend and bool(_ops._serves(_carry(backend)))
 
 
+def _chosen(group: Any) -> Any:
+    return dist.group.WORLD if group is None else group
+
+
 def _backend_of(group: Any) -> Backend | None:
     """lmngr's part of a group, if it has one."""
-    group = dist.group.WORLD if group is None else group
+    group = _chosen(group)
     has_cpu = isinstance(group, dist.ProcessGroup) and _CPU in group._device_types
     return group._get_backend(_CPU) if has_cpu and is_ours(group._get_backend(_CPU)) else None
 
@@ -112,13 +116,13 @@ def _monitored_barrier(original: Any, group: Any = None, timeout: timedelta | fl
     if _backend_of(group) is None:
         return original(group, timeout, wait_all_ranks)  # type: ignore[no-any-return]
     timeout = timedelta(seconds=timeout) if isinstance(timeout, (int, float)) else timeout
-    (group or dist.group.WORLD).monitored_barrier(-_MILLISECOND if timeout is None else timeout, wait_all_ranks)
+    _chosen(group).monitored_barrier(-_MILLISECOND if timeout is None else timeout, wait_all_ranks)
 
 
 def _set_pg_timeout(original: Any, timeout: timedelta, group: Any = None) -> None:
     if backend := _backend_of(group):
         _set_default_timeout(backend, timeout)
-    if not backend or len((group or dist.group.WORLD)._device_types) > 1:
+    if not backend or len(_chosen(group)._device_types) > 1:
         original(timeout, group)
 
 
