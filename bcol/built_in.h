@@ -53,6 +53,7 @@ struct bcol_message {
     bool streaming;        /* the result is too large to stay in cache */
     bool single_copy;      /* of a send: copying straight between the two buffers is likely to be faster */
     bool via_memory;       /* of a send: staging it with stores that bypass the caches is likely to be faster */
+    bool is_untuned;       /* the last two are guesses, which the module may improve on by timing the link */
 };
 
 static inline struct bcol_message *bcol_hints(const lmcoll_message *message)

@@ -52,6 +52,7 @@ static lmngr_status prepare_round(struct bcol_executor *executor)
         lmcoll_message *message = &step->message;
         message->link = executor->routes->to[step->peer].link;
         step->hints.streaming = executor->copying.streaming;
+        step->hints.is_untuned = executor->copying.is_untuned;
         message->by_carrier = executor->copying.by_carrier;
         if (step->kind != BCOL_SEND) {
             prepare_receive(executor, step);

@@ -11,6 +11,7 @@ struct bcol_copying {
     bool pushed;             /* senders copy all that need not be folded */
     bool streaming;          /* results are too large to stay in cache */
     bool via_memory;         /* staging bypasses the caches */
+    bool is_untuned;         /* the team cannot time this call, so each link may choose for itself */
     bool by_carrier;
 };
 

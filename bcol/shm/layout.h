@@ -69,11 +69,13 @@ struct shm_line {
         char payload[SHM_INLINE_BYTES];
         struct {
             uint64_t message_len;
-            uint64_t offset, len; /* of this chunk, in bytes */
+            uint64_t offset, len;               /* of this chunk, in bytes */
+            uint64_t started_ns, is_via_memory; /* of a long message; see link_tuner.h */
         } staged;
         struct {
             uint64_t message_len;
             struct net_local_buffer source;
+            uint64_t started_ns;
         } rendezvous;
     };
     /* Bits 0-15 count this line, bits 16-31 are its kind, and bits 32-63 its call's signature. */
@@ -99,6 +101,7 @@ struct shm_ack {
     _Atomic uint64_t answer;                         /* the rendezvous's count << 8 | an enum shm_answer */
     struct net_local_buffer target;                  /* where to push */
     uint64_t from;                                   /* the first byte to push or, after a refusal, to stage */
+    _Atomic uint64_t wishes; /* how the reader wants long messages of each length sent; see link_tuner.h */
 };
 
 _Static_assert(sizeof(struct shm_index) == 16384, "no index crosses a window");

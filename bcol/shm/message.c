@@ -1,4 +1,5 @@
 /* Messages between a pair: in the line itself, through staging in chunks, or by a rendezvous. */
+#include "bcol/shm/link_tuner.h"
 #include "bcol/shm/rendezvous.h"
 #include "bcol/shm/staging.h"
 
@@ -64,6 +65,9 @@ static lmngr_status stage_chunk(lmcoll_message *message, struct shm_staging *sta
         bcol_shm_write_staging(port, len > BCOL_SHORT_BYTES ? &sender->long_writing : &sender->short_writing, room.at,
                                message->data + message->done, len);
     for (lmcoll_message *reader = message; reader; reader = next_reader(message, reader)) {
+        struct shm_line *line = link_of(reader)->out.next;
+        line->staged.started_ns = link_of(message)->send_started_ns;
+        line->staged.is_via_memory = bcol_hints(message)->via_memory;
         shm_post_staged(port, &link_of(reader)->out, room, len, message->len, message->signature);
         reader->done += len;
     }
@@ -97,8 +101,12 @@ static lmngr_status begin_send(struct shm_link *link, lmcoll_message *message)
     }
     if (message->len <= BCOL_SHORT_BYTES && !bcol_hints(message)->twin)
         return bcol_shm_post_short(link->port, &link->out, message->data, message->len, message->signature);
+    bool is_tuned = message->len > BCOL_SHORT_BYTES && shm_is_tuned(link, message);
+    link->send_started_ns = 0;
+    if (is_tuned)
+        bcol_shm_follow_wish(link, message);
     /* Where the caches are slow to hand lines over, so is any copy from this rank's buffer. */
-    bool is_staged = bcol_hints(message)->via_memory || link->out.long_writing.way == SHM_STREAMED;
+    bool is_staged = bcol_hints(message)->via_memory || (!is_tuned && link->out.long_writing.way == SHM_STREAMED);
     if (message->len > BCOL_SHORT_BYTES && !is_staged && bcol_shm_start_rendezvous(link, message))
         return LMNGR_PENDING;
     /* Twins that went ahead while this link had no room stay on their own. */
@@ -151,11 +159,23 @@ static void map_blocks(struct shm_link *link)
         atomic_store_explicit(&ack->maps_blocks, true, memory_order_release);
 }
 
+static void note_arrival(struct shm_link *link, lmcoll_message *message, unsigned kind)
+{
+    const struct shm_line *line = link->in.next;
+    if (kind == SHM_RENDEZVOUS)
+        bcol_shm_note_arrival(link, message, SHM_BY_PULL, line->rendezvous.started_ns);
+    else
+        bcol_shm_note_arrival(link, message, line->staged.is_via_memory ? SHM_BY_MEMORY : SHM_BY_STAGING,
+                              line->staged.started_ns);
+}
+
 lmngr_status bcol_shm_peek(lmcoll_message *message, const char **bytes, size_t *len)
 {
     struct shm_link *link = link_of(message);
     if (message->state != SHM_NEW)
         return bcol_shm_peek_rendezvous(link, message, bytes, len);
+    if (message->len > BCOL_SHORT_BYTES && link->receive_started_ns == 0 && shm_is_tuned(link, message))
+        link->receive_started_ns = lmi_now_ns();
     uint64_t flag;
     BCOL_TRY(shm_poll(link, &link->in, &flag));
     /* The rest of a burst then comes while this message is handled. */
@@ -163,6 +183,8 @@ lmngr_status bcol_shm_peek(lmcoll_message *message, const char **bytes, size_t *
     unsigned kind = shm_kind_of(flag);
     message->signature = shm_signature_of(flag);
     message->sent_len = shm_message_len(&link->in, kind);
+    if (link->receive_started_ns != 0 && message->done == 0 && message->sent_len > BCOL_SHORT_BYTES)
+        note_arrival(link, message, kind);
     if (kind == SHM_RENDEZVOUS)
         return bcol_shm_peek_rendezvous(link, message, bytes, len);
     if (kind == SHM_IN_SEGMENT && message->sent_len > BCOL_SHORT_BYTES && message->done == 0)
@@ -193,6 +215,11 @@ lmngr_status bcol_shm_release(lmcoll_message *message)
     order_reads();
     if (LMI_UNLIKELY(atomic_load_explicit(&link->port->area->failure, memory_order_relaxed) != 0))
         return LMI_FAIL(LMNGR_ERR_PEER, "rank %d's message was withdrawn", link->peer->rank);
+    if (link->receive_started_ns != 0 && message->done >= message->sent_len) {
+        bcol_shm_record_transfer(link, message);
+        link->receive_started_ns = 0;
+        link->arriving_by = SHM_AS_HINTED;
+    }
     shm_take(link, &link->in);
     return LMNGR_OK;
 }

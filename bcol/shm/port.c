@@ -81,8 +81,11 @@ static void free_port(struct shm_port *port)
         bcol_shm_return_extents(&port->endpoint->segment, port->extents);
     if (port->group)
         bcol_shm_group_free(port->group);
-    for (int member = 0; member < port->count; member++)
-        free(port->members[member].link);
+    for (struct shm_member *member = port->members; member < port->members + port->count; member++) {
+        if (member->link)
+            free(member->link->trials);
+        free(member->link);
+    }
     free(port);
 }
 

@@ -119,6 +119,12 @@ struct shm_link {
     const char *mapped_source;
     struct net_local_mapping *mapping;
     bool own_share_read;
+
+    /* See link_tuner.h. Both times are 0 unless a message is being timed. */
+    uint64_t send_started_ns, receive_started_ns;
+    unsigned arriving_by; /* an enum shm_transfer */
+    bool may_be_helped;
+    struct shm_link_trials *trials; /* by class of length */
 };
 
 /* Staging is a ring of pieces, each filled from its start. It is reused once all who were sent any of it took that. */

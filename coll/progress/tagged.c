@@ -160,6 +160,8 @@ static void start(struct flow *flow, void *data, size_t len, uint32_t signature)
     message->done = message->state = message->sent_len = 0;
     message->signature = signature;
     flow->message.single_copy = len >= SINGLE_COPY_FROM;
+    flow->message.via_memory = false;
+    flow->message.is_untuned = flow->stage == IN_DATA;
 }
 
 static lmngr_status move_out(struct coll_tagged *tagged, lmcoll_message *message)

@@ -25,7 +25,7 @@ enum {
     LONGEST_INTERVAL = 4096
 };
 
-/* Where receivers may offer any room, ranks would not count calls alike. */
+/* Where receivers may offer any room, ranks would not count calls alike. Each link tunes itself instead. */
 enum { UNTUNED = COLL_PAIRWISE | COLL_GATHERS | COLL_SCATTERS };
 
 struct coll_trials {
@@ -109,6 +109,7 @@ static struct coll_variant usual_variant(const lmcoll_team *team, const struct c
         .copying = {.single_copy_from = asked == BCOL_COPY_AUTO     ? usual_from
                                         : asked == BCOL_COPY_SINGLE ? 0
                                                                     : SIZE_MAX,
+                    .is_untuned = coll_is_one_of(call->task.collective, UNTUNED),
                     .streaming = result_len(call->task.collective, call->largest, team->size) >= USUAL_STREAMING_FROM}};
 }
 

@@ -1,0 +1,128 @@
+#include "bcol/shm/link_tuner.h"
+
+#include "bcol/copy.h"
+
+enum {
+    CLASSES = 12, /* the first has up to 8 KiB, and the last all above 8 MiB */
+    WISH_BITS = 4,
+    /* The first message of a way finds the caches as another way left them, and is not counted. */
+    SAMPLES = 3,
+    /* Nor need a sender have seen the wish by its next message. */
+    MESSAGES_PER_TRIAL = SAMPLES + 2,
+    /* Trials get rarer, but never stop: the machine's load and the buffers' pages change. */
+    FIRST_TRIAL_AFTER = 3,
+    SHORTEST_INTERVAL = 128,
+    LONGEST_INTERVAL = 8192,
+    /* Up to here a system call costs more than any copy. */
+    SHORTEST_SINGLE_COPY = 16 * 1024
+};
+
+struct shm_link_trials {
+    unsigned messages; /* since the last choice */
+    unsigned interval; /* the messages before the next trials; 0 before the first choice */
+    uint8_t last, sampled[SHM_TRANSFERS];
+    uint32_t costs[SHM_TRANSFERS][SAMPLES]; /* in nanoseconds for 64 KiB */
+};
+
+static unsigned class_of(size_t len)
+{
+    return (unsigned)lmi_min((size_t)(63 - __builtin_clzll((len - 1) / BCOL_SHORT_BYTES | 1)), CLASSES - 1);
+}
+
+static unsigned wish_in(const struct shm_ack *ack, size_t len)
+{
+    return atomic_load_explicit(&ack->wishes, memory_order_relaxed) >> WISH_BITS * class_of(len) &
+           ((1 << WISH_BITS) - 1);
+}
+
+static void set_wish(struct shm_ack *ack, size_t len, unsigned wish)
+{
+    uint64_t change = (uint64_t)(wish_in(ack, len) ^ wish) << WISH_BITS * class_of(len);
+    if (change != 0)
+        atomic_store_explicit(&ack->wishes, atomic_load_explicit(&ack->wishes, memory_order_relaxed) ^ change,
+                              memory_order_relaxed);
+}
+
+void bcol_shm_follow_wish(struct shm_link *link, lmcoll_message *message)
+{
+    unsigned wish = wish_in(link->reader.ack, message->len);
+    link->send_started_ns = lmi_now_ns();
+    if (wish == SHM_AS_HINTED)
+        return;
+    bcol_hints(message)->single_copy = wish >= SHM_BY_PULL;
+    bcol_hints(message)->via_memory = wish == SHM_BY_MEMORY;
+}
+
+void bcol_shm_note_arrival(struct shm_link *link, lmcoll_message *message, enum shm_transfer transfer,
+                           uint64_t started_ns)
+{
+    bool is_helped = transfer == SHM_BY_PULL && bcol_hints(message)->sender_share > 0 &&
+                     wish_in(link->in.ack, message->sent_len) != SHM_BY_PULL;
+    link->arriving_by = started_ns == 0 ? SHM_AS_HINTED : is_helped ? SHM_BY_PUSH : transfer;
+    link->receive_started_ns = lmi_max(link->receive_started_ns, started_ns);
+    link->may_be_helped = bcol_hints(message)->sender_share > 0;
+    if (!is_helped)
+        bcol_hints(message)->sender_share = 0;
+}
+
+/* Lists the ways that are worth a trial, and gives their number. */
+static unsigned list_transfers(const struct shm_link *link, size_t len, uint8_t transfers[SHM_TRANSFERS])
+{
+    unsigned count = 0;
+    transfers[count++] = SHM_BY_STAGING;
+    if (BCOL_HAS_STREAMING)
+        transfers[count++] = SHM_BY_MEMORY;
+    if (len > SHORTEST_SINGLE_COPY)
+        transfers[count++] = SHM_BY_PULL;
+    if (len > SHORTEST_SINGLE_COPY && link->may_be_helped)
+        transfers[count++] = SHM_BY_PUSH;
+    return count;
+}
+
+static size_t median(const uint32_t costs[SAMPLES])
+{
+    return lmi_max(lmi_min(costs[0], costs[1]), lmi_min(lmi_max(costs[0], costs[1]), costs[2]));
+}
+
+/* A way that the sender could not take, or took too late, has too few samples. */
+static unsigned fastest(const struct shm_link_trials *trials)
+{
+    unsigned best = SHM_AS_HINTED;
+    for (unsigned transfer = SHM_BY_STAGING; transfer < SHM_TRANSFERS; transfer++)
+        if (trials->sampled[transfer] == SAMPLES &&
+            (best == SHM_AS_HINTED || median(trials->costs[transfer]) < median(trials->costs[best])))
+            best = transfer;
+    return best;
+}
+
+static void take_sample(struct shm_link_trials *trials, unsigned transfer, uint64_t started_ns, size_t len)
+{
+    uint64_t now_ns = lmi_now_ns();
+    /* The sender's clock may be another time namespace's. */
+    if (transfer == trials->last && trials->sampled[transfer] < SAMPLES && started_ns < now_ns)
+        trials->costs[transfer][trials->sampled[transfer]++] =
+            (uint32_t)lmi_min(lmi_min(now_ns - started_ns, UINT32_MAX) * 65536 / len, UINT32_MAX);
+    trials->last = (uint8_t)transfer;
+}
+
+void bcol_shm_record_transfer(struct shm_link *link, const lmcoll_message *message)
+{
+    size_t len = message->sent_len;
+    if (link->arriving_by == SHM_AS_HINTED ||
+        (!link->trials && !(link->trials = calloc(CLASSES, sizeof *link->trials))))
+        return;
+    struct shm_link_trials *trials = &link->trials[class_of(len)];
+    unsigned interval = trials->interval ? trials->interval : FIRST_TRIAL_AFTER;
+    if (++trials->messages < interval)
+        return;
+    take_sample(trials, link->arriving_by, link->receive_started_ns, len);
+    uint8_t transfers[SHM_TRANSFERS];
+    unsigned turn = (trials->messages - interval) / MESSAGES_PER_TRIAL;
+    if (turn < list_transfers(link, len, transfers)) {
+        set_wish(link->in.ack, len, transfers[turn]);
+        return;
+    }
+    set_wish(link->in.ack, len, fastest(trials));
+    *trials = (struct shm_link_trials){
+        .interval = (unsigned)lmi_min(lmi_max(4 * trials->interval, SHORTEST_INTERVAL), LONGEST_INTERVAL)};
+}
