@@ -13,8 +13,9 @@ bcol_algorithm_fn bcol_direct_bcast, bcol_direct_gather, bcol_direct_scatter, bc
 bcol_algorithm_fn bcol_direct_alltoall, bcol_pairwise_alltoall, bcol_pairwise_reduce_scatter, bcol_direct_neighbors;
 
 /* split.c: every member works on a part of the vector, level by level. */
-bcol_algorithm_fn bcol_split_reduce, bcol_split_allreduce, bcol_split_bcast, bcol_split_allgather;
-bcol_scratch_fn bcol_split_allgather_scratch;
+bcol_algorithm_fn bcol_split_reduce, bcol_split_allreduce, bcol_split_bcast, bcol_split_allgather,
+    bcol_split_reduce_scatter;
+bcol_scratch_fn bcol_split_allgather_scratch, bcol_split_reduce_scatter_scratch;
 
 /* relay.c: short blocks cross the network together, through the nodes' leaders. */
 bcol_algorithm_fn bcol_relay_gather, bcol_relay_scatter, bcol_relay_alltoall;

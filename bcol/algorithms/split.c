@@ -8,12 +8,27 @@ struct range {
     size_t start, len;
 };
 
-/* An allgather's vector is its blocks in the tiling's order, after a table of where each starts. */
+/* A reduce-scatter's scratch has the usual vectors, one for its operands, and then its table. */
+static char *packed_operands(const lmcoll_task *task, const struct bcol_round *round)
+{
+    return round->scratch + BCOL_SCRATCH_VECTORS * bcol_vector_room(task);
+}
+
+/* The vector of an allgather or a reduce-scatter is its blocks in the tiling's order, so that each member's part at the
+ * top is its own block. This table says where each starts. NULL for other collectives. */
+static size_t *block_starts(const lmcoll_task *task, const struct bcol_round *round)
+{
+    if (task->collective == LMCOLL_ALLGATHER || task->collective == LMCOLL_ALLGATHERV)
+        return (void *)round->scratch;
+    if (task->collective == LMCOLL_REDUCE_SCATTER || task->collective == LMCOLL_REDUCE_SCATTER_BLOCK)
+        return (void *)(packed_operands(task, round) + bcol_vector_room(task));
+    return NULL;
+}
+
 static size_t offset_of(const lmcoll_task *task, const struct bcol_round *round, struct bcol_fraction point)
 {
-    if (task->collective != LMCOLL_ALLGATHER && task->collective != LMCOLL_ALLGATHERV)
-        return bcol_cut(task, point.index, point.count);
-    return ((const size_t *)(void *)round->scratch)[(long)task->size * point.index / point.count];
+    const size_t *starts = block_starts(task, round);
+    return starts ? starts[(long)task->size * point.index / point.count] : bcol_cut(task, point.index, point.count);
 }
 
 static struct range range_of(const lmcoll_task *task, const struct bcol_round *round,
@@ -170,6 +185,46 @@ bool bcol_split_bcast(lmcoll_task *task, int number, struct bcol_round *round)
 static size_t table_len(const lmcoll_task *task)
 {
     return lmi_align_up((size_t)(task->size + 1) * sizeof(size_t), LMI_CACHE_LINE);
+}
+
+/* The task as a reduction of one vector, which has the present window of every block. */
+static lmcoll_task whole_vector(const lmcoll_task *task, const struct bcol_round *round)
+{
+    lmcoll_task whole = *task;
+    whole.len = 0;
+    for (int member = 0; member < task->size; member++)
+        whole.len += bcol_window(task, round, &task->in, member).len;
+    return whole;
+}
+
+size_t bcol_split_reduce_scatter_scratch(const lmcoll_task *task, const struct bcol_round *round)
+{
+    const lmcoll_task whole = whole_vector(task, round);
+    return (BCOL_SCRATCH_VECTORS + 1) * bcol_vector_room(&whole) + table_len(task);
+}
+
+bool bcol_split_reduce_scatter(lmcoll_task *task, int number, struct bcol_round *round)
+{
+    const struct bcol_tiling *tiling = round->tiling;
+    lmcoll_task whole = whole_vector(task, round);
+    char *packed = packed_operands(&whole, round), *sums = bcol_spare(&whole, round, (tiling->tier_count - 1) % 2);
+    size_t *starts = block_starts(&whole, round);
+    whole.send = packed;
+    starts[0] = 0;
+    for (int i = 0; number == 0 && i < task->size; i++) {
+        struct bcol_span block = bcol_window(task, round, &task->in, tiling->order[i]);
+        starts[i + 1] = starts[i] + block.len;
+        if (block.len > 0)
+            bcol_copy_short(packed + starts[i], block.at, block.len);
+    }
+    if (number < tiling->tier_count) {
+        reduce_scatter(&whole, number, round, sums);
+        return true;
+    }
+    for (int i = 0; i < task->size; i++)
+        if (tiling->order[i] == task->me && starts[i + 1] > starts[i])
+            bcol_copy_short(task->recv, sums + starts[i], starts[i + 1] - starts[i]);
+    return false;
 }
 
 size_t bcol_split_allgather_scratch(const lmcoll_task *task, const struct bcol_round *round)

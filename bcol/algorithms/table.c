@@ -42,6 +42,7 @@ static size_t windows_if_in_place(const lmcoll_task *task, const struct bcol_rou
 #define ALLTOALLS [BCOL_DIRECT] = {bcol_direct_alltoall, windows_if_in_place, false}, \
                   [BCOL_PAIRWISE] = {bcol_pairwise_alltoall, windows_if_in_place, false}
 #define REDUCE_SCATTERS [BCOL_DIRECT] = {bcol_direct_reduce_scatter, vectors, true}, \
+                        [BCOL_SPLIT] = {bcol_split_reduce_scatter, bcol_split_reduce_scatter_scratch, true}, \
                         [BCOL_PAIRWISE] = {bcol_pairwise_reduce_scatter, vectors, false}
 /* clang-format on */
 

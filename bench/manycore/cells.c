@@ -5,18 +5,19 @@
 #include <stdio.h>
 #include <stdlib.h>
 
-enum collective { BARRIER, BCAST, REDUCE, ALLREDUCE, ALLGATHER, ALLTOALL };
+enum collective { BARRIER, BCAST, REDUCE, ALLREDUCE, REDUCE_SCATTER, ALLGATHER, ALLTOALL };
 enum { MOST_BYTES = 1 << 20, MOST_CALLS = 9 };
 
-static const char *const names[] = {"barrier", "bcast", "reduce", "allreduce", "allgather", "alltoall"};
+static const char *const names[] = {"barrier", "bcast", "reduce", "allreduce", "r-scatter", "allgather", "alltoall"};
 
-/* By length. */
+/* By length. A reduce-scatter's is that of all its blocks. */
 static const struct cell {
     enum collective collective;
     int bytes;
-} cells[] = {{BARRIER, 0},   {BCAST, 8},         {REDUCE, 8},         {ALLREDUCE, 8},         {ALLGATHER, 8},
-             {ALLTOALL, 8},  {BCAST, 2048},      {REDUCE, 2048},      {ALLREDUCE, 2048},      {ALLGATHER, 2048},
-             {BCAST, 65536}, {ALLREDUCE, 65536}, {BCAST, MOST_BYTES}, {ALLREDUCE, MOST_BYTES}};
+} cells[] = {
+    {BARRIER, 0},   {BCAST, 8},         {REDUCE, 8},         {ALLREDUCE, 8},          {ALLGATHER, 8},
+    {ALLTOALL, 8},  {BCAST, 2048},      {REDUCE, 2048},      {ALLREDUCE, 2048},       {ALLGATHER, 2048},
+    {BCAST, 65536}, {ALLREDUCE, 65536}, {BCAST, MOST_BYTES}, {ALLREDUCE, MOST_BYTES}, {REDUCE_SCATTER, MOST_BYTES}};
 
 static int rank, ranks, *in, *out;
 
@@ -34,6 +35,9 @@ static void run(enum collective collective, int count, int root)
         break;
     case ALLREDUCE:
         MPI_Allreduce(in, out, count, MPI_INT, MPI_SUM, MPI_COMM_WORLD);
+        break;
+    case REDUCE_SCATTER:
+        MPI_Reduce_scatter_block(in, out, count / ranks, MPI_INT, MPI_SUM, MPI_COMM_WORLD);
         break;
     case ALLGATHER:
         MPI_Allgather(in, count, MPI_INT, out, count, MPI_INT, MPI_COMM_WORLD);
@@ -61,6 +65,7 @@ static struct cost charge(const struct cell *cell, int root)
     model_begin();
     run(collective, count, root);
     struct cost cost = model_end();
+    total = collective == REDUCE_SCATTER ? count / ranks : total;
     for (int i = 0; i < total && (collective != REDUCE || rank == root); i++) {
         if (out[i] != result(collective, i / count, root)) {
             fprintf(stderr, "%s: element %d is wrong on rank %d\n", names[collective], i, rank);

@@ -126,7 +126,7 @@ lmngr_status coll_accumulate_begin(struct coll_accumulator **kept, const lmcoll_
         return need_scratch(accumulator, lmi_min(count, SEGMENT) * sizeof(float));
     if (accumulator->step == CHAIN) {
         const struct coll_shape shape = {.size = team->size, .within_node = team->hierarchy.layout.nodes == 1};
-        size_t longest_fold = lmi_min(call->largest, coll_flat_segment(task->collective, BCOL_SPLIT, &shape));
+        size_t longest_fold = lmi_min(call->largest, coll_flat_segment(LMCOLL_ALLREDUCE, BCOL_SPLIT, &shape));
         accumulator->fold = 0;
         accumulator->folded = 0;
         return need_scratch(accumulator, longest_fold / HALF * sizeof(float));

@@ -46,6 +46,7 @@ static enum bcol_method choose_ordered(lmcoll_collective collective)
 static enum bcol_method choose_for_full_node(lmcoll_collective collective, const struct coll_shape *shape)
 {
     if (collective == LMCOLL_REDUCE || collective == LMCOLL_ALLREDUCE ||
+        coll_is_one_of(collective, COLL_REDUCE_SCATTERS) ||
         (collective == LMCOLL_BCAST && shape->len > BCOL_SHORT_BYTES))
         return BCOL_SPLIT;
     if (coll_is_one_of(collective, COLL_ALLGATHERS))
@@ -140,6 +141,9 @@ size_t coll_flat_segment(lmcoll_collective collective, enum bcol_method method, 
         return (method == BCOL_KNOMIAL || method == BCOL_SPLIT) && size > 2 ? CACHE_SEGMENT : SIZE_MAX;
     if (!coll_is_one_of(collective, COLL_REDUCTIONS))
         return SIZE_MAX;
+    /* Its vector has a window of every block. */
+    if (method == BCOL_SPLIT && coll_is_one_of(collective, COLL_REDUCE_SCATTERS))
+        return lmi_max(lmi_align_down(own / size, LMI_CACHE_LINE), LMI_CACHE_LINE);
     /* The last of a long chain starts only once a segment has passed through all the others. */
     if (method == BCOL_CHAIN && shape->within_node && size > BCOL_DIRECT_RANKS)
         return CHAIN_SEGMENT;

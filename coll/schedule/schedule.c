@@ -236,12 +236,13 @@ static void build(struct builder *builder)
     bool has_levels = layout->nodes > 1 && layout->nodes < team->size && !builder->ordered;
     bool has_many = team->size > BCOL_DIRECT_RANKS && !builder->ordered &&
                     team->context->settings.forced[collective] == COLL_NOT_FORCED;
-    bool has_full_nodes = team->size > 2 * layout->nodes || times(builder->len, team->size) <= BCOL_SHORT_BYTES;
+    bool scatters_by_allreduce =
+        (layout->nodes > 1 && team->size > 2 * layout->nodes) || times(builder->len, team->size) <= BCOL_SHORT_BYTES;
     builder->schedule->segment_len = coll_pipeline_segment(layout->nodes);
     if (builder->len == 0)
         return;
     if ((has_levels && (collective == LMCOLL_BARRIER || collective == LMCOLL_ALLREDUCE)) ||
-        (has_many && has_full_nodes && coll_is_one_of(collective, COLL_REDUCE_SCATTERS)))
+        (has_many && scatters_by_allreduce && coll_is_one_of(collective, COLL_REDUCE_SCATTERS)))
         build_allreduce(builder);
     else if (has_levels && (collective == LMCOLL_BCAST || collective == LMCOLL_REDUCE))
         build_rooted(builder);

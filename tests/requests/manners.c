@@ -1,6 +1,8 @@
 /* What calls must not cost a program: its terminal, its stack, or waits that it did not ask for. */
 #include "common.h"
 
+#include "bcol/copy.h"
+#include "bcol/shm/link_tuner.h"
 #include "coll/schedule/run.h"
 #include "tests/coll/harness/sandbox.h"
 #include <errno.h>
@@ -235,9 +237,45 @@ static void the_tuner_tries_only_variants_that_differ(void)
     job_run(&(struct job){.ranks = 2, .limit_s = LIMIT_S}, list_variants);
 }
 
+/* ---- Links that tune themselves ---- */
+
+/* The root offers more room than is sent, in another class of length, so the team's tuner could not count these calls.
+ */
+static void gather_with_room(struct rank *self)
+{
+    enum { LEN = 100000, ROOM = 3 * LEN, CALLS = 40 };
+    static uint8_t in[ROOM], out[2][ROOM];
+    lmcoll_team *team = rank_join(self);
+    const lmcoll_args args = {sizeof args, LMCOLL_GATHER, 0, in, out, .count = self->rank == 0 ? ROOM : LEN};
+    unsigned wished = 0;
+    uint64_t wishes = 0;
+    for (uint64_t call = 0; call < CALLS; call++) {
+        bytes_fill(call, in, LEN);
+        MUST(lmcoll_run(team, &args));
+        REQUIRE(self->rank == 1 || memcmp(in, out[1], LEN) == 0, "call %d brought wrong bytes", (int)call);
+        MUST(lmcoll_barrier(team));
+        const struct shm_link *link = (struct shm_link *)team->routes.to[!self->rank].link;
+        wishes = self->rank == 0 ? link->in.ack->wishes : 0;
+        wished |= 1U << (wishes ? wishes >> __builtin_ctzll(wishes) / 4 * 4 : 0);
+    }
+    unsigned all = (1U << SHM_TRANSFERS) - 1 - (BCOL_HAS_STREAMING ? 0 : 1U << SHM_BY_MEMORY);
+    bool tunes = self->rank == 0 && !getenv("LMNGR_SHM_COPY");
+    REQUIRE(wished == (tunes ? all : 1U << SHM_AS_HINTED) && (wishes != 0) == tunes, "the ways %#x were asked for",
+            wished);
+    MUST(lmcoll_team_destroy(team));
+}
+
+static void a_link_tries_every_way_and_keeps_one(void)
+{
+    job_run(&(struct job){.ranks = 2, .limit_s = LIMIT_S}, gather_with_room);
+    set_option("LMNGR_SHM_COPY", "single");
+    job_run(&(struct job){.ranks = 2, .limit_s = LIMIT_S}, gather_with_room);
+}
+
 int main(int argc, char **argv)
 {
-    static const struct test_case cases[] = {CASE(a_job_with_a_slow_rank_prints_a_few_lines),
+    static const struct test_case cases[] = {CASE(a_link_tries_every_way_and_keeps_one),
+                                             CASE(a_job_with_a_slow_rank_prints_a_few_lines),
                                              CASE(a_blocking_call_fits_a_small_stack), CASE(the_tuner_adds_no_barrier),
                                              CASE(the_tuner_tries_only_variants_that_differ)};
     return run_cases(argc, argv, cases, COUNT(cases));
