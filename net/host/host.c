@@ -4,12 +4,17 @@
 
 #include <stdatomic.h>
 #include <stdlib.h>
+#include <string.h>
 #include <sys/queue.h>
 
 enum {
     HEAD_BYTES = 192, /* a host sends so much in about the time of one byte */
     LONGEST_PACKET = (256 << 10) + HEAD_BYTES,
-    MOST_PENDING = 1 << 20
+    /* Longer packets get whole blocks, which are kept for reuse: malloc() would give their pages back each time. */
+    LONGEST_ALLOCATED = 16 << 10,
+    MOST_IDLE_BLOCKS = 16,
+    MOST_PENDING = 1 << 20,
+    MOST_BODIES = 4 /* that are being received at once, so that one's rendezvous hides behind another's bytes */
 };
 
 struct head {
@@ -25,8 +30,12 @@ struct transfer {
 
 struct packet {
     struct packet *next;
-    struct transfer parts[2];
+    struct transfer parts[2]; /* the head and the body */
     _Alignas(8) char bytes[];
+};
+
+struct packets {
+    struct packet *first, *last;
 };
 
 struct host_stream {
@@ -35,20 +44,19 @@ struct host_stream {
     int rank;
     bool is_claimed; /* a thread is calling the host for it, and owns the transfers */
     bool is_failed;
-    struct packet *first, *last;
-    struct transfer arriving;
-    union {
-        struct head head;
-        char bytes[HEAD_BYTES];
-    } in;
-    char *body; /* while one is expected */
+    struct packets out, in; /* the latter are those whose head has come */
+    unsigned bodies;
+    struct transfer next_head;
+    _Alignas(8) char head[HEAD_BYTES];
 };
 
 struct host {
     LIST_HEAD(, host_stream) streams, sending;
+    struct packet *idle_blocks;
+    unsigned idle_count;
 };
 
-/* Packets whose sends were given up. The host may still read them, so they are never freed. */
+/* What the host may still touch, after a cancel or for lack of one. It is never freed. */
 static _Atomic(struct packet *) abandoned;
 
 static struct head *head_of(struct packet *packet)
@@ -56,26 +64,54 @@ static struct head *head_of(struct packet *packet)
     return (struct head *)(void *)packet->bytes;
 }
 
+/* Adds a packet of that length, with nothing in it yet. */
+static struct packet *append(struct host *host, struct packets *packets, size_t len)
+{
+    struct packet *packet = len > LONGEST_ALLOCATED ? host->idle_blocks : NULL;
+    if (packet) {
+        host->idle_blocks = packet->next;
+        host->idle_count--;
+    } else if (!(packet =
+                     malloc(sizeof *packet + (len > LONGEST_ALLOCATED ? LONGEST_PACKET : lmi_max(len, HEAD_BYTES))))) {
+        lmi_set_error("no memory for a packet; free some");
+        return NULL;
+    }
+    *packet = (struct packet){.parts[1].state = len > HEAD_BYTES ? UNSTARTED : FINISHED};
+    *(packets->first ? &packets->last->next : &packets->first) = packet;
+    return packets->last = packet;
+}
+
+static void drop_first(struct host *host, struct packets *packets)
+{
+    struct packet *packet = packets->first;
+    packets->first = packet->next;
+    if (head_of(packet)->len <= LONGEST_ALLOCATED || host->idle_count == MOST_IDLE_BLOCKS) {
+        free(packet);
+        return;
+    }
+    packet->next = host->idle_blocks;
+    host->idle_blocks = packet;
+    host->idle_count++;
+}
+
 static size_t host_write(struct net_stream *base, const struct iovec *pieces, size_t count)
 {
     struct host_stream *stream = (struct host_stream *)base;
+    struct host *host = base->network->state;
     size_t total = net_total(pieces, count), done = 0;
     while (done < total && base->pending < MOST_PENDING) {
         size_t len = lmi_min(sizeof(struct head) + total - done, LONGEST_PACKET);
-        struct packet *packet =
-            len < HEAD_BYTES ? calloc(1, sizeof *packet + HEAD_BYTES) : malloc(sizeof *packet + len);
+        struct packet *packet = append(host, &stream->out, len);
         if (!packet) {
-            base->network->events->lost(base, LMI_FAIL(LMNGR_ERR_NOMEM, "no memory for a packet; free some"));
+            base->network->events->lost(base, LMNGR_ERR_NOMEM);
             break;
         }
-        *packet = (struct packet){.parts[1].state = len > HEAD_BYTES ? UNSTARTED : FINISHED};
+        if (packet == stream->out.first)
+            LIST_INSERT_HEAD(&host->sending, stream, sending_link);
+        memset(packet->bytes, 0, HEAD_BYTES);
         *head_of(packet) = (struct head){base->network->host_token, (uint32_t)len};
         done += net_gather(packet->bytes + sizeof(struct head), len - sizeof(struct head), pieces, count, done);
         base->pending += len - sizeof(struct head);
-        if (!stream->first)
-            LIST_INSERT_HEAD(&((struct host *)base->network->state)->sending, stream, sending_link);
-        *(stream->first ? &stream->last->next : &stream->first) = packet;
-        stream->last = packet;
     }
     return done;
 }
@@ -109,7 +145,7 @@ static bool is_sent(const struct packet *packet)
 static lmngr_status send_packets(struct host_stream *stream)
 {
     struct net_network *network = stream->base.network;
-    struct packet *packet = stream->first, *last = stream->last;
+    struct packet *packet = stream->out.first, *last = stream->out.last;
     lmngr_status status = LMNGR_OK;
     pthread_mutex_unlock(network->lock);
     for (bool is_oldest = true; packet && status >= 0; packet = packet == last ? NULL : packet->next) {
@@ -121,55 +157,70 @@ static lmngr_status send_packets(struct host_stream *stream)
         is_oldest &= is_sent(packet);
     }
     pthread_mutex_lock(network->lock);
-    if (status < 0 || !is_sent(stream->first))
+    if (status < 0 || !is_sent(stream->out.first))
         return status;
-    while ((packet = stream->first) && is_sent(packet)) {
-        stream->first = packet->next;
+    while ((packet = stream->out.first) && is_sent(packet)) {
         stream->base.pending -= head_of(packet)->len - sizeof(struct head);
-        free(packet);
+        drop_first(network->state, &stream->out);
     }
-    if (!stream->first)
+    if (!stream->out.first)
         LIST_REMOVE(stream, sending_link);
     if (stream->base.owner)
         network->events->writable(&stream->base);
     return LMNGR_OK;
 }
 
-static lmngr_status receive_part(struct host_stream *stream, char *bytes, size_t len)
+static lmngr_status receive_part(struct host_stream *stream, struct transfer *transfer, char *bytes, size_t len)
 {
     pthread_mutex_unlock(stream->base.network->lock);
-    lmngr_status status = advance(stream, &stream->arriving, false, bytes, len);
+    lmngr_status status = advance(stream, transfer, false, bytes, len);
     pthread_mutex_lock(stream->base.network->lock);
-    if (status == LMNGR_OK)
-        stream->arriving.state = UNSTARTED;
     return status;
 }
 
-static void deliver(struct host_stream *stream, const char *bytes, size_t len)
+static lmngr_status receive_body(struct host_stream *stream, struct packet *packet)
 {
-    if (stream->base.owner && stream->in.head.token == stream->base.network->host_token)
-        stream->base.network->events->received(&stream->base, bytes, len);
+    return receive_part(stream, &packet->parts[1], packet->bytes + HEAD_BYTES, head_of(packet)->len - HEAD_BYTES);
 }
 
-static lmngr_status receive_packet(struct host_stream *stream)
+static void deliver(struct host_stream *stream, const char *bytes)
 {
-    const struct head *head = &stream->in.head;
-    if (!stream->body) {
-        NET_TRY(receive_part(stream, stream->in.bytes, HEAD_BYTES));
-        if (head->len < sizeof *head || head->len > LONGEST_PACKET)
-            return LMI_FAIL(LMNGR_ERR_SYSTEM,
-                            "the host delivered a message that is not lmngr's; give it tags of its own");
-        deliver(stream, stream->in.bytes + sizeof *head, lmi_min(head->len, HEAD_BYTES) - sizeof *head);
-        if (head->len <= HEAD_BYTES)
-            return LMNGR_OK;
-        if (!(stream->body = malloc(head->len - HEAD_BYTES)))
-            return LMI_FAIL(LMNGR_ERR_NOMEM, "no memory for a packet; free some");
+    const struct head *head = (const void *)bytes;
+    if (stream->base.owner && head->token == stream->base.network->host_token)
+        stream->base.network->events->received(&stream->base, bytes + sizeof *head, head->len - sizeof *head);
+}
+
+/* A body's receive is posted before the next head's, as the two share a tag. */
+static lmngr_status receive_head(struct host_stream *stream)
+{
+    NET_TRY(receive_part(stream, &stream->next_head, stream->head, HEAD_BYTES));
+    stream->next_head.state = UNSTARTED;
+    size_t len = ((const struct head *)(const void *)stream->head)->len;
+    if (len < sizeof(struct head) || len > LONGEST_PACKET)
+        return LMI_FAIL(LMNGR_ERR_SYSTEM, "the host delivered a message that is not lmngr's; give it tags of its own");
+    if (len <= HEAD_BYTES && !stream->in.first) {
+        deliver(stream, stream->head);
+        return LMNGR_OK;
     }
-    NET_TRY(receive_part(stream, stream->body, head->len - HEAD_BYTES));
-    deliver(stream, stream->body, head->len - HEAD_BYTES);
-    free(stream->body);
-    stream->body = NULL;
-    return LMNGR_OK;
+    struct packet *packet = append(stream->base.network->state, &stream->in, len);
+    if (!packet)
+        return LMNGR_ERR_NOMEM;
+    memcpy(packet->bytes, stream->head, HEAD_BYTES);
+    stream->bodies++;
+    return receive_body(stream, packet);
+}
+
+static lmngr_status receive_packets(struct host_stream *stream)
+{
+    lmngr_status status = stream->in.first ? receive_body(stream, stream->in.first) : LMNGR_OK;
+    if (status >= 0 && stream->bodies < MOST_BODIES)
+        status = receive_head(stream);
+    if (status >= 0 && stream->in.first && stream->in.first->parts[1].state == FINISHED) {
+        deliver(stream, stream->in.first->bytes);
+        drop_first(stream->base.network->state, &stream->in);
+        stream->bodies--;
+    }
+    return status;
 }
 
 static void poll_stream(struct host_stream *stream, bool receives)
@@ -177,9 +228,9 @@ static void poll_stream(struct host_stream *stream, bool receives)
     if (stream->is_claimed || stream->is_failed || !stream->base.owner)
         return;
     stream->is_claimed = true;
-    lmngr_status status = stream->first ? send_packets(stream) : LMNGR_OK;
+    lmngr_status status = stream->out.first ? send_packets(stream) : LMNGR_OK;
     if (status >= 0 && receives)
-        status = receive_packet(stream);
+        status = receive_packets(stream);
     stream->is_claimed = false;
     stream->is_failed = status < 0;
     if (status < 0 && stream->base.owner)
@@ -195,7 +246,7 @@ static void host_poll(struct net_network *network, struct net_stream *stream)
         return;
     }
     struct host_stream *next = LIST_FIRST(&((struct host *)network->state)->sending);
-    for (struct host_stream *it; (it = next) && it->first;) {
+    for (struct host_stream *it; (it = next) && it->out.first;) {
         next = LIST_NEXT(it, sending_link);
         poll_stream(it, false);
     }
@@ -235,22 +286,26 @@ static void abandon(struct packet *packet)
     packet->next = atomic_exchange(&abandoned, packet);
 }
 
-static void free_stream(const lmcoll_p2p *host, struct host_stream *stream)
+static void free_packets(const lmcoll_p2p *host, struct packet *first, bool are_sends)
 {
-    for (struct packet *packet; (packet = stream->first);) {
-        stream->first = packet->next;
-        bool is_ours = end_transfer(host, &packet->parts[0], true);
-        if (end_transfer(host, &packet->parts[1], true) && is_ours)
+    for (struct packet *packet = first, *next; packet; packet = next) {
+        next = packet->next;
+        bool is_ours = end_transfer(host, &packet->parts[0], are_sends);
+        if (end_transfer(host, &packet->parts[1], are_sends) && is_ours)
             free(packet);
         else
             abandon(packet);
     }
-    if (end_transfer(host, &stream->arriving, false)) {
-        free(stream->body);
+}
+
+static void free_stream(const lmcoll_p2p *host, struct host_stream *stream)
+{
+    free_packets(host, stream->out.first, true);
+    free_packets(host, stream->in.first, false);
+    if (end_transfer(host, &stream->next_head, false))
         free(stream);
-    } else {
+    else
         abandon((struct packet *)(void *)stream);
-    }
 }
 
 static lmngr_status host_open(struct net_network *network, struct net_address *address)
@@ -268,6 +323,7 @@ static void host_close(struct net_network *network)
         next = LIST_NEXT(stream, link);
         free_stream(network->host, stream);
     }
+    free_packets(network->host, host ? host->idle_blocks : NULL, false);
     free(host);
 }
 
