@@ -15,7 +15,7 @@ if(LMNGR_WITH_FABRIC)
   lmngr_test(transfer-ofi ENVIRONMENT WAY=ofi COMMAND test-transfer)
 endif()
 if(LMNGR_WITH_VERBS)
-  lmngr_test(transfer-rdma LABELS guest TIMEOUT 600
+  lmngr_test(transfer-rdma LABELS guest TIMEOUT 600 ENVIRONMENT GUEST_TIMEOUT=550
              COMMAND ${PROJECT_SOURCE_DIR}/tests/guest-run env WAY=rdma $<TARGET_FILE:test-transfer>)
 endif()
 if(LMNGR_WITH_URING)

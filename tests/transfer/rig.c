@@ -84,7 +84,7 @@ lmngr_remote *open_region(lmngr_peer *peer, const struct bytes *descriptor)
     OK(lmngr_peer_open(peer, descriptor->data, descriptor->len, LMNGR_WAY_AUTO, PATIENCE_MS, &remote));
     /* A faster network takes over a moment after the first frame. */
     for (int waited_ms = 0; OK(lmngr_remote_query(remote, &info)), strcmp(info.way_name, rig.way) != 0; waited_ms++) {
-        CHECK(rig.is_slow && waited_ms < PATIENCE_MS);
+        CHECK(!rig.is_local && waited_ms < PATIENCE_MS);
         usleep(1000);
     }
     return remote;
