@@ -3,7 +3,6 @@
 # Debian's name, and then Fedora's.
 _PACKAGES = {
     "libhwloc.so": ("libhwloc15", "hwloc-libs"),
-    "libibverbs.so": ("libibverbs1", "libibverbs"),
 }
 
 

@@ -184,14 +184,18 @@ PyTypeObject agent_type = {
              "register($self, memory, writable=False, *, fd=-1, offset=0)\n--\n\nA region of a buffer or of a whole "
              "Pool. With the descriptor of the file that the buffer maps, peers on this host map it too."},
             {"connect", METHOD(agent_connect), METH_VARARGS | METH_KEYWORDS,
-             "connect($self, address, timeout=None)\n--\n\nThe peer that has the address. With no timeout, the agent's holds."},
+             "connect($self, address, timeout=None)\n--\n\nThe peer that has the address. With no timeout, the agent's "
+             "holds."},
             {"notifications", METHOD(agent_notifications), METH_VARARGS | METH_KEYWORDS,
              "notifications($self, timeout=0)\n--\n\nThose that have arrived, after waiting so many seconds for the "
              "first; None is for ever."},
-            {"fileno", METHOD(agent_fileno), METH_NOARGS, "A descriptor that is readable while there are notifications."},
+            {"fileno", METHOD(agent_fileno), METH_NOARGS,
+             "A descriptor that is readable while there are notifications."},
             {"close", METHOD(agent_close), METH_NOARGS, "Cancels its transfers, revokes its regions and disconnects."},
             {"__enter__", return_self, METH_NOARGS, NULL},
             {"__exit__", METHOD(agent_close), METH_VARARGS, NULL},
             {0}},
-    .tp_getset = (PyGetSetDef[]){{.name = "address", .get = (getter)agent_address, .doc = "Secret bytes with which a peer connects."}, {0}},
+    .tp_getset =
+        (PyGetSetDef[]){
+            {.name = "address", .get = (getter)agent_address, .doc = "Secret bytes with which a peer connects."}, {0}},
 };

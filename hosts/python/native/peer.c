@@ -90,7 +90,9 @@ PyTypeObject remote_type = {
                                   {"__enter__", return_self, METH_NOARGS, NULL},
                                   {"__exit__", METHOD(remote_close), METH_VARARGS, NULL},
                                   {0}},
-    .tp_getset = (PyGetSetDef[]){{.name = "way", .get = (getter)remote_way, .doc = "How blocks move: mapping, single-copy, rdma, verbs, ofi or tcp."},
+    .tp_getset = (PyGetSetDef[]){{.name = "way",
+                                  .get = (getter)remote_way,
+                                  .doc = "How blocks move: mapping, single-copy, rdma, verbs, ofi or tcp."},
                                  {.name = "writable", .get = (getter)remote_writable},
                                  {0}},
 };
@@ -128,7 +130,8 @@ static PyObject *open_remote(struct peer *peer, const struct buffer *descriptor,
         return NULL;
     remote->peer = (struct peer *)Py_NewRef(peer);
     lmngr_status status;
-    WITHOUT_GIL(status = lmngr_peer_open(peer->handle, descriptor->addr, descriptor->len, (lmngr_way)way, timeout_ms, &remote->handle));
+    WITHOUT_GIL(status = lmngr_peer_open(peer->handle, descriptor->addr, descriptor->len, (lmngr_way)way, timeout_ms,
+                                         &remote->handle));
     if (status != LMNGR_OK) {
         raise_last_error(status);
         Py_CLEAR(remote);
@@ -138,14 +141,19 @@ static PyObject *open_remote(struct peer *peer, const struct buffer *descriptor,
 
 static PyObject *peer_open(struct peer *peer, PyObject *args, PyObject *keywords)
 {
-    static const struct named ways[] = {{"auto", LMNGR_WAY_AUTO}, {"mapping", LMNGR_WAY_MAPPING}, {"single-copy", LMNGR_WAY_SINGLE_COPY}, {"rdma", LMNGR_WAY_RDMA}, {"messages", LMNGR_WAY_MESSAGES}};
+    static const struct named ways[] = {{"auto", LMNGR_WAY_AUTO},
+                                        {"mapping", LMNGR_WAY_MAPPING},
+                                        {"single-copy", LMNGR_WAY_SINGLE_COPY},
+                                        {"rdma", LMNGR_WAY_RDMA},
+                                        {"messages", LMNGR_WAY_MESSAGES}};
     static char *names[] = {"descriptor", "timeout", "way", NULL};
     uint64_t timeout_ms = LMNGR_WAIT_FOREVER;
     const char *way_name = "auto";
     struct buffer descriptor = {0};
     PyObject *object, *remote = NULL;
     int way;
-    if (PyArg_ParseTupleAndKeywords(args, keywords, "O|O&$s:open", names, &object, convert_timeout, &timeout_ms, &way_name) &&
+    if (PyArg_ParseTupleAndKeywords(args, keywords, "O|O&$s:open", names, &object, convert_timeout, &timeout_ms,
+                                    &way_name) &&
         find_named(ways, COUNT_OF(ways), "way", way_name, &way) && buffer_acquire(&descriptor, object, 0))
         remote = open_remote(peer, &descriptor, way, timeout_ms);
     buffer_release(&descriptor);
@@ -199,9 +207,13 @@ PyTypeObject peer_type = {
             {"open", METHOD(peer_open), METH_VARARGS | METH_KEYWORDS,
              "open($self, descriptor, timeout=None, *, way='auto')\n--\n\nThe peer's region that has the descriptor."},
             {"put", METHOD(transfer_put), METH_VARARGS | METH_KEYWORDS,
-             "put" BATCH_ARGUMENTS "Starts to copy blocks to the remote region. `length` is one for all, or one for each."},
-            {"get", METHOD(transfer_get), METH_VARARGS | METH_KEYWORDS, "get" BATCH_ARGUMENTS "Starts to copy blocks from the remote region."},
+             "put" BATCH_ARGUMENTS
+             "Starts to copy blocks to the remote region. `length` is one for all, or one for each."},
+            {"get", METHOD(transfer_get), METH_VARARGS | METH_KEYWORDS,
+             "get" BATCH_ARGUMENTS "Starts to copy blocks from the remote region."},
             {"notify", METHOD(transfer_notify), METH_O, "Starts to send a notification with no blocks."},
             {0}},
-    .tp_getset = (PyGetSetDef[]){{.name = "name", .get = (getter)peer_name}, {.name = "address", .get = (getter)peer_address}, {0}},
+    .tp_getset = (PyGetSetDef[]){{.name = "name", .get = (getter)peer_name},
+                                 {.name = "address", .get = (getter)peer_address},
+                                 {0}},
 };

@@ -137,7 +137,8 @@ PyObject *region_register(struct agent *agent, PyObject *args, PyObject *keyword
     lmngr_region memory = {.struct_size = sizeof memory, .fd = -1};
     PyObject *object;
     int writable = false;
-    if (!PyArg_ParseTupleAndKeywords(args, keywords, "O|p$iO&:register", names, &object, &writable, &memory.fd, convert_size, &memory.offset))
+    if (!PyArg_ParseTupleAndKeywords(args, keywords, "O|p$iO&:register", names, &object, &writable, &memory.fd,
+                                     convert_size, &memory.offset))
         return NULL;
     struct region *region = region_new(agent, writable);
     if (!region || !take_memory(region, object)) {
@@ -169,7 +170,8 @@ static int region_get_buffer(struct region *region, Py_buffer *view, int flags)
     Py_ssize_t len = region_length(region);
     if (len < 0 || !region_use(region))
         return -1;
-    int result = lender_export(&region->lender, lmngr_local_addr(region->handle), (size_t)len, region->buffer.read_only, view, flags);
+    int result = lender_export(&region->lender, lmngr_local_addr(region->handle), (size_t)len, region->buffer.read_only,
+                               view, flags);
     region_end_use(region);
     return result;
 }
@@ -211,12 +213,15 @@ PyTypeObject region_type = {
     .tp_as_buffer = &(PyBufferProcs){(getbufferproc)region_get_buffer, lender_release},
     .tp_as_sequence = &(PySequenceMethods){.sq_length = (lenfunc)region_length},
     .tp_methods = (PyMethodDef[]){TENSOR_METHOD,
-                                  {"close", METHOD(region_close), METH_NOARGS, "Once it returns, no peer reads or writes the memory. Views of it stay valid."},
+                                  {"close", METHOD(region_close), METH_NOARGS,
+                                   "Once it returns, no peer reads or writes the memory. Views of it stay valid."},
                                   {"__enter__", return_self, METH_NOARGS, NULL},
                                   {"__exit__", METHOD(region_close), METH_VARARGS, NULL},
                                   {0}},
-    .tp_getset = (PyGetSetDef[]){{.name = "descriptor", .get = (getter)region_descriptor, .doc = "Bytes with which a peer opens it."},
-                                 {.name = "address", .get = (getter)region_address},
-                                 {.name = "writable", .get = (getter)region_writable},
-                                 {0}},
+    .tp_getset =
+        (PyGetSetDef[]){
+            {.name = "descriptor", .get = (getter)region_descriptor, .doc = "Bytes with which a peer opens it."},
+            {.name = "address", .get = (getter)region_address},
+            {.name = "writable", .get = (getter)region_writable},
+            {0}},
 };

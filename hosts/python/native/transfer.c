@@ -34,7 +34,8 @@ static bool read_integer(PyObject *object, uint64_t *value)
 
 static bool has_64_bit_integers(const struct buffer *buffer)
 {
-    const char *format = buffer->view.format ? buffer->view.format + strspn(buffer->view.format, PY_LITTLE_ENDIAN ? "@=<" : "@=>") : "";
+    const char *format =
+        buffer->view.format ? buffer->view.format + strspn(buffer->view.format, PY_LITTLE_ENDIAN ? "@=<" : "@=>") : "";
     if ((uintptr_t)buffer->addr % sizeof(uint64_t) != 0)
         return false;
     if (buffer->dtype)
@@ -103,15 +104,19 @@ static bool fill_batch(const struct peer *peer, const struct arguments *given, b
     if (given->remote->peer->handle != peer->handle)
         return raise_error(LMNGR_ERR_ARG, "the remote region is of another peer; use the peer that opened it");
     if (given->remote_offsets.count != count || (!given->lengths.is_scalar && given->lengths.count != count))
-        return raise_error(LMNGR_ERR_ARG, "a batch has %zu offsets, %zu remote offsets and %zu lengths; give as many of each, or one length",
-                           count, given->remote_offsets.count, given->lengths.count);
+        return raise_error(
+            LMNGR_ERR_ARG,
+            "a batch has %zu offsets, %zu remote offsets and %zu lengths; give as many of each, or one length", count,
+            given->remote_offsets.count, given->lengths.count);
     *batch = (lmngr_batch){.struct_size = sizeof *batch,
                            .local_offsets = given->offsets.values,
                            .remote_offsets = given->remote_offsets.values,
                            .count = count,
                            .length = given->lengths.few[0],
                            .lengths = given->lengths.is_scalar ? NULL : given->lengths.values,
-                           .notify = !notifies ? NULL : given->notify.addr ? given->notify.addr : "",
+                           .notify = !notifies            ? NULL
+                                     : given->notify.addr ? given->notify.addr
+                                                          : "",
                            .notify_len = given->notify.len};
     return true;
 }
@@ -152,7 +157,9 @@ static PyObject *start_batch(struct peer *peer, PyObject *args, PyObject *keywor
     struct arguments given = {0};
     PyObject *offsets, *remote_offsets, *lengths, *notify = Py_None, *transfer = NULL;
     lmngr_batch batch;
-    if (PyArg_ParseTupleAndKeywords(args, keywords, writes ? "O!OO!OO|O:put" : "O!OO!OO|O:get", names, &region_type, &given.region, &offsets, &remote_type, &given.remote, &remote_offsets, &lengths, &notify) &&
+    if (PyArg_ParseTupleAndKeywords(args, keywords, writes ? "O!OO!OO|O:put" : "O!OO!OO|O:get", names, &region_type,
+                                    &given.region, &offsets, &remote_type, &given.remote, &remote_offsets, &lengths,
+                                    &notify) &&
         integers_acquire(&given.offsets, offsets) && integers_acquire(&given.remote_offsets, remote_offsets) &&
         integers_acquire(&given.lengths, lengths) && (notify == Py_None || buffer_acquire(&given.notify, notify, 0)) &&
         fill_batch(peer, &given, notify != Py_None, &batch))
@@ -270,7 +277,8 @@ static int transfer_traverse(struct transfer *transfer, visitproc visit, void *a
 static void transfer_dealloc(struct transfer *transfer)
 {
     PyObject_GC_UnTrack(transfer);
-    struct dropped *dropped = transfer->region && transfer->handle && is_pending(transfer->handle) ? PyMem_New(struct dropped, 1) : NULL;
+    struct dropped *dropped =
+        transfer->region && transfer->handle && is_pending(transfer->handle) ? PyMem_New(struct dropped, 1) : NULL;
     if (dropped) {
         *dropped = (struct dropped){.handle = transfer->handle, .region = transfer->region};
         STAILQ_INSERT_TAIL(&transfer->agent->dropped, dropped, link);
@@ -294,7 +302,8 @@ PyTypeObject transfer_type = {
     .tp_methods =
         (PyMethodDef[]){
             {"wait", METHOD(transfer_wait), METH_VARARGS | METH_KEYWORDS,
-             "wait($self, timeout=None)\n--\n\nReturns whether the data landed within so many seconds, and raises if the transfer failed."},
+             "wait($self, timeout=None)\n--\n\nReturns whether the data landed within so many seconds, and raises if "
+             "the transfer failed."},
             {"done", METHOD(transfer_done), METH_NOARGS, "Whether it has finished, even if it failed."},
             {"cancel", METHOD(transfer_cancel), METH_NOARGS, "Finishes it now. False if it had finished otherwise."},
             {"add_done_callback", METHOD(transfer_add_done_callback), METH_O,
