@@ -256,12 +256,12 @@ static void check_result(const struct cell *cell)
 
 static void measure(enum collective collective, size_t bytes)
 {
-    /* A library may spend its first calls on choosing a method. */
-    enum { LEAST_WARMING_CALLS = 16 };
+    /* A library may spend its first calls on choosing a method. The longest cells get fewer, to save minutes. */
+    int warming_calls = bytes <= 4 << 20 ? 32 : 16;
     int calls = bytes <= PAGE ? 1000 : bytes <= 64 << 10 ? 60 : bytes <= 1 << 20 ? 8 : 2;
     const struct cell cell = {collective, bytes / sizeof(float), is_quick ? 1 : calls, bytes > PAGE};
     double us[MOST_BATCHES];
-    for (int made = 0; !is_quick && made < LEAST_WARMING_CALLS; made += calls)
+    for (int made = 0; !is_quick && made < warming_calls; made += calls)
         time_batch(&cell);
     double before = time_exchange();
     for (int batch = 0; batch < batches; batch++)
