@@ -64,18 +64,24 @@ struct shm_area {
 /* Kinds up to SHM_INLINE_BYTES are the length of a payload in the line itself. */
 enum shm_kind { SHM_IN_SEGMENT = 64, SHM_IN_BLOCK, SHM_RENDEZVOUS };
 
+/* When a long message's sender began on a line, and how long it took to stage the chunk; see link_tuner.h. */
+struct shm_stamp {
+    uint64_t began_ns; /* 0 unless the message is a trial */
+    uint32_t spent_ns, is_via_memory;
+};
+
 struct shm_line {
     _Alignas(LMI_CACHE_LINE) union {
         char payload[SHM_INLINE_BYTES];
         struct {
             uint64_t message_len;
-            uint64_t offset, len;               /* of this chunk, in bytes */
-            uint64_t started_ns, is_via_memory; /* of a long message; see link_tuner.h */
+            uint64_t offset, len; /* of this chunk, in bytes */
+            struct shm_stamp stamp;
         } staged;
         struct {
             uint64_t message_len;
             struct net_local_buffer source;
-            uint64_t started_ns;
+            struct shm_stamp stamp;
         } rendezvous;
     };
     /* Bits 0-15 count this line, bits 16-31 are its kind, and bits 32-63 its call's signature. */

@@ -4,6 +4,8 @@
 
 enum {
     CLASSES = 12, /* the first has up to 8 KiB, and the last all above 8 MiB */
+    /* A wish is an enum shm_transfer, and this bit while it is being tried. */
+    IS_TRIAL = 8,
     WISH_BITS = 4,
     /* The first message of a way finds the caches as another way left them, and is not counted. */
     SAMPLES = 3,
@@ -11,11 +13,13 @@ enum {
     MESSAGES_PER_TRIAL = SAMPLES + 2,
     /* Trials get rarer, but never stop: the machine's load and the buffers' pages change. */
     FIRST_TRIAL_AFTER = 3,
-    SHORTEST_INTERVAL = 128,
-    LONGEST_INTERVAL = 8192,
+    SHORTEST_INTERVAL = 64,
+    LONGEST_INTERVAL = 4096,
     /* Up to here a system call costs more than any copy. */
     SHORTEST_SINGLE_COPY = 16 * 1024
 };
+
+#define ANY_TRIAL UINT64_C(0x8888888888888888)
 
 struct shm_link_trials {
     unsigned messages; /* since the last choice */
@@ -43,30 +47,46 @@ static void set_wish(struct shm_ack *ack, size_t len, unsigned wish)
                               memory_order_relaxed);
 }
 
-void bcol_shm_follow_wish(struct shm_link *link, lmcoll_message *message)
+bool bcol_shm_follow_wish(struct shm_link *link, lmcoll_message *message)
 {
-    unsigned wish = wish_in(link->reader.ack, message->len);
-    link->send_started_ns = lmi_now_ns();
-    if (wish == SHM_AS_HINTED)
-        return;
-    bcol_hints(message)->single_copy = wish >= SHM_BY_PULL;
-    bcol_hints(message)->via_memory = wish == SHM_BY_MEMORY;
+    unsigned wish = wish_in(link->reader.ack, message->len), transfer = wish % IS_TRIAL;
+    if (transfer != SHM_AS_HINTED) {
+        bcol_hints(message)->single_copy = transfer >= SHM_BY_PULL;
+        bcol_hints(message)->via_memory = transfer == SHM_BY_MEMORY;
+    }
+    return wish & IS_TRIAL;
 }
 
-void bcol_shm_note_arrival(struct shm_link *link, lmcoll_message *message, enum shm_transfer transfer,
-                           uint64_t started_ns)
+void bcol_shm_start_timing(struct shm_link *link)
 {
-    bool is_helped = transfer == SHM_BY_PULL && bcol_hints(message)->sender_share > 0 &&
-                     wish_in(link->in.ack, message->sent_len) != SHM_BY_PULL;
-    link->arriving_by = started_ns == 0 ? SHM_AS_HINTED : is_helped ? SHM_BY_PUSH : transfer;
-    link->receive_started_ns = lmi_max(link->receive_started_ns, started_ns);
-    link->may_be_helped = bcol_hints(message)->sender_share > 0;
-    if (!is_helped)
-        bcol_hints(message)->sender_share = 0;
+    if (link->timing.started_ns == 0 && link->in.ack &&
+        atomic_load_explicit(&link->in.ack->wishes, memory_order_relaxed) & ANY_TRIAL)
+        link->timing.started_ns = lmi_now_ns();
+}
+
+void bcol_shm_note_line(struct shm_link *link, lmcoll_message *message, bool is_rendezvous)
+{
+    struct shm_timing *timing = &link->timing;
+    struct bcol_message *hints = bcol_hints(message);
+    const struct shm_stamp stamp = is_rendezvous ? link->in.next->rendezvous.stamp : link->in.next->staged.stamp;
+    if (message->done == 0) {
+        timing->may_be_helped = hints->sender_share > 0;
+        if (wish_in(link->in.ack, message->sent_len) % IS_TRIAL == SHM_BY_PULL)
+            hints->sender_share = 0;
+    }
+    if (timing->started_ns == 0 || stamp.began_ns == 0)
+        return;
+    if (message->done == 0) {
+        timing->started_ns = lmi_max(timing->started_ns, stamp.began_ns);
+        timing->transfer = is_rendezvous ? (hints->sender_share > 0 ? SHM_BY_PUSH : SHM_BY_PULL)
+                                         : (stamp.is_via_memory ? SHM_BY_MEMORY : SHM_BY_STAGING);
+    }
+    if (stamp.began_ns < timing->started_ns)
+        timing->earlier_ns += lmi_min(timing->started_ns - stamp.began_ns, stamp.spent_ns);
 }
 
 /* Lists the ways that are worth a trial, and gives their number. */
-static unsigned list_transfers(const struct shm_link *link, size_t len, uint8_t transfers[SHM_TRANSFERS])
+static unsigned list_transfers(const struct shm_timing *timing, size_t len, uint8_t transfers[SHM_TRANSFERS])
 {
     unsigned count = 0;
     transfers[count++] = SHM_BY_STAGING;
@@ -74,7 +94,7 @@ static unsigned list_transfers(const struct shm_link *link, size_t len, uint8_t 
         transfers[count++] = SHM_BY_MEMORY;
     if (len > SHORTEST_SINGLE_COPY)
         transfers[count++] = SHM_BY_PULL;
-    if (len > SHORTEST_SINGLE_COPY && link->may_be_helped)
+    if (len > SHORTEST_SINGLE_COPY && timing->may_be_helped)
         transfers[count++] = SHM_BY_PUSH;
     return count;
 }
@@ -95,31 +115,32 @@ static unsigned fastest(const struct shm_link_trials *trials)
     return best;
 }
 
-static void take_sample(struct shm_link_trials *trials, unsigned transfer, uint64_t started_ns, size_t len)
+static void take_sample(struct shm_link_trials *trials, const struct shm_timing *timing, size_t len)
 {
-    uint64_t now_ns = lmi_now_ns();
+    unsigned transfer = timing->transfer;
+    uint64_t now_ns = lmi_now_ns(), spent_ns = lmi_min(now_ns - timing->started_ns + timing->earlier_ns, UINT32_MAX);
     /* The sender's clock may be another time namespace's. */
-    if (transfer == trials->last && trials->sampled[transfer] < SAMPLES && started_ns < now_ns)
-        trials->costs[transfer][trials->sampled[transfer]++] =
-            (uint32_t)lmi_min(lmi_min(now_ns - started_ns, UINT32_MAX) * 65536 / len, UINT32_MAX);
+    if (transfer == trials->last && trials->sampled[transfer] < SAMPLES && timing->started_ns < now_ns)
+        trials->costs[transfer][trials->sampled[transfer]++] = (uint32_t)lmi_min(spent_ns * 65536 / len, UINT32_MAX);
     trials->last = (uint8_t)transfer;
 }
 
-void bcol_shm_record_transfer(struct shm_link *link, const lmcoll_message *message)
+void bcol_shm_end_timing(struct shm_link *link, const lmcoll_message *message)
 {
+    const struct shm_timing timing = link->timing;
     size_t len = message->sent_len;
-    if (link->arriving_by == SHM_AS_HINTED ||
-        (!link->trials && !(link->trials = calloc(CLASSES, sizeof *link->trials))))
+    link->timing = (struct shm_timing){0};
+    if (len <= BCOL_SHORT_BYTES || (!link->trials && !(link->trials = calloc(CLASSES, sizeof *link->trials))))
         return;
     struct shm_link_trials *trials = &link->trials[class_of(len)];
     unsigned interval = trials->interval ? trials->interval : FIRST_TRIAL_AFTER;
     if (++trials->messages < interval)
         return;
-    take_sample(trials, link->arriving_by, link->receive_started_ns, len);
+    take_sample(trials, &timing, len);
     uint8_t transfers[SHM_TRANSFERS];
     unsigned turn = (trials->messages - interval) / MESSAGES_PER_TRIAL;
-    if (turn < list_transfers(link, len, transfers)) {
-        set_wish(link->in.ack, len, transfers[turn]);
+    if (turn < list_transfers(&timing, len, transfers)) {
+        set_wish(link->in.ack, len, transfers[turn] | IS_TRIAL);
         return;
     }
     set_wish(link->in.ack, len, fastest(trials));

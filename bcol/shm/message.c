@@ -59,15 +59,17 @@ static lmngr_status stage_chunk(lmcoll_message *message, struct shm_staging *sta
     }
     BCOL_TRY(status);
     struct shm_sender *sender = &link_of(message)->out;
+    struct shm_stamp stamp = {.began_ns = link_of(message)->sends_trial ? lmi_now_ns() : 0,
+                              .is_via_memory = bcol_hints(message)->via_memory};
     if (bcol_hints(message)->via_memory)
         bcol_copy_streaming(room.at, message->data + message->done, len);
     else
         bcol_shm_write_staging(port, len > BCOL_SHORT_BYTES ? &sender->long_writing : &sender->short_writing, room.at,
                                message->data + message->done, len);
+    if (stamp.began_ns != 0)
+        stamp.spent_ns = (uint32_t)lmi_min(lmi_now_ns() - stamp.began_ns, UINT32_MAX);
     for (lmcoll_message *reader = message; reader; reader = next_reader(message, reader)) {
-        struct shm_line *line = link_of(reader)->out.next;
-        line->staged.started_ns = link_of(message)->send_started_ns;
-        line->staged.is_via_memory = bcol_hints(message)->via_memory;
+        link_of(reader)->out.next->staged.stamp = stamp;
         shm_post_staged(port, &link_of(reader)->out, room, len, message->len, message->signature);
         reader->done += len;
     }
@@ -101,10 +103,8 @@ static lmngr_status begin_send(struct shm_link *link, lmcoll_message *message)
     }
     if (message->len <= BCOL_SHORT_BYTES && !bcol_hints(message)->twin)
         return bcol_shm_post_short(link->port, &link->out, message->data, message->len, message->signature);
-    bool is_tuned = message->len > BCOL_SHORT_BYTES && shm_is_tuned(link, message);
-    link->send_started_ns = 0;
-    if (is_tuned)
-        bcol_shm_follow_wish(link, message);
+    bool is_tuned = shm_is_tuned(link, message);
+    link->sends_trial = is_tuned && bcol_shm_follow_wish(link, message);
     /* Where the caches are slow to hand lines over, so is any copy from this rank's buffer. */
     bool is_staged = bcol_hints(message)->via_memory || (!is_tuned && link->out.long_writing.way == SHM_STREAMED);
     if (message->len > BCOL_SHORT_BYTES && !is_staged && bcol_shm_start_rendezvous(link, message))
@@ -159,23 +159,14 @@ static void map_blocks(struct shm_link *link)
         atomic_store_explicit(&ack->maps_blocks, true, memory_order_release);
 }
 
-static void note_arrival(struct shm_link *link, lmcoll_message *message, unsigned kind)
-{
-    const struct shm_line *line = link->in.next;
-    if (kind == SHM_RENDEZVOUS)
-        bcol_shm_note_arrival(link, message, SHM_BY_PULL, line->rendezvous.started_ns);
-    else
-        bcol_shm_note_arrival(link, message, line->staged.is_via_memory ? SHM_BY_MEMORY : SHM_BY_STAGING,
-                              line->staged.started_ns);
-}
-
 lmngr_status bcol_shm_peek(lmcoll_message *message, const char **bytes, size_t *len)
 {
     struct shm_link *link = link_of(message);
     if (message->state != SHM_NEW)
         return bcol_shm_peek_rendezvous(link, message, bytes, len);
-    if (message->len > BCOL_SHORT_BYTES && link->receive_started_ns == 0 && shm_is_tuned(link, message))
-        link->receive_started_ns = lmi_now_ns();
+    bool is_tuned = shm_is_tuned(link, message);
+    if (is_tuned)
+        bcol_shm_start_timing(link);
     uint64_t flag;
     BCOL_TRY(shm_poll(link, &link->in, &flag));
     /* The rest of a burst then comes while this message is handled. */
@@ -183,8 +174,8 @@ lmngr_status bcol_shm_peek(lmcoll_message *message, const char **bytes, size_t *
     unsigned kind = shm_kind_of(flag);
     message->signature = shm_signature_of(flag);
     message->sent_len = shm_message_len(&link->in, kind);
-    if (link->receive_started_ns != 0 && message->done == 0 && message->sent_len > BCOL_SHORT_BYTES)
-        note_arrival(link, message, kind);
+    if (is_tuned && message->sent_len > BCOL_SHORT_BYTES)
+        bcol_shm_note_line(link, message, kind == SHM_RENDEZVOUS);
     if (kind == SHM_RENDEZVOUS)
         return bcol_shm_peek_rendezvous(link, message, bytes, len);
     if (kind == SHM_IN_SEGMENT && message->sent_len > BCOL_SHORT_BYTES && message->done == 0)
@@ -215,11 +206,8 @@ lmngr_status bcol_shm_release(lmcoll_message *message)
     order_reads();
     if (LMI_UNLIKELY(atomic_load_explicit(&link->port->area->failure, memory_order_relaxed) != 0))
         return LMI_FAIL(LMNGR_ERR_PEER, "rank %d's message was withdrawn", link->peer->rank);
-    if (link->receive_started_ns != 0 && message->done >= message->sent_len) {
-        bcol_shm_record_transfer(link, message);
-        link->receive_started_ns = 0;
-        link->arriving_by = SHM_AS_HINTED;
-    }
+    if (shm_is_tuned(link, message) && message->done >= message->sent_len)
+        bcol_shm_end_timing(link, message);
     shm_take(link, &link->in);
     return LMNGR_OK;
 }

@@ -41,7 +41,7 @@ bool bcol_shm_start_rendezvous(struct shm_link *link, lmcoll_message *message)
     struct shm_line *line = link->out.next;
     line->rendezvous.message_len = message->len;
     line->rendezvous.source = source;
-    line->rendezvous.started_ns = link->send_started_ns;
+    line->rendezvous.stamp = (struct shm_stamp){.began_ns = link->sends_trial ? lmi_now_ns() : 0};
     shm_publish(&link->out, line, shm_next_flag(&link->out, SHM_RENDEZVOUS, message->signature));
     message->state = SHM_IN_RENDEZVOUS;
     return true;

@@ -120,10 +120,14 @@ struct shm_link {
     struct net_local_mapping *mapping;
     bool own_share_read;
 
-    /* See link_tuner.h. Both times are 0 unless a message is being timed. */
-    uint64_t send_started_ns, receive_started_ns;
-    unsigned arriving_by; /* an enum shm_transfer */
-    bool may_be_helped;
+    /* See link_tuner.h. */
+    bool sends_trial;
+    struct shm_timing {
+        uint64_t started_ns; /* of the receive in hand; 0 unless it may be a trial */
+        uint64_t earlier_ns; /* that its sender spent on it before */
+        unsigned transfer;   /* an enum shm_transfer; SHM_AS_HINTED unless it is a trial */
+        bool may_be_helped;
+    } timing;
     struct shm_link_trials *trials; /* by class of length */
 };
 

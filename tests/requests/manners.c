@@ -256,7 +256,7 @@ static void gather_with_room(struct rank *self)
         MUST(lmcoll_barrier(team));
         const struct shm_link *link = (struct shm_link *)team->routes.to[!self->rank].link;
         wishes = self->rank == 0 ? link->in.ack->wishes : 0;
-        wished |= 1U << (wishes ? wishes >> __builtin_ctzll(wishes) / 4 * 4 : 0);
+        wished |= 1U << (wishes ? wishes >> __builtin_ctzll(wishes) / 4 * 4 & 7 : 0);
     }
     unsigned all = (1U << SHM_TRANSFERS) - 1 - (BCOL_HAS_STREAMING ? 0 : 1U << SHM_BY_MEMORY);
     bool tunes = self->rank == 0 && !getenv("LMNGR_SHM_COPY");
