@@ -91,8 +91,11 @@ static lmcoll_request *take_slot(lmcoll_team *team)
 
 lmcoll_request *coll_allocate_request(lmcoll_team *team, enum coll_request_kind kind, bool has_claim)
 {
+    static const size_t lens[] = {[COLL_COLLECTIVE] = sizeof(lmcoll_request),
+                                  [COLL_SEND] = offsetof(lmcoll_request, message.posted),
+                                  [COLL_RECEIVE] = MESSAGE_BYTES};
     lmcoll_request *slot = has_claim ? take_slot(team) : NULL;
-    lmcoll_request *request = slot ? slot : malloc(kind == COLL_COLLECTIVE ? sizeof *request : MESSAGE_BYTES);
+    lmcoll_request *request = slot ? slot : malloc(lens[kind]);
     if (!request)
         return LMI_FAIL(NULL, "no memory for a request; free some");
     init(request, team, kind);

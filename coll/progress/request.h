@@ -18,19 +18,22 @@ struct lmcoll_request {
 
     void (*done)(void *arg, lmngr_status status);
     void *done_arg;
+    char *error; /* of a failure, if there was memory for it */
     lmngr_status outcome;
-    char *error;                 /* of a failure, if there was memory for it */
     _Atomic lmngr_status status; /* LMNGR_PENDING while in flight; its last store publishes the result and the error */
 
-    /* Last, since only the one that it needs is allocated. */
+    /* Last, since only as much as its kind needs is allocated. */
     union {
         struct coll_call call;
         struct coll_message {
             char *data;
             size_t len;
             int peer, tag;
-            lmcoll_envelope matched;
-            struct coll_posted_receive posted;
+            /* A receive's alone: until it has matched a message, and afterwards. */
+            union {
+                struct coll_posted_receive posted;
+                lmcoll_envelope matched;
+            };
         } message;
     };
 };
