@@ -16,7 +16,8 @@ enum {
     SHORTEST_INTERVAL = 64,
     LONGEST_INTERVAL = 4096,
     /* Up to here a system call costs more than any copy. */
-    SHORTEST_SINGLE_COPY = 16 * 1024
+    SHORTEST_SINGLE_COPY = 16 * 1024,
+    LONGEST_CHEAP_STAGING = 32 * 1024
 };
 
 #define ANY_TRIAL UINT64_C(0x8888888888888888)
@@ -119,6 +120,9 @@ static void take_sample(struct shm_link_trials *trials, const struct shm_timing 
 {
     unsigned transfer = timing->transfer;
     uint64_t now_ns = lmi_now_ns(), spent_ns = lmi_min(now_ns - timing->started_ns + timing->earlier_ns, UINT32_MAX);
+    /* Staging also keeps the sender from its other work and fills its caches, which the receiver does not see. */
+    if (transfer < SHM_BY_PULL)
+        spent_ns += len > LONGEST_CHEAP_STAGING ? spent_ns * 2 / 3 : spent_ns / 4;
     /* The sender's clock may be another time namespace's. */
     if (transfer == trials->last && trials->sampled[transfer] < SAMPLES && timing->started_ns < now_ns)
         trials->costs[transfer][trials->sampled[transfer]++] = (uint32_t)lmi_min(spent_ns * 65536 / len, UINT32_MAX);

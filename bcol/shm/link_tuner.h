@@ -1,5 +1,5 @@
-/* Chooses how a link's long messages move, where the team's tuner cannot: in gathers, scatters, the v forms and tagged
- * messages, whose ranks do not know each other's lengths.
+/* Chooses how a link's long messages move, where the team's tuner cannot: in gathers, scatters, the v forms and the
+ * shorter tagged messages, whose ranks do not know each other's lengths.
  *
  * The receiver times a message from when both ends have begun until it has the last byte, and adds
  * the time that the sender spent staging it before that. For each power of two of

@@ -61,11 +61,13 @@ static lmngr_status stage_chunk(lmcoll_message *message, struct shm_staging *sta
     struct shm_sender *sender = &link_of(message)->out;
     struct shm_stamp stamp = {.began_ns = link_of(message)->sends_trial ? lmi_now_ns() : 0,
                               .is_via_memory = bcol_hints(message)->via_memory};
+    /* Where the link's tuner chooses whether to bypass the caches, nothing else may. */
+    bool may_stream = shm_may_stream(port) && !shm_is_tuned(link_of(message), message);
     if (bcol_hints(message)->via_memory)
         bcol_copy_streaming(room.at, message->data + message->done, len);
     else
-        bcol_shm_write_staging(port, len > BCOL_SHORT_BYTES ? &sender->long_writing : &sender->short_writing, room.at,
-                               message->data + message->done, len);
+        bcol_shm_write_staging(len > BCOL_SHORT_BYTES ? &sender->long_writing : &sender->short_writing, may_stream,
+                               room.at, message->data + message->done, len);
     if (stamp.began_ns != 0)
         stamp.spent_ns = (uint32_t)lmi_min(lmi_now_ns() - stamp.began_ns, UINT32_MAX);
     for (lmcoll_message *reader = message; reader; reader = next_reader(message, reader)) {

@@ -35,10 +35,14 @@ lmngr_status bcol_shm_post_short(struct shm_port *port, struct shm_sender *sende
                                  uint32_t signature);
 
 /* writing.c: copies into staging, in the way that has lately been faster. */
-void bcol_shm_write_staging(const struct shm_port *port, struct shm_writing *writing, char *out, const char *in,
-                            size_t len);
+void bcol_shm_write_staging(struct shm_writing *writing, bool may_stream, char *out, const char *in, size_t len);
 /* Whether the next write gains from having its lines asked for beforehand. */
 bool bcol_shm_prefetches_next(const struct shm_writing *writing);
+
+static inline bool shm_may_stream(const struct shm_port *port)
+{
+    return BCOL_HAS_STREAMING && port->endpoint->copying == BCOL_COPY_AUTO;
+}
 
 /* Takes `len` bytes, at most a piece. */
 BCOL_INLINE lmngr_status shm_staging_room(struct shm_port *port, struct shm_staging *staging, size_t len,

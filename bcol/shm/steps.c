@@ -34,7 +34,7 @@ BCOL_INLINE lmngr_status post_short(struct shm_port *port, struct shm_sender *se
     if (len < SHM_SHORTEST_TIMED)
         bcol_copy_short(room.at, data, len);
     else
-        bcol_shm_write_staging(port, &sender->short_writing, room.at, data, len);
+        bcol_shm_write_staging(&sender->short_writing, shm_may_stream(port), room.at, data, len);
     shm_post_staged(port, sender, room, len, len, signature);
     if (len <= PREFETCH_SENT_UP_TO || (len >= PREFETCH_SENT_FROM && bcol_shm_prefetches_next(&sender->short_writing)))
         prefetch_for_sending(port, len);

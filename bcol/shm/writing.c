@@ -8,11 +8,6 @@
 
 enum { TIMED_EVERY = 16, OTHERS_EVERY = 512, COST_BYTES = 64 * 1024, STREAMING_HANDICAP = 3 };
 
-static bool may_stream(const struct shm_port *port)
-{
-    return BCOL_HAS_STREAMING && port->endpoint->copying == BCOL_COPY_AUTO;
-}
-
 static void write_in_way(enum shm_way way, char *out, const char *in, size_t len)
 {
     if (way == SHM_STREAMED)
@@ -39,17 +34,24 @@ static void time_write(struct shm_writing *writing, enum shm_way way, char *out,
             writing->way = other;
 }
 
-void bcol_shm_write_staging(const struct shm_port *port, struct shm_writing *writing, char *out, const char *in,
-                            size_t len)
+static enum shm_way best_way(const struct shm_writing *writing, bool may_stream)
+{
+    if (may_stream || writing->way != SHM_STREAMED)
+        return writing->way;
+    return writing->costs[SHM_PREFETCHED] < writing->costs[SHM_PLAIN] ? SHM_PREFETCHED : SHM_PLAIN;
+}
+
+void bcol_shm_write_staging(struct shm_writing *writing, bool may_stream, char *out, const char *in, size_t len)
 {
     if (len < SHM_SHORTEST_TIMED) {
         bcol_copy_short(out, in, len);
     } else if (++writing->writes % TIMED_EVERY != 0) {
-        write_in_way(writing->way, out, in, len);
+        write_in_way(best_way(writing, may_stream), out, in, len);
     } else {
         /* Now and then each way has a turn. */
         uint32_t turn = writing->writes % OTHERS_EVERY / TIMED_EVERY - 1;
-        time_write(writing, turn < (may_stream(port) ? SHM_WAYS : SHM_STREAMED) ? turn : writing->way, out, in, len);
+        time_write(writing, turn < (may_stream ? SHM_WAYS : SHM_STREAMED) ? turn : best_way(writing, may_stream), out,
+                   in, len);
     }
 }
 

@@ -11,7 +11,8 @@
 /* In a signature, above the tag. */
 #define ANNOUNCES (UINT32_C(1) << 31)
 
-enum { SINGLE_COPY_FROM = 64 * 1024 };
+/* Longer messages keep to a single copy, since in an exchange the trials of a link often pick a slower way. */
+enum { SINGLE_COPY_FROM = 64 * 1024, TUNED_UP_TO = 64 * 1024 };
 
 /* One direction of a pair. */
 struct flow {
@@ -161,7 +162,7 @@ static void start(struct flow *flow, void *data, size_t len, uint32_t signature)
     message->signature = signature;
     flow->message.single_copy = len >= SINGLE_COPY_FROM;
     flow->message.via_memory = false;
-    flow->message.is_untuned = flow->stage == IN_DATA;
+    flow->message.is_untuned = flow->stage == IN_DATA && len <= TUNED_UP_TO;
 }
 
 static lmngr_status move_out(struct coll_tagged *tagged, lmcoll_message *message)

@@ -166,10 +166,10 @@ typedef struct lmcoll_team_info {
     int levels;             /**< Of the hierarchy. */
     const char *transports; /**< Those in use, such as "shm,verbs"; empty for one rank. */
     const char *notes;      /**< A line for each rail chosen, and for each faster path that is lost and why. */
+    int gone_count;         /**< The length of `gone`. */
     /** The ranks that are gone, in ascending order. Of a team that has been shrunk: all that were left out. Of another
      *  that has failed: the rank whose death failed it, if this rank knows of one. */
     const int *gone;
-    int gone_count;
 } lmcoll_team_info;
 
 /** What it points to lasts until the team is next queried or destroyed. */
