@@ -1,6 +1,6 @@
 cmake_minimum_required(VERSION 3.20)
-project(lmngr VERSION 0.2.0 LANGUAGES C
-        DESCRIPTION "Registered memory, a registration cache and collectives over shared memory and RDMA")
+project(lmngr VERSION 0.3.0 LANGUAGES C
+        DESCRIPTION "Registered memory, one-sided transfers and collectives over shared memory, RDMA and TCP")
 
 string(COMPARE EQUAL "${CMAKE_SOURCE_DIR}" "${PROJECT_SOURCE_DIR}" LMNGR_TOP_LEVEL)
 option(LMNGR_WITH_VERBS "Use libibverbs" ON)

@@ -225,6 +225,11 @@ foreach(mpi ${LMNGR_MPIS})
   mpi_test(fatal-error 1 EXPECT "^lmngr: bcast: the root is 99, but the ranks are 0 to 0" ENVIRONMENT LAUNCH_FAILS=1
            COMMAND ${cases} a_fatal_error_says_what_is_wrong)
   both_ways_test(empty-broadcast 2 COMMAND ${cases} an_empty_broadcast_does_not_give_the_next_ones_data)
+  # MPICH delivers the whole broadcast while the root pauses, so no timeout falls in the middle of it.
+  if(mpi STREQUAL openmpi)
+    mpi_test(late-write 2 ENVIRONMENT ${through_host} LMNGR_TIMEOUT=1 TEST_UNCOUNTED=1 TEST_THREADS=1
+             COMMAND ${cases} a_buffer_stays_as_it_is_after_a_timeout)
+  endif()
   mpi_test(huge 2 COMMAND ${cases} totals_beyond_two_gibibytes)
   mpi_test(many 2 COMMAND ${cases} a_million_broadcasts_with_a_slow_receiver two_thousand_live_communicators
                           communicators_come_and_go_in_flat_memory)

@@ -1,6 +1,8 @@
 /* Programs that are wrong. */
 #include "tests/mpi/trial.h"
 
+#include <unistd.h>
+
 static int seen_class, seen_calls;
 static MPI_Comm seen_comm;
 
@@ -118,5 +120,40 @@ CASE(disagreement_is_named)
     expect_output("^lmngr: allreduce: rank [0-9]+ passed MAX, rank 0 passed SUM");
     use_comm(comm, 1);
     free(bytes);
+    MPI_Comm_free(&comm);
+}
+
+/* Over p2p, with LMNGR_TIMEOUT. The root pauses in the middle of a broadcast until the other rank has given up. */
+CASE(a_buffer_stays_as_it_is_after_a_timeout)
+{
+    enum { LEN = 32 << 20 };
+    MPI_Comm comm = recording_comm();
+    MPI_Request request;
+    MPI_Win window;
+    atomic_int *has_given_up;
+    int done = 0, unit;
+    char *data = memset(allocate(LEN), world_rank == 0, LEN);
+    MPI_Win_allocate_shared(sizeof *has_given_up, 1, MPI_INFO_NULL, MPI_COMM_WORLD, &has_given_up, &window);
+    MPI_Win_shared_query(window, 0, &(MPI_Aint){0}, &unit, &has_given_up);
+    *has_given_up = 0;
+    MPI_Win_fence(0, window);
+    MPI_Ibcast(data, LEN, MPI_BYTE, 0, comm, &request);
+    if (world_rank == 0) {
+        for (int i = 0; i < 3 && !done; i++, usleep(50000))
+            MPI_Test(&request, &done, MPI_STATUS_IGNORE);
+        while (!*has_given_up)
+            usleep(1000);
+        MPI_Wait(&request, MPI_STATUS_IGNORE);
+        MPI_Send(NULL, 0, MPI_BYTE, 1, 0, MPI_COMM_WORLD);
+    } else {
+        CHECK(MPI_Wait(&request, MPI_STATUS_IGNORE) != MPI_SUCCESS);
+        memset(data, 7, LEN);
+        *has_given_up = 1;
+        MPI_Recv(NULL, 0, MPI_BYTE, 0, 0, MPI_COMM_WORLD, MPI_STATUS_IGNORE);
+        CHECK(data[0] == 7 && memcmp(data, data + 1, LEN - 1) == 0);
+    }
+    expect_output("^lmngr: ibcast: 1 handled");
+    free(data);
+    MPI_Win_free(&window);
     MPI_Comm_free(&comm);
 }
