@@ -24,6 +24,11 @@ struct bcol_port_setup {
 struct bcol_built_in {
     lmcoll_module module;
 
+    /* Optional. As open(), but it keeps what it can of this module's endpoint of an earlier team, which may be closed
+     * first. */
+    lmngr_status (*open_after)(lmcoll_endpoint *predecessor, const lmcoll_setup *setup, void *address,
+                               lmcoll_endpoint **endpoint);
+
     /* Allocates, and no more. The port may be closed without having been started. */
     lmngr_status (*port_open)(lmcoll_endpoint *endpoint, const struct bcol_port_setup *setup, lmcoll_port **port);
     /* Comes before any link, task, fail() or sleep(). It is apart from port_open() because ranks that exchange the

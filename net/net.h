@@ -65,8 +65,9 @@ struct net_params {
     bool has_no_sockets;    /* needs NET_HOST */
     const char *interfaces; /* if not NULL, it overrides LMNGR_TCP_INTERFACES */
 
-    /* A team's agent has ranks. Its id is its rank, and it remembers a failed peer. Any other agent forgets a failed
-     * peer, so that the two can connect anew. */
+    /* A team's agent has ranks. Its id has its rank in the low half and, unless a host finds peers by rank, a random
+     * high half, which tells it from a rank of an earlier team. It remembers a failed peer. Any other agent forgets a
+     * failed peer, so that the two can connect anew. */
     int rank, size; /* a size of 0 means no team */
     int local_rank, node_ranks;
     const lmcoll_p2p *host;
@@ -95,6 +96,9 @@ bool net_is_drained(struct net_agent *agent);
 
 /* Writes a line for each rail, for each faster path that is lost, and for each rail that has failed. */
 void net_describe(struct net_agent *agent, FILE *out);
+
+/* Opens a deferred transport now, or says why the agent lacks it. */
+lmngr_status net_require(struct net_agent *agent, unsigned transport);
 
 /* Counts a transport's rails, and gives the NUMA node of each, or -1. Short frames prefer the home rail. */
 unsigned net_list_rails(const struct net_agent *agent, unsigned transport, int numa_nodes[NET_MOST_RAILS]);

@@ -33,7 +33,7 @@ static struct net_link *link_of(const lmcoll_message *message)
 
 static struct net_agent *agent_of(const struct net_link *link)
 {
-    return endpoint_of(link->port)->agent;
+    return link->port->hub->agent;
 }
 
 static struct frame_header header_for(struct net_link *link, enum frame_kind kind, uint32_t number)
@@ -301,7 +301,7 @@ static lmngr_status lend(struct net_link *link, lmcoll_message *message, const c
         return LMNGR_PENDING;
     }
     if (fragment->header.number != link->in_number || fragment->header.offset != message->done)
-        return LMI_FAIL(LMNGR_ERR_PEER, "rank %d sent a fragment out of its place; it is faulty", link->entry.rank);
+        return LMI_FAIL(LMNGR_ERR_PEER, "rank %d sent a fragment out of its place; it is faulty", link->rank);
     message->signature = fragment->header.signature;
     message->sent_len = fragment->header.len;
     *bytes = fragment->bytes;

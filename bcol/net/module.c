@@ -25,13 +25,37 @@ static void end_joining(struct net_endpoint *endpoint)
     endpoint->joining = NULL;
 }
 
+/* With the lock. */
+static void begin_leaving(struct net_endpoint *endpoint)
+{
+    if (endpoint->draining_ns)
+        return;
+    endpoint->draining_ns = lmi_now_ns();
+    endpoint->is_last = --endpoint->hub->stayers == 0;
+}
+
+static void drop_hub(struct net_endpoint *endpoint)
+{
+    struct net_hub *hub = endpoint->hub;
+    if (hub->agent) {
+        net_lock(hub->agent);
+        begin_leaving(endpoint);
+        bool is_held = --hub->holders > 0;
+        net_unlock(hub->agent);
+        if (is_held)
+            return;
+        net_close(hub->agent);
+    }
+    bcol_net_free_ports(hub);
+    free(hub);
+}
+
 static void close_endpoint(lmcoll_endpoint *base)
 {
     struct net_endpoint *endpoint = (struct net_endpoint *)base;
     end_joining(endpoint);
-    if (endpoint->agent)
-        net_close(endpoint->agent);
-    bcol_net_free_ports(endpoint);
+    if (endpoint->hub)
+        drop_hub(endpoint);
     free(endpoint->records);
     free(endpoint->rail_leaders);
     free(endpoint);
@@ -40,8 +64,12 @@ static void close_endpoint(lmcoll_endpoint *base)
 /* ---- Opening ---- */
 
 /* The module's own transport, and the one that takes over when that cannot. */
-static lmngr_status open_agent(struct net_endpoint *endpoint)
+static lmngr_status open_hub(struct net_endpoint *endpoint)
 {
+    struct net_hub *hub = endpoint->hub = calloc(1, sizeof *hub);
+    if (!hub || !bcol_net_table_open(&hub->table))
+        return LMI_FAIL(LMNGR_ERR_NOMEM, "no memory for an endpoint; free some");
+    hub->holders = hub->stayers = 1;
     const lmcoll_setup *setup = endpoint->setup;
     const lmcoll_place *place = &setup->places[setup->rank];
     size_t allowed;
@@ -49,7 +77,7 @@ static lmngr_status open_agent(struct net_endpoint *endpoint)
     bool is_watched = setup->team_flags & LMCOLL_TEAM_WATCHED, is_verbs = endpoint->transport == NET_VERBS;
     struct net_params params = {
         .handlers = &bcol_net_handlers,
-        .arg = endpoint,
+        .arg = hub,
         .transports = endpoint->transport | (endpoint->has_host ? NET_HOST : (unsigned)allowed & NET_TCP),
         .required = endpoint->transport | (is_verbs && !endpoint->has_host ? NET_TCP : 0),
         /* Only a node's first rank is sure to have network work. */
@@ -63,7 +91,24 @@ static lmngr_status open_agent(struct net_endpoint *endpoint)
     for (int rank = 0; rank < setup->size; rank++)
         params.node_ranks += setup->places[rank].node == place->node;
     endpoint->has_sockets = !params.has_no_sockets;
-    return net_open(&params, &endpoint->agent);
+    BCOL_TRY(net_open(&params, &hub->agent));
+    endpoint->agent = hub->agent;
+    return LMNGR_OK;
+}
+
+/* A rank that had no network work may now be its node's first. */
+static lmngr_status share_hub(struct net_endpoint *endpoint, struct net_hub *hub)
+{
+    endpoint->hub = hub;
+    endpoint->agent = hub->agent;
+    endpoint->has_sockets = true;
+    net_lock(hub->agent);
+    hub->holders++;
+    hub->stayers++;
+    bool is_first = endpoint->setup->places[endpoint->setup->rank].local_rank == 0;
+    lmngr_status status = is_first ? net_require(hub->agent, endpoint->transport) : LMNGR_OK;
+    net_unlock(hub->agent);
+    return status;
 }
 
 static lmngr_status make_record(const struct net_endpoint *endpoint, struct rank_record *record)
@@ -88,8 +133,16 @@ static lmngr_status make_record(const struct net_endpoint *endpoint, struct rank
     return net_random(&record->token, sizeof record->token);
 }
 
-static lmngr_status open_endpoint(const lmcoll_setup *setup, void *address, lmcoll_endpoint **opened)
+static bool gets_host(const lmcoll_setup *setup, unsigned transport)
 {
+    return setup->p2p && transport <= NET_HOST;
+}
+
+/* A host knows ranks by their numbers in one team, so an agent that has a host serves no other. */
+static lmngr_status open_after(lmcoll_endpoint *predecessor, const lmcoll_setup *setup, void *address,
+                               lmcoll_endpoint **opened)
+{
+    const struct net_endpoint *earlier = (struct net_endpoint *)predecessor;
     const lmcoll_module *module = setup->arg;
     unsigned transport = NET_VERBS;
     while (strcmp(net_transport_name(transport), module->name) != 0)
@@ -97,17 +150,16 @@ static lmngr_status open_endpoint(const lmcoll_setup *setup, void *address, lmco
     if (transport == NET_HOST && !setup->p2p)
         return LMI_FAIL(LMNGR_ERR_UNSUPPORTED, "the host gave no p2p callbacks");
     struct net_endpoint *endpoint = calloc(1, sizeof *endpoint);
-    if (!endpoint || !bcol_net_table_open(&endpoint->table)) {
-        free(endpoint);
+    if (!endpoint)
         return LMI_FAIL(LMNGR_ERR_NOMEM, "no memory for an endpoint; free some");
-    }
     endpoint->base.module = module;
     endpoint->setup = setup;
     endpoint->transport = transport;
-    endpoint->has_host = setup->p2p && transport <= NET_HOST;
+    endpoint->has_host = gets_host(setup, transport);
     endpoint->record_len = module->address_len;
     struct rank_record record = {0};
-    lmngr_status status = open_agent(endpoint);
+    bool shares = earlier && !gets_host(earlier->setup, transport) && !endpoint->has_host;
+    lmngr_status status = shares ? share_hub(endpoint, earlier->hub) : open_hub(endpoint);
     if (status != LMNGR_OK || (status = make_record(endpoint, &record)) != LMNGR_OK) {
         close_endpoint(&endpoint->base);
         return status;
@@ -115,6 +167,11 @@ static lmngr_status open_endpoint(const lmcoll_setup *setup, void *address, lmco
     memcpy(address, &record, endpoint->record_len);
     *opened = &endpoint->base;
     return LMNGR_OK;
+}
+
+static lmngr_status open_endpoint(const lmcoll_setup *setup, void *address, lmcoll_endpoint **opened)
+{
+    return open_after(NULL, setup, address, opened);
 }
 
 /* ---- Joining ---- */
@@ -277,15 +334,16 @@ static void describe(lmcoll_endpoint *base, char *text, size_t room)
     text[room - 1] = '\0';
 }
 
-/* After a failure a peer may be stuck for good. */
+/* An agent that another team still uses goes on sending. After a failure a peer may be stuck for good. */
 static bool drained(lmcoll_endpoint *base)
 {
     struct net_endpoint *endpoint = (struct net_endpoint *)base;
     net_lock(endpoint->agent);
-    endpoint->draining_ns = endpoint->draining_ns ? endpoint->draining_ns : lmi_now_ns();
+    begin_leaving(endpoint);
     net_progress(endpoint->agent, NULL);
-    bool is_drained = net_is_drained(endpoint->agent) ||
-                      (endpoint->had_failure && (lmi_now_ns() - endpoint->draining_ns) / MILLISECOND > FAILED_DRAIN_MS);
+    bool is_drained =
+        !endpoint->is_last || net_is_drained(endpoint->agent) ||
+        (endpoint->hub->had_failure && (lmi_now_ns() - endpoint->draining_ns) / MILLISECOND > FAILED_DRAIN_MS);
     net_unlock(endpoint->agent);
     return is_drained;
 }
@@ -321,6 +379,7 @@ static void sleep_on(lmcoll_port *port, uint64_t ns)
                                                   .broken = bcol_net_broken,                                           \
                                                   .compare_calls = bcol_net_compare_calls,                             \
                                                   .has_arrival = bcol_net_has_arrival},                                \
+                                       .open_after = open_after,                                                       \
                                        .port_open = bcol_net_port_open,                                                \
                                        .port_start = bcol_net_port_start}
 

@@ -18,19 +18,14 @@ static lmngr_status no_memory(void)
 
 lmngr_status bcol_net_peer(struct net_endpoint *endpoint, int rank, struct net_peer **peer)
 {
-    struct rank_record record = {0};
+    struct rank_record record = {.address.id = (uint64_t)rank};
     if (endpoint->records)
         memcpy(&record, endpoint->records + (size_t)rank * endpoint->record_len, endpoint->record_len);
-    net_address_of_rank(&record.address, rank);
+    net_address_of_rank(&record.address, record.address.id, rank);
     net_address_seal(&record.address);
     BCOL_TRY(net_find_peer(endpoint->agent, &record.address, sizeof record.address, peer));
     net_release(*peer);
     return LMNGR_OK;
-}
-
-static int rank_of(const struct net_peer *peer)
-{
-    return (int)net_peer_address(peer)->id;
 }
 
 static struct net_link *add_link(struct net_port *port, struct net_peer *peer)
@@ -38,11 +33,11 @@ static struct net_link *add_link(struct net_port *port, struct net_peer *peer)
     struct net_link *link = malloc(sizeof *link);
     if (!link)
         return NULL;
-    *link = (struct net_link){.entry = {.number = port->entry.number, .rank = rank_of(peer)},
+    *link = (struct net_link){.entry = {.number = port->entry.number, .peer_id = net_peer_address(peer)->id},
                               .port = port,
                               .peer = peer,
                               .next = port->links};
-    bcol_net_enter(&endpoint_of(port)->table, &link->entry);
+    bcol_net_enter(&port->hub->table, &link->entry);
     return port->links = link;
 }
 
@@ -69,11 +64,10 @@ static bool is_well_formed(const struct net_arrival *arrival)
 }
 
 /* The link of a frame that is the first on it. NULL if nobody will ever want the frame. */
-static struct net_link *link_for(struct net_endpoint *endpoint, struct net_peer *peer,
-                                 const struct frame_header *header)
+static struct net_link *link_for(struct net_hub *hub, struct net_peer *peer, const struct frame_header *header)
 {
-    struct net_port *port = bcol_net_find_port(&endpoint->table, header->port);
-    const struct closed_port *closed = &endpoint->closed[header->port % CLOSED_PORTS];
+    struct net_port *port = bcol_net_find_port(&hub->table, header->port);
+    const struct closed_port *closed = &hub->closed[header->port % CLOSED_PORTS];
     if (!port && closed->number == header->port && header->kind == FRAME_WAITING)
         tell_end(peer, header->port, &(struct notice){.failure = closed->failure});
     bool can_be_first = header->kind == FRAME_DATA || header->kind == FRAME_OFFER || header->kind == FRAME_WAITING ||
@@ -81,8 +75,8 @@ static struct net_link *link_for(struct net_endpoint *endpoint, struct net_peer 
     if (!can_be_first || (!port && closed->number == header->port))
         return NULL;
     if (!port && (port = malloc(sizeof *port))) {
-        *port = (struct net_port){.base = {&endpoint->base}, .entry = {.number = header->port, .rank = -1}};
-        bcol_net_enter(&endpoint->table, &port->entry);
+        *port = (struct net_port){.hub = hub, .entry = {.number = header->port, .peer_id = NO_PEER}};
+        bcol_net_enter(&hub->table, &port->entry);
     }
     struct net_link *link = port ? add_link(port, peer) : NULL;
     if (!link)
@@ -94,7 +88,7 @@ static void take_notice(struct net_port *port, const struct notice *notice)
 {
     if (port->has_failed)
         return;
-    port->has_failed = endpoint_of(port)->had_failure = true;
+    port->has_failed = port->hub->had_failure = true;
     port->notice = *notice;
     port->notice.reason[sizeof notice->reason - 1] = '\0';
     port->notice.failure.status = notice->failure.status < 0 ? notice->failure.status : LMNGR_ERR_PEER;
@@ -102,14 +96,15 @@ static void take_notice(struct net_port *port, const struct notice *notice)
 
 static void begin(struct net_peer *peer, struct net_arrival *arrival)
 {
-    struct net_endpoint *endpoint = net_agent_arg(peer);
+    struct net_hub *hub = net_agent_arg(peer);
     const struct frame_header *header = arrival->header;
     if (!is_well_formed(arrival)) {
-        net_fail(peer, LMI_FAIL(LMNGR_ERR_PEER, "rank %d sent a malformed frame; it is faulty", rank_of(peer)));
+        net_fail(peer,
+                 LMI_FAIL(LMNGR_ERR_PEER, "%s sent a malformed frame; it is faulty", net_peer_address(peer)->name));
         return;
     }
-    struct net_link *link = bcol_net_find_link(&endpoint->table, header->port, rank_of(peer));
-    if (!link && !(link = link_for(endpoint, peer, header)))
+    struct net_link *link = bcol_net_find_link(&hub->table, header->port, peer);
+    if (!link && !(link = link_for(hub, peer, header)))
         return;
     switch (header->kind) {
     case FRAME_WAITING:
@@ -131,10 +126,10 @@ static void begin(struct net_peer *peer, struct net_arrival *arrival)
 
 static void end(struct net_peer *peer, struct net_arrival *arrival, lmngr_status status)
 {
-    const struct net_endpoint *endpoint = net_agent_arg(peer);
+    const struct net_hub *hub = net_agent_arg(peer);
     const struct frame_header *header = arrival->header;
     if (arrival->arg)
-        bcol_net_end_frame(bcol_net_find_link(&endpoint->table, header->port, rank_of(peer)), arrival, status);
+        bcol_net_end_frame(bcol_net_find_link(&hub->table, header->port, peer), arrival, status);
 }
 
 const struct net_handlers bcol_net_handlers = {.begin = begin, .end = end};
@@ -146,7 +141,8 @@ lmngr_status bcol_net_port_open(lmcoll_endpoint *endpoint, const struct bcol_por
     struct net_port *port = malloc(sizeof *port);
     if (!port)
         return no_memory();
-    *port = (struct net_port){.base = {endpoint}, .size = setup->size, .ranks = setup->ranks};
+    *port = (struct net_port){
+        .base = {endpoint}, .hub = ((struct net_endpoint *)endpoint)->hub, .size = setup->size, .ranks = setup->ranks};
     *opened = &port->base;
     return LMNGR_OK;
 }
@@ -154,15 +150,15 @@ lmngr_status bcol_net_port_open(lmcoll_endpoint *endpoint, const struct bcol_por
 lmngr_status bcol_net_port_start(lmcoll_port *base, uint64_t number)
 {
     struct net_port *port = (struct net_port *)base;
-    struct net_endpoint *endpoint = endpoint_of(port);
-    net_lock(endpoint->agent);
-    struct net_port *early = bcol_net_find_port(&endpoint->table, number);
+    struct net_hub *hub = port->hub;
+    net_lock(hub->agent);
+    struct net_port *early = bcol_net_find_port(&hub->table, number);
     if (early && early->is_started) {
-        net_unlock(endpoint->agent);
+        net_unlock(hub->agent);
         return LMI_FAIL(LMNGR_ERR_ARG, "another team has this number; give each a number of its own");
     }
     if (early) {
-        bcol_net_remove(&endpoint->table, &early->entry);
+        bcol_net_remove(&hub->table, &early->entry);
         port->has_failed = early->has_failed;
         port->notice = early->notice;
         port->links = early->links;
@@ -170,46 +166,45 @@ lmngr_status bcol_net_port_start(lmcoll_port *base, uint64_t number)
             link->port = port;
         free(early);
     }
-    port->entry = (struct table_entry){.number = number, .rank = -1};
+    port->entry = (struct table_entry){.number = number, .peer_id = NO_PEER};
     port->is_started = true;
-    bcol_net_enter(&endpoint->table, &port->entry);
-    net_unlock(endpoint->agent);
+    bcol_net_enter(&hub->table, &port->entry);
+    net_unlock(hub->agent);
     return LMNGR_OK;
 }
 
 static void free_port(struct net_port *port, bool has_agent)
 {
-    struct net_endpoint *endpoint = endpoint_of(port);
+    struct net_hub *hub = port->hub;
     for (struct net_link *link; (link = port->links); free(link)) {
         port->links = link->next;
         if (has_agent && link->is_awaited && !port->is_announced)
             tell_end(link->peer, port->entry.number, &port->notice);
         bcol_net_abandon(link);
-        bcol_net_remove(&endpoint->table, &link->entry);
+        bcol_net_remove(&hub->table, &link->entry);
     }
-    bcol_net_remove(&endpoint->table, &port->entry);
+    bcol_net_remove(&hub->table, &port->entry);
     free(port);
 }
 
 void bcol_net_port_close(lmcoll_port *base)
 {
     struct net_port *port = (struct net_port *)base;
-    struct net_endpoint *endpoint = endpoint_of(port);
+    struct net_hub *hub = port->hub;
     if (!port->is_started) {
         free(port);
         return;
     }
-    net_lock(endpoint->agent);
-    endpoint->closed[port->entry.number % CLOSED_PORTS] =
-        (struct closed_port){port->entry.number, port->notice.failure};
+    net_lock(hub->agent);
+    hub->closed[port->entry.number % CLOSED_PORTS] = (struct closed_port){port->entry.number, port->notice.failure};
     free_port(port, true);
-    net_unlock(endpoint->agent);
+    net_unlock(hub->agent);
 }
 
 /* Only those that this rank never started are left, and they have no message under way. */
-void bcol_net_free_ports(struct net_endpoint *endpoint)
+void bcol_net_free_ports(struct net_hub *hub)
 {
-    struct table *table = &endpoint->table;
+    struct table *table = &hub->table;
     for (size_t i = 0; i < table->bucket_count; i++)
         while (table->buckets[i])
             free_port(bcol_net_find_port(table, table->buckets[i]->number), false);
@@ -225,12 +220,13 @@ lmngr_status bcol_net_link_open(lmcoll_port *base, int member, lmcoll_link **ope
     int rank = port->ranks ? port->ranks[member] : member;
     struct net_peer *peer;
     net_lock(endpoint->agent);
-    struct net_link *link = bcol_net_find_link(&endpoint->table, port->entry.number, rank);
-    lmngr_status status = link ? LMNGR_OK : bcol_net_peer(endpoint, rank, &peer);
+    lmngr_status status = bcol_net_peer(endpoint, rank, &peer);
+    struct net_link *link = status == LMNGR_OK ? bcol_net_find_link(&port->hub->table, port->entry.number, peer) : NULL;
     if (status == LMNGR_OK && !link && !(link = add_link(port, peer)))
         status = no_memory();
     if (status == LMNGR_OK) {
         link->base.module = endpoint->base.module;
+        link->rank = rank;
         *opened = &link->base;
     }
     net_unlock(endpoint->agent);
@@ -317,7 +313,7 @@ static bool find_failure(struct net_link *link, lmcoll_failure *failure)
     lmngr_status status = net_peer_status(link->peer);
     if (status == LMNGR_OK ? !link->is_closed : net_is_own_fault(link->peer))
         return false;
-    *failure = (lmcoll_failure){link->entry.rank, status == LMNGR_OK ? LMNGR_ERR_PEER : status};
+    *failure = (lmcoll_failure){link->rank, status == LMNGR_OK ? LMNGR_ERR_PEER : status};
     return true;
 }
 

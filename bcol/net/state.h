@@ -49,11 +49,12 @@ struct notice {
     char reason[240];
 };
 
-/* A port has the rank -1. */
+/* A link is found by its port's number and its peer's id. A port has NO_PEER. */
+#define NO_PEER UINT64_MAX
+
 struct table_entry {
     struct table_entry *next;
-    uint64_t number;
-    int rank;
+    uint64_t number, peer_id;
 };
 
 struct table {
@@ -74,6 +75,7 @@ struct net_link {
     struct table_entry entry;
     struct net_port *port;
     struct net_peer *peer;
+    int rank; /* the peer's in the first team, once this rank has opened the link */
     struct net_link *next;
 
     /* Positions in the window, modulo 2^32: credited <= sent, and reported <= consumed. */
@@ -98,9 +100,10 @@ struct net_link {
     uint64_t own_call, peers_call;
 };
 
-/* One that peers have used before this rank has started it has only its entry, links and failure. */
+/* One that peers have used before this rank has started it has only its hub, entry, links and failure. */
 struct net_port {
     lmcoll_port base;
+    struct net_hub *hub;
     struct table_entry entry;
     struct net_link *links;
     bool has_failed, is_announced, is_started;
@@ -140,20 +143,29 @@ struct rail_leaders {
     int local_ranks[NET_MOST_RAILS];
 };
 
+/* An agent and the ports that its frames go to. The endpoints of a team and of its predecessor share one. */
+struct net_hub {
+    struct net_agent *agent;
+    struct table table;
+    struct closed_port closed[CLOSED_PORTS];
+    bool had_failure;
+    int holders, stayers; /* its endpoints, and those of them that have not begun to leave */
+};
+
 struct net_endpoint {
     lmcoll_endpoint base;
     const lmcoll_setup *setup;
-    struct net_agent *agent;
+    struct net_hub *hub;
+    struct net_agent *agent; /* the hub's */
     unsigned transport;
-    bool has_host, has_sockets, has_leader_for_each_rail, had_failure;
+    bool has_host, has_sockets, has_leader_for_each_rail;
     char *records; /* by rank, each of `record_len`; NULL if the host finds every peer */
     size_t record_len;
     struct rail_leaders *rail_leaders; /* by node; NULL without verbs */
-    struct table table;
-    struct closed_port closed[CLOSED_PORTS];
     struct joining *joining;
     struct trial_figures figures; /* zero if there was no trial */
-    uint64_t draining_ns;
+    uint64_t draining_ns;         /* when it began to leave, or 0 */
+    bool is_last;                 /* no other endpoint of the hub was staying then */
 };
 
 static inline struct net_endpoint *endpoint_of(const struct net_port *port)
@@ -165,7 +177,7 @@ static inline struct net_endpoint *endpoint_of(const struct net_port *port)
 
 bool bcol_net_table_open(struct table *table);
 struct net_port *bcol_net_find_port(const struct table *table, uint64_t number);
-struct net_link *bcol_net_find_link(const struct table *table, uint64_t number, int rank);
+struct net_link *bcol_net_find_link(const struct table *table, uint64_t number, const struct net_peer *peer);
 void bcol_net_enter(struct table *table, struct table_entry *entry);
 void bcol_net_remove(struct table *table, const struct table_entry *entry);
 
@@ -191,7 +203,7 @@ extern const struct net_handlers bcol_net_handlers;
 
 /* With the lock. The agent keeps a team's peers to its end. */
 lmngr_status bcol_net_peer(struct net_endpoint *endpoint, int rank, struct net_peer **peer);
-void bcol_net_free_ports(struct net_endpoint *endpoint);
+void bcol_net_free_ports(struct net_hub *hub);
 
 lmngr_status bcol_net_port_open(lmcoll_endpoint *endpoint, const struct bcol_port_setup *setup, lmcoll_port **opened);
 lmngr_status bcol_net_port_start(lmcoll_port *base, uint64_t number);

@@ -14,30 +14,30 @@ bool bcol_net_table_open(struct table *table)
     return table->buckets;
 }
 
-static struct table_entry **place_of(const struct table *table, uint64_t number, int rank)
+static struct table_entry **place_of(const struct table *table, uint64_t number, uint64_t peer_id)
 {
-    struct table_entry **place = &table->buckets[(number + (uint64_t)rank) & (table->bucket_count - 1)];
-    while (*place && ((*place)->number != number || (*place)->rank != rank))
+    struct table_entry **place = &table->buckets[(number + peer_id) & (table->bucket_count - 1)];
+    while (*place && ((*place)->number != number || (*place)->peer_id != peer_id))
         place = &(*place)->next;
     return place;
 }
 
 struct net_port *bcol_net_find_port(const struct table *table, uint64_t number)
 {
-    struct table_entry *entry = *place_of(table, number, -1);
+    struct table_entry *entry = *place_of(table, number, NO_PEER);
     return OWNER(entry, struct net_port);
 }
 
-struct net_link *bcol_net_find_link(const struct table *table, uint64_t number, int rank)
+struct net_link *bcol_net_find_link(const struct table *table, uint64_t number, const struct net_peer *peer)
 {
-    struct table_entry *entry = *place_of(table, number, rank);
+    struct table_entry *entry = *place_of(table, number, net_peer_address(peer)->id);
     return OWNER(entry, struct net_link);
 }
 
 static void append(const struct table *table, struct table_entry *entry)
 {
     entry->next = NULL;
-    *place_of(table, entry->number, entry->rank) = entry;
+    *place_of(table, entry->number, entry->peer_id) = entry;
 }
 
 static void grow(struct table *table)
@@ -65,6 +65,6 @@ void bcol_net_enter(struct table *table, struct table_entry *entry)
 
 void bcol_net_remove(struct table *table, const struct table_entry *entry)
 {
-    *place_of(table, entry->number, entry->rank) = entry->next;
+    *place_of(table, entry->number, entry->peer_id) = entry->next;
     table->count--;
 }

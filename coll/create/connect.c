@@ -32,6 +32,7 @@ struct coll_introduction {
     bool knows_nodes;
     int guessing_rank;
     struct coll_endpoint *opened;
+    const struct coll_endpoint *inherited; /* the predecessor's network, or NULL */
 };
 
 static uint32_t hash_of(const lmcoll_module *module)
@@ -53,6 +54,9 @@ static lmngr_status introduce(struct coll_creation *creation, const lmcoll_team_
         return LMI_FAIL(LMNGR_ERR_NOMEM, "no memory for a team; free some");
     struct hello *hello = &creation->introduction->hello;
     const struct coll_settings *settings = &context->settings;
+    if (params->predecessor && params->predecessor->made != LMNGR_OK)
+        return LMI_FAIL(LMNGR_ERR_STATE, "the predecessor has not been made; name a team that has been, or none");
+    creation->introduction->inherited = params->predecessor ? params->predecessor->context->network : NULL;
     BCOL_TRY(coll_locate(params->node_id, params->cpus, &hello->location, &hello->cpus));
     BCOL_TRY(coll_context_prepare(context, params));
     BCOL_TRY(bcol_list_modules(settings->transports, creation->introduction->modules));
@@ -241,8 +245,13 @@ static lmngr_status open_module(struct coll_creation *creation, const lmcoll_mod
     opened->setup = creation->context->setup;
     opened->setup.arg = module->arg;
     lmcoll_endpoint *endpoint = NULL;
+    const struct coll_endpoint *inherited = creation->introduction->inherited;
+    const struct bcol_built_in *built_in = bcol_built_in(module);
     bcol_expect_reason(module);
-    BCOL_TRY(bcol_judge(module, "open", module->open(&opened->setup, opened + 1, &endpoint)));
+    if (inherited && coll_module_of(inherited) == module && built_in && built_in->open_after)
+        BCOL_TRY(built_in->open_after(inherited->endpoint, &opened->setup, opened + 1, &endpoint));
+    else
+        BCOL_TRY(bcol_judge(module, "open", module->open(&opened->setup, opened + 1, &endpoint)));
     opened->endpoint = endpoint;
     return endpoint && endpoint->module == module ? LMNGR_OK
                                                   : BCOL_FAULTY(module, "open gave no endpoint that names it");

@@ -82,6 +82,10 @@ typedef struct lmcoll_team_params {
     size_t timeout_ms;   /**< Overrides LMNGR_TIMEOUT: a collective that makes no progress for so long fails. */
     size_t flags;
     const char *interfaces; /**< Overrides LMNGR_TCP_INTERFACES. */
+    /** A team of this process, failed or not, whose connections and registrations the new team takes over, with the
+     *  interfaces that they use. The survivors of a shrink name theirs when a new process joins them. It must last
+     * until the new team is made, and then works on until it is destroyed. */
+    lmcoll_team *predecessor;
 } lmcoll_team_params;
 
 /** Every rank calls it, and either all succeed or all fail with the reason of the first rank that could not go on.

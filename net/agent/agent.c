@@ -26,7 +26,10 @@ static lmngr_status make_identity(struct net_agent *agent)
 {
     struct net_address *address = &agent->address;
     if (net_is_team(agent)) {
-        net_address_of_rank(address, agent->params.rank);
+        uint32_t unique = 0;
+        if (!agent->params.host)
+            NET_TRY(net_random(&unique, sizeof unique));
+        net_address_of_rank(address, (uint64_t)unique << 32 | (uint64_t)agent->params.rank, agent->params.rank);
     } else {
         char host[32] = "";
         gethostname(host, sizeof host - 1);

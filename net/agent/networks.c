@@ -70,6 +70,11 @@ struct net_network *net_use_network(struct net_agent *agent, enum net_network_in
     return NULL;
 }
 
+lmngr_status net_require(struct net_agent *agent, unsigned transport)
+{
+    return net_use_network(agent, net_index_of(transport)) ? LMNGR_OK : LMNGR_ERR_UNSUPPORTED;
+}
+
 static struct net_network describe_needs(struct net_agent *agent, enum net_network_index index,
                                          const struct net_events *events)
 {

@@ -11,10 +11,10 @@ static uint64_t checksum_of(const struct net_address *address)
     return net_proof(&(struct net_secret){{0}}, words, LMI_COUNT(words));
 }
 
-void net_address_of_rank(struct net_address *address, int rank)
+void net_address_of_rank(struct net_address *address, uint64_t id, int rank)
 {
     address->layout = NET_LAYOUT;
-    address->id = (uint64_t)rank;
+    address->id = id;
     snprintf(address->name, sizeof address->name, "rank %d", rank);
 }
 

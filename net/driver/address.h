@@ -34,8 +34,8 @@ struct net_key {
     uint32_t rails[NET_MOST_RAILS];
 };
 
-/* Fills in what follows from a rank: the layout, the id and the name. */
-void net_address_of_rank(struct net_address *address, int rank);
+/* Fills in the layout, the id, and a name from the rank. */
+void net_address_of_rank(struct net_address *address, uint64_t id, int rank);
 
 /* Sets the checksum, after the last change. */
 void net_address_seal(struct net_address *address);

@@ -3,6 +3,8 @@
 #include "harness/usage.h"
 
 #include <signal.h>
+#include <sys/socket.h>
+#include <sys/stat.h>
 
 enum { LIMIT_S = 100, MOST = 8, GENERATIONS = 2 * MOST };
 
@@ -323,6 +325,121 @@ static void of_two_halves_the_first_goes_on_and_the_second_if_it_is_named(void)
     job_run(&(struct job){.ranks = 4, .layout.nodes = "2", .may_die = 0x3, .limit_s = LIMIT_S}, lose_a_node);
 }
 
+/* ---- A new process ---- */
+
+/* This process's connected TCP sockets. */
+struct connections {
+    int count;
+    ino_t sockets[64];
+};
+
+static struct connections connections_now(void)
+{
+    struct connections found = {0};
+    for (int fd = 0; fd < 256 && found.count < (int)COUNT(found.sockets); fd++) {
+        struct sockaddr_storage peer = {0};
+        struct stat status;
+        if (getpeername(fd, (struct sockaddr *)&peer, &(socklen_t){sizeof peer}) != 0 || peer.ss_family == AF_UNIX ||
+            fstat(fd, &status) != 0)
+            continue;
+        found.sockets[found.count++] = status.st_ino;
+    }
+    return found;
+}
+
+static int count_new(const struct connections *before)
+{
+    struct connections now = connections_now();
+    int count = now.count;
+    for (int i = 0; i < now.count; i++)
+        for (int j = 0; j < before->count; j++)
+            count -= now.sockets[i] == before->sockets[j];
+    return count;
+}
+
+/* Every pair talks, in messages that are long enough to be registered. */
+static void exchange_all(struct rank *self, const struct survivor *survivor)
+{
+    enum { BLOCK = 20000 };
+    static uint64_t sent[MOST][BLOCK], received[MOST][BLOCK];
+    for (int i = 0; i < survivor->size * BLOCK; i++)
+        sent[i / BLOCK][i % BLOCK] = (uint64_t)self->rank * MOST + (uint64_t)survivor->ranks[i / BLOCK];
+    MUST(lmcoll_alltoall(survivor->team, sent, received, sizeof sent[0]));
+    for (int i = 0; i < survivor->size * BLOCK; i++)
+        REQUIRE(received[i / BLOCK][i % BLOCK] == (uint64_t)survivor->ranks[i / BLOCK] * MOST + (uint64_t)self->rank,
+                "a wrong word came from member %d", i / BLOCK);
+    MUST(sum_members(self, survivor, 1));
+}
+
+static struct survivor join_with(struct rank *self, const int *ranks, int size, int channel, lmcoll_team *predecessor)
+{
+    struct survivor survivor = {.size = size};
+    struct circle circle = {.wire = self->world.wire, .size = size, .channel = channel};
+    lmcoll_bootstrap bootstrap = circle_bootstrap(&circle);
+    lmcoll_team_params params = self->params;
+    for (int i = 0; i < size; i++) {
+        circle.ranks[i] = survivor.ranks[i] = ranks[i];
+        params.rank = ranks[i] == self->rank ? i : params.rank;
+    }
+    params.size = size;
+    params.bootstrap = &bootstrap;
+    params.p2p = NULL;
+    params.predecessor = predecessor;
+    MUST(lmcoll_team_create(&params, &survivor.team));
+    return survivor;
+}
+
+/* Rank 4 takes the number that the dead rank 0 had, and the survivors change theirs. Then rank 2 dies too. */
+static void take_in_a_newcomer(struct rank *self)
+{
+    struct usage before = usage_now();
+    struct survivor old = {0};
+    if (self->rank < 4) {
+        old = join_with(self, (const int[]){0, 1, 2, 3}, 4, 1, NULL);
+        exchange_all(self, &old);
+        shared->ready++;
+        await_count(&shared->ready, 4);
+        if (self->rank == 0)
+            raise(SIGKILL);
+        MUST_FAIL(sum_members(self, &old, 1), LMNGR_ERR_PEER, "");
+        shrink(self, &old);
+        exchange_all(self, &old);
+    }
+    struct connections kept = connections_now();
+    struct survivor grown = join_with(self, (const int[]){4, 3, 1, 2}, 4, 2, old.team);
+    exchange_all(self, &grown);
+    if (old.team) {
+        /* With a node for each rank, a survivor has one new peer, and both may have called at once. */
+        for (double end = seconds_now() + 10; count_new(&kept) > 1 && seconds_now() < end;)
+            usleep(1000);
+        REQUIRE(count_new(&kept) <= 1, "%d connections are new", count_new(&kept));
+        exchange_all(self, &old);
+        MUST(lmcoll_team_destroy(old.team));
+    }
+    exchange_all(self, &grown);
+    shared->ended++;
+    await_count(&shared->ended, 4);
+    if (self->rank == 2)
+        raise(SIGKILL);
+    MUST_FAIL(sum_members(self, &grown, 1), LMNGR_ERR_PEER, "rank 3");
+    grown.generation = 1;
+    shrink(self, &grown);
+    REQUIRE(members_of(&grown) == 0x1a, "the members are %#jx", (uintmax_t)members_of(&grown));
+    exchange_all(self, &grown);
+    MUST(lmcoll_team_destroy(grown.team));
+    usage_require_released(&before);
+}
+
+static void a_new_process_joins_on_the_survivors_connections(void)
+{
+    static const char *const nodes[] = {"1", "2", NULL};
+    for (size_t i = 0; i < COUNT(nodes); i++) {
+        shared = job_share(sizeof *shared);
+        job_run(&(struct job){.ranks = 5, .layout.nodes = nodes[i], .may_die = 0x5, .limit_s = LIMIT_S},
+                take_in_a_newcomer);
+    }
+}
+
 /* ---- The rest of the contract ---- */
 
 static void name_the_dead(struct rank *self)
@@ -357,7 +474,8 @@ int main(int argc, char **argv)
                                              CASE(the_first_rank_may_die_after_its_vote),
                                              CASE(at_most_one_side_goes_on),
                                              CASE(of_two_halves_the_first_goes_on_and_the_second_if_it_is_named),
+                                             CASE(a_new_process_joins_on_the_survivors_connections),
                                              CASE(a_failed_team_names_the_dead)};
-    set_option("LMNGR_TRANSPORTS", "shm,tcp");
+    setenv("LMNGR_TRANSPORTS", "shm,tcp", 0);
     return run_cases(argc, argv, cases, COUNT(cases));
 }

@@ -49,7 +49,7 @@ static void mend_proof(struct net_connection *conn, uint8_t *bytes, size_t len)
     if (conn->stage != NET_AWAITS_JOIN || conn->have > 0 || len < sizeof(struct net_wire) + sizeof join)
         return;
     memcpy(&join, bytes + sizeof(struct net_wire), sizeof join);
-    net_address_of_rank(&join.address, (int)(join.address.id % 4));
+    net_address_of_rank(&join.address, join.address.id % 4, 1);
     net_address_seal(&join.address);
     join.proof = net_proof(&conn->agent->address.secret, words[0], 3);
     for (int i = 0; i < 2; i++)
@@ -102,17 +102,17 @@ static void receive_all(lmcoll_message *message)
 static void read_frames(enum net_stage stage, const uint8_t *data, size_t size)
 {
     static const lmcoll_setup setup = {.size = 4};
-    struct net_endpoint *endpoint = calloc(1, sizeof *endpoint);
+    struct net_hub *hub = calloc(1, sizeof *hub);
+    struct net_endpoint *endpoint = &(struct net_endpoint){.setup = &setup, .hub = hub};
     struct net_peer *peer;
     lmcoll_port *port;
     lmcoll_message message = {.data = malloc(100), .len = 100};
-    if (!endpoint || !bcol_net_table_open(&endpoint->table))
+    if (!hub || !bcol_net_table_open(&hub->table))
         abort();
-    endpoint->setup = &setup;
-    struct net_agent *agent = endpoint->agent = calloc(1, sizeof *agent);
+    struct net_agent *agent = endpoint->agent = hub->agent = calloc(1, sizeof *agent);
     if (!agent)
         abort();
-    agent->params = (struct net_params){.handlers = &bcol_net_handlers, .arg = endpoint, .size = setup.size};
+    agent->params = (struct net_params){.handlers = &bcol_net_handlers, .arg = hub, .size = setup.size};
     agent->take_control = net_take_control;
     agent->epoll_fd = agent->wake_fd = -1;
     agent->next_tick_ns = UINT64_MAX;
@@ -132,9 +132,9 @@ static void read_frames(enum net_stage stage, const uint8_t *data, size_t size)
         receive_all(&message);
     bcol_net_port_close(port);
     net_close(agent);
-    bcol_net_free_ports(endpoint);
+    bcol_net_free_ports(hub);
     free(message.data);
-    free(endpoint);
+    free(hub);
 }
 
 int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size)

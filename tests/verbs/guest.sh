@@ -29,6 +29,7 @@ suite() {
     on_both_rails with_usual_lock_limit "$bin/coll-suite" --ranks 3 --nodes 2,1 --order cyclic --seed 3 --rounds 30 \
         --bytes 600000
     "$bin/net-calls"
+    on_both_rails "$bin/coll-shrink" a_new_process
     DEATHS=1 "$bin/net-failures" killed forked too_early stopped what_was_sent
     LMNGR_TRANSPORTS=verbs on_both_rails "$bin/net-frames"
     (($# > 0)) || return 0
