@@ -59,6 +59,7 @@ struct bcol_message {
     bool single_copy;      /* of a send: copying straight between the two buffers is likely to be faster */
     bool via_memory;       /* of a send: staging it with stores that bypass the caches is likely to be faster */
     bool is_untuned;       /* the last two are guesses, which the module may improve on by timing the link */
+    bool is_gathered;      /* its sender has nothing else to do in the call */
 };
 
 static inline struct bcol_message *bcol_hints(const lmcoll_message *message)

@@ -53,6 +53,7 @@ static lmngr_status prepare_round(struct bcol_executor *executor)
         message->link = executor->routes->to[step->peer].link;
         step->hints.streaming = executor->copying.streaming;
         step->hints.is_untuned = executor->copying.is_untuned;
+        step->hints.is_gathered = executor->copying.is_gather;
         message->by_carrier = executor->copying.by_carrier;
         if (step->kind != BCOL_SEND) {
             prepare_receive(executor, step);

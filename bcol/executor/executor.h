@@ -12,6 +12,7 @@ struct bcol_copying {
     bool streaming;          /* results are too large to stay in cache */
     bool via_memory;         /* staging bypasses the caches */
     bool is_untuned;         /* the team cannot time this call, so each link may choose for itself */
+    bool is_gather;          /* only the root has more to do than one send */
     bool by_carrier;
 };
 

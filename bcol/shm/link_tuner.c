@@ -3,7 +3,10 @@
 #include "bcol/copy.h"
 
 enum {
-    CLASSES = 12, /* the first has up to 8 KiB, and the last all above 8 MiB */
+    /* Of up to 8, 16, 32, 64, 128 and 512 KiB, of up to 2 MiB, and of more. Gathers have as many again. */
+    LENGTHS = 8,
+    LAST_DOUBLING = 4,
+    CLASSES = 2 * LENGTHS,
     /* A wish is an enum shm_transfer, and this bit while it is being tried. */
     IS_TRIAL = 8,
     WISH_BITS = 4,
@@ -29,20 +32,21 @@ struct shm_link_trials {
     uint32_t costs[SHM_TRANSFERS][SAMPLES]; /* in nanoseconds for 64 KiB */
 };
 
-static unsigned class_of(size_t len)
+static unsigned class_of(const lmcoll_message *message, size_t len)
 {
-    return (unsigned)lmi_min((size_t)(63 - __builtin_clzll((len - 1) / BCOL_SHORT_BYTES | 1)), CLASSES - 1);
+    size_t octave = (size_t)(63 - __builtin_clzll((len - 1) / BCOL_SHORT_BYTES | 1));
+    size_t length = octave <= LAST_DOUBLING ? octave : lmi_min((octave + LAST_DOUBLING + 1) / 2, LENGTHS - 1);
+    return (unsigned)length + (bcol_hints(message)->is_gathered ? LENGTHS : 0);
 }
 
-static unsigned wish_in(const struct shm_ack *ack, size_t len)
+static unsigned wish_in(const struct shm_ack *ack, unsigned class)
 {
-    return atomic_load_explicit(&ack->wishes, memory_order_relaxed) >> WISH_BITS * class_of(len) &
-           ((1 << WISH_BITS) - 1);
+    return atomic_load_explicit(&ack->wishes, memory_order_relaxed) >> WISH_BITS * class & ((1 << WISH_BITS) - 1);
 }
 
-static void set_wish(struct shm_ack *ack, size_t len, unsigned wish)
+static void set_wish(struct shm_ack *ack, unsigned class, unsigned wish)
 {
-    uint64_t change = (uint64_t)(wish_in(ack, len) ^ wish) << WISH_BITS * class_of(len);
+    uint64_t change = (uint64_t)(wish_in(ack, class) ^ wish) << WISH_BITS * class;
     if (change != 0)
         atomic_store_explicit(&ack->wishes, atomic_load_explicit(&ack->wishes, memory_order_relaxed) ^ change,
                               memory_order_relaxed);
@@ -50,7 +54,7 @@ static void set_wish(struct shm_ack *ack, size_t len, unsigned wish)
 
 bool bcol_shm_follow_wish(struct shm_link *link, lmcoll_message *message)
 {
-    unsigned wish = wish_in(link->reader.ack, message->len), transfer = wish % IS_TRIAL;
+    unsigned wish = wish_in(link->reader.ack, class_of(message, message->len)), transfer = wish % IS_TRIAL;
     if (transfer != SHM_AS_HINTED) {
         bcol_hints(message)->single_copy = transfer >= SHM_BY_PULL;
         bcol_hints(message)->via_memory = transfer == SHM_BY_MEMORY;
@@ -72,7 +76,7 @@ void bcol_shm_note_line(struct shm_link *link, lmcoll_message *message, bool is_
     const struct shm_stamp stamp = is_rendezvous ? link->in.next->rendezvous.stamp : link->in.next->staged.stamp;
     if (message->done == 0) {
         timing->may_be_helped = hints->sender_share > 0;
-        if (wish_in(link->in.ack, message->sent_len) % IS_TRIAL == SHM_BY_PULL)
+        if (wish_in(link->in.ack, class_of(message, message->sent_len)) % IS_TRIAL == SHM_BY_PULL)
             hints->sender_share = 0;
     }
     if (timing->started_ns == 0 || stamp.began_ns == 0)
@@ -120,9 +124,10 @@ static void take_sample(struct shm_link_trials *trials, const struct shm_timing 
 {
     unsigned transfer = timing->transfer;
     uint64_t now_ns = lmi_now_ns(), spent_ns = lmi_min(now_ns - timing->started_ns + timing->earlier_ns, UINT32_MAX);
-    /* Staging also keeps the sender from its other work and fills its caches, which the receiver does not see. */
-    if (transfer < SHM_BY_PULL)
-        spent_ns += len > LONGEST_CHEAP_STAGING ? spent_ns * 2 / 3 : spent_ns / 4;
+    /* The receiver does not see what a way costs the sender. Staging keeps a busy one from its other work and fills its
+     * caches. It lets one that has nothing else to do leave the call early, where a rendezvous holds it to the end. */
+    if (timing->may_be_helped ? transfer >= SHM_BY_PULL : transfer < SHM_BY_PULL && len > LONGEST_CHEAP_STAGING)
+        spent_ns += spent_ns * 2 / 3;
     /* The sender's clock may be another time namespace's. */
     if (transfer == trials->last && trials->sampled[transfer] < SAMPLES && timing->started_ns < now_ns)
         trials->costs[transfer][trials->sampled[transfer]++] = (uint32_t)lmi_min(spent_ns * 65536 / len, UINT32_MAX);
@@ -136,7 +141,8 @@ void bcol_shm_end_timing(struct shm_link *link, const lmcoll_message *message)
     link->timing = (struct shm_timing){0};
     if (len <= BCOL_SHORT_BYTES || (!link->trials && !(link->trials = calloc(CLASSES, sizeof *link->trials))))
         return;
-    struct shm_link_trials *trials = &link->trials[class_of(len)];
+    unsigned class = class_of(message, len);
+    struct shm_link_trials *trials = &link->trials[class];
     unsigned interval = trials->interval ? trials->interval : FIRST_TRIAL_AFTER;
     if (++trials->messages < interval)
         return;
@@ -144,10 +150,10 @@ void bcol_shm_end_timing(struct shm_link *link, const lmcoll_message *message)
     uint8_t transfers[SHM_TRANSFERS];
     unsigned turn = (trials->messages - interval) / MESSAGES_PER_TRIAL;
     if (turn < list_transfers(&timing, len, transfers)) {
-        set_wish(link->in.ack, len, transfers[turn] | IS_TRIAL);
+        set_wish(link->in.ack, class, transfers[turn] | IS_TRIAL);
         return;
     }
-    set_wish(link->in.ack, len, fastest(trials));
+    set_wish(link->in.ack, class, fastest(trials));
     *trials = (struct shm_link_trials){
         .interval = (unsigned)lmi_min(lmi_max(4 * trials->interval, SHORTEST_INTERVAL), LONGEST_INTERVAL)};
 }

@@ -1,10 +1,10 @@
 /* Chooses how a link's long messages move, where the team's tuner cannot: in gathers, scatters, the v forms and the
  * shorter tagged messages, whose ranks do not know each other's lengths.
  *
- * The receiver times a message from when both ends have begun until it has the last byte, and adds
- * the time that the sender spent staging it before that. For each power of two of
- * length it asks for every way in turn, and then for the fastest. Its wishes lie in its ack, and a sender that has run
- * ahead of them does no harm, since each message says how it was sent. */
+ * The receiver times a message from when both ends have begun until it has the last byte, and adds the time that the
+ * sender spent staging it before that. For each class of length it asks for every way in turn, and then for the
+ * fastest. Gathers have classes of their own. Its wishes lie in its ack, and a sender that has run ahead of them does
+ * no harm, since each message says how it was sent. */
 #ifndef BCOL_SHM_LINK_TUNER_H
 #define BCOL_SHM_LINK_TUNER_H
 

@@ -103,13 +103,14 @@ lmngr_status coll_plan_trials(struct coll_schedule *schedule, lmcoll_collective 
 static struct coll_variant usual_variant(const lmcoll_team *team, const struct coll_call *call)
 {
     size_t asked = team->context->settings.shm_copy;
-    size_t usual_from =
-        coll_is_one_of(call->task.collective, COLL_GATHERS) ? GATHER_SINGLE_COPY_FROM : USUAL_SINGLE_COPY_FROM;
+    bool is_gather = coll_is_one_of(call->task.collective, COLL_GATHERS);
+    size_t usual_from = is_gather ? GATHER_SINGLE_COPY_FROM : USUAL_SINGLE_COPY_FROM;
     return (struct coll_variant){
         .copying = {.single_copy_from = asked == BCOL_COPY_AUTO     ? usual_from
                                         : asked == BCOL_COPY_SINGLE ? 0
                                                                     : SIZE_MAX,
                     .is_untuned = coll_is_one_of(call->task.collective, UNTUNED),
+                    .is_gather = is_gather,
                     .streaming = result_len(call->task.collective, call->largest, team->size) >= USUAL_STREAMING_FROM}};
 }
 
