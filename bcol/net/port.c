@@ -98,7 +98,7 @@ static void begin(struct net_peer *peer, struct net_arrival *arrival)
 {
     struct net_hub *hub = net_agent_arg(peer);
     const struct frame_header *header = arrival->header;
-    if (!is_well_formed(arrival)) {
+    if (!is_well_formed(arrival) || net_peer_address(peer)->id == NO_PEER) {
         net_fail(peer,
                  LMI_FAIL(LMNGR_ERR_PEER, "%s sent a malformed frame; it is faulty", net_peer_address(peer)->name));
         return;

@@ -109,8 +109,8 @@ lmngr_status net_find_peer(struct net_agent *agent, const void *bytes, size_t le
     if (!peer && !(peer = net_add_peer(agent, address.id, &address)))
         return LMNGR_ERR_NOMEM;
     /* It may have another rank in a later team. */
-    memcpy(peer->address.name, address.name, sizeof address.name);
-    peer->address.checksum = address.checksum;
+    if (net_is_team(agent))
+        memcpy(peer->address.name, address.name, sizeof address.name);
     net_hold(peer);
     *found = peer;
     return LMNGR_OK;
