@@ -103,8 +103,12 @@ static lmngr_status begin_send(struct shm_link *link, lmcoll_message *message)
         shm_post_inline(&link->out, message->data, message->len, message->signature);
         return LMNGR_OK;
     }
-    if (message->len <= BCOL_SHORT_BYTES && !bcol_hints(message)->twin)
-        return bcol_shm_post_short(link->port, &link->out, message->data, message->len, message->signature);
+    if (message->len <= BCOL_SHORT_BYTES && !bcol_hints(message)->twin) {
+        BCOL_TRY(bcol_shm_post_short(link->port, &link->out, message->data, message->len, message->signature));
+        /* An earlier twin that still waits for room must not send this message again. */
+        message->state = SHM_STAGING;
+        return LMNGR_OK;
+    }
     bool is_tuned = shm_is_tuned(link, message);
     link->sends_trial = is_tuned && bcol_shm_follow_wish(link, message);
     /* Where the caches are slow to hand lines over, so is any copy from this rank's buffer. */

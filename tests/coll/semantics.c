@@ -153,6 +153,25 @@ static void levels_nest_when_a_cache_spans_numa_nodes(void)
     job_run(&(struct job){.ranks = 10, .layout.binding = BIND_PACKED}, join_with_caches_above_numa_nodes);
 }
 
+/* Rank 0 sends the same bytes to ranks 1 and 2. Rank 2 has room for them while rank 1's ring is still full. */
+static void scan_ahead_of_late_rank(struct rank *self)
+{
+    lmcoll_team *team = rank_join(self);
+    const struct shape shape = shape_of_bytes(LMCOLL_SCAN, self->size, 128);
+    for (int turn = 0; turn < 4; turn++) {
+        if (self->rank == 1)
+            usleep(20000);
+        trial_run(team, &shape, self->rank, 100);
+    }
+    MUST(lmcoll_team_destroy(team));
+}
+
+static void bytes_for_several_peers_reach_each_once(void)
+{
+    set_option("LMNGR_ALGORITHM", "scan:direct");
+    job_run(&(struct job){.ranks = 4, .layout.nodes = "3,1"}, scan_ahead_of_late_rank);
+}
+
 int main(int argc, char **argv)
 {
     static const struct test_case cases[] = {CASE(no_rank_leaves_a_barrier_before_all_have_entered),
@@ -160,6 +179,7 @@ int main(int argc, char **argv)
                                              CASE(every_collective_is_right_on_both_sides_of_every_threshold),
                                              CASE(levels_nest_when_a_cache_spans_numa_nodes),
                                              CASE(in_place_works_at_every_root),
+                                             CASE(bytes_for_several_peers_reach_each_once),
                                              CASE(rank_order_is_kept_on_nodes_of_3_1_and_2)};
     return run_cases(argc, argv, cases, COUNT(cases));
 }
