@@ -33,6 +33,10 @@ bcol_algorithm_fn bcol_halving_allreduce, bcol_halving_reduce, bcol_scatter_allg
 /* ring.c: neighbours only. */
 bcol_algorithm_fn bcol_ring_allreduce, bcol_ring_allgather, bcol_chain_scan, bcol_chain_exscan;
 
+/* node_ring.c: a network step for each node, in which all its ranks take part. */
+bcol_algorithm_fn bcol_node_ring_allgather, bcol_node_ring_reduce_scatter;
+bcol_scratch_fn bcol_node_ring_reduce_scatter_scratch;
+
 /* bruck.c: small blocks in log(size) steps, packed in scratch. */
 bcol_algorithm_fn bcol_bruck_allgather, bcol_bruck_alltoall;
 

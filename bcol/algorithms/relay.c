@@ -8,20 +8,9 @@
 
 enum { RELAYED_BYTES = 1024, RECORD_ROOM = sizeof(uint64_t) + RELAYED_BYTES, NODES_PER_ROUND = 16 };
 
-struct node {
-    const int *ranks;
-    int size, leader;
-};
-
-static struct node node_at(const struct bcol_layout *layout, int index)
-{
-    return (struct node){layout->order + layout->starts[index], layout->starts[index + 1] - layout->starts[index],
-                         layout->leaders[index]};
-}
-
 static bool is_relayed(const lmcoll_task *task, const struct bcol_layout *layout, int index)
 {
-    return index != layout->node_of[task->root] && node_at(layout, index).size > 1;
+    return index != layout->node_of[task->root] && bcol_node_at(layout, index).size > 1;
 }
 
 /* Scratch starts with the lengths of what has arrived, and then has a slot for each message. */
@@ -102,7 +91,7 @@ static bool gather_at_root(lmcoll_task *task, int number, struct bcol_round *rou
     const struct bcol_layout *layout = round->layout;
     int first = number / 2 * NODES_PER_ROUND;
     for (int i = 0; i < NODES_PER_ROUND && first + i < layout->nodes; i++) {
-        struct node node = node_at(layout, first + i);
+        struct bcol_node node = bcol_node_at(layout, first + i);
         bool relayed = is_relayed(task, layout, first + i);
         struct bcol_span bundle = {slot_in(round, i, bundle_room(layout)), number % 2 ? lens_in(round)[i] : 0};
         if (relayed && number % 2 == 0)
@@ -120,7 +109,7 @@ static bool gather_at_root(lmcoll_task *task, int number, struct bcol_round *rou
     return first < layout->nodes;
 }
 
-static void gather_at_leader(const lmcoll_task *task, int number, struct bcol_round *round, struct node node)
+static void gather_at_leader(const lmcoll_task *task, int number, struct bcol_round *round, struct bcol_node node)
 {
     char *bundle = slot_in(round, 0, RECORD_ROOM);
     size_t len = 0, *lens = lens_in(round);
@@ -143,7 +132,7 @@ bool bcol_relay_gather(lmcoll_task *task, int number, struct bcol_round *round)
     if (task->me == task->root)
         return gather_at_root(task, number, round);
     int index = round->layout->node_of[task->me];
-    struct node node = node_at(round->layout, index);
+    struct bcol_node node = bcol_node_at(round->layout, index);
     bool relayed = is_relayed(task, round->layout, index);
     char *record = slot_in(round, 0, RECORD_ROOM);
     if (number == 2 && (!relayed || task->len > RELAYED_BYTES))
@@ -160,7 +149,7 @@ static bool scatter_from_root(const lmcoll_task *task, int number, struct bcol_r
     const struct bcol_layout *layout = round->layout;
     int first = number * NODES_PER_ROUND;
     for (int i = 0; i < NODES_PER_ROUND && first + i < layout->nodes; i++) {
-        struct node node = node_at(layout, first + i);
+        struct bcol_node node = bcol_node_at(layout, first + i);
         bool relayed = is_relayed(task, layout, first + i);
         char *bundle = slot_in(round, i, bundle_room(layout));
         size_t len = 0;
@@ -185,7 +174,7 @@ bool bcol_relay_scatter(lmcoll_task *task, int number, struct bcol_round *round)
     int index = round->layout->node_of[task->me];
     if (!is_relayed(task, round->layout, index))
         return bcol_direct_scatter(task, number, round);
-    struct node node = node_at(round->layout, index);
+    struct bcol_node node = bcol_node_at(round->layout, index);
     bool leads = node.leader == task->me;
     struct bcol_span bundle = {slot_in(round, 0, 0), number == 1 ? lens_in(round)[0] : 0};
     if (number == 0)
@@ -206,7 +195,7 @@ bool bcol_relay_scatter(lmcoll_task *task, int number, struct bcol_round *round)
 
 size_t bcol_relay_alltoall_scratch(const lmcoll_task *task, const struct bcol_round *round)
 {
-    struct node node = node_at(round->layout, round->layout->node_of[task->me]);
+    struct bcol_node node = bcol_node_at(round->layout, round->layout->node_of[task->me]);
     return node.leader == task->me ? 2 * (size_t)node.size * (size_t)task->size * task->len : 0;
 }
 
@@ -217,7 +206,7 @@ static void transpose(const lmcoll_task *task, const struct bcol_layout *layout,
 {
     size_t len = task->len;
     for (int index = 0; index < layout->nodes; index++) {
-        struct node other = node_at(layout, index);
+        struct bcol_node other = bcol_node_at(layout, index);
         for (size_t here = 0; here < own_size; here++) {
             for (size_t there = 0; there < (size_t)other.size; there++) {
                 char *in_row = rows + (here * (size_t)task->size + (size_t)other.ranks[there]) * len;
@@ -235,18 +224,18 @@ static void exchange_bundles(const lmcoll_task *task, int batch, struct bcol_rou
 {
     const struct bcol_layout *layout = round->layout;
     int own = layout->node_of[task->me], nodes = layout->nodes;
-    size_t for_each_rank = (size_t)node_at(layout, own).size * task->len;
+    size_t for_each_rank = (size_t)bcol_node_at(layout, own).size * task->len;
     for (int distance = batch * NODES_PER_ROUND; distance < (batch + 1) * NODES_PER_ROUND && distance < nodes;
          distance++) {
         int to = (own + distance) % nodes, from = (own + nodes - distance) % nodes;
         const char *sent = outgoing + (size_t)layout->starts[to] * for_each_rank;
         char *room = incoming + (size_t)layout->starts[from] * for_each_rank;
-        size_t len = (size_t)node_at(layout, to).size * for_each_rank;
+        size_t len = (size_t)bcol_node_at(layout, to).size * for_each_rank;
         if (distance == 0) {
             bcol_copy(round, room, sent, len);
         } else {
             bcol_send(round, layout->leaders[to], sent, len);
-            bcol_receive(round, layout->leaders[from], room, (size_t)node_at(layout, from).size * for_each_rank);
+            bcol_receive(round, layout->leaders[from], room, (size_t)bcol_node_at(layout, from).size * for_each_rank);
         }
     }
 }
@@ -254,7 +243,7 @@ static void exchange_bundles(const lmcoll_task *task, int batch, struct bcol_rou
 bool bcol_relay_alltoall(lmcoll_task *task, int number, struct bcol_round *round)
 {
     const struct bcol_layout *layout = round->layout;
-    struct node node = node_at(layout, layout->node_of[task->me]);
+    struct bcol_node node = bcol_node_at(layout, layout->node_of[task->me]);
     size_t row = (size_t)task->size * task->len;
     if (node.leader != task->me) {
         if (number == 0)

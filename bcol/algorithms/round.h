@@ -11,7 +11,7 @@
 
 /* Where a team's ranks are. */
 struct bcol_layout {
-    int nodes, largest_node;
+    int nodes, smallest_node, largest_node;
     const int *node_of;
     const int *leaders; /* each node's lowest rank */
     /* The ranks node by node, with near ones together: node i has those from order[starts[i]] to order[starts[i + 1]].
@@ -19,6 +19,17 @@ struct bcol_layout {
     const int *order, *starts;
     int position; /* this rank's, in `order` */
 };
+
+struct bcol_node {
+    const int *ranks;
+    int size, leader;
+};
+
+static inline struct bcol_node bcol_node_at(const struct bcol_layout *layout, int index)
+{
+    return (struct bcol_node){layout->order + layout->starts[index], layout->starts[index + 1] - layout->starts[index],
+                              layout->leaders[index]};
+}
 
 /* The ranks that take part in a task. */
 struct bcol_group {

@@ -38,11 +38,14 @@ static size_t windows_if_in_place(const lmcoll_task *task, const struct bcol_rou
 #define ALLGATHERS [BCOL_DIRECT] = {bcol_direct_allgather, nothing, false}, \
                    [BCOL_SPLIT] = {bcol_split_allgather, bcol_split_allgather_scratch, false}, \
                    [BCOL_RING] = {bcol_ring_allgather, nothing, false}, \
+                   [BCOL_NODE_RING] = {bcol_node_ring_allgather, nothing, false}, \
                    [BCOL_BRUCK] = {bcol_bruck_allgather, all_blocks, false}
 #define ALLTOALLS [BCOL_DIRECT] = {bcol_direct_alltoall, windows_if_in_place, false}, \
                   [BCOL_PAIRWISE] = {bcol_pairwise_alltoall, windows_if_in_place, false}
 #define REDUCE_SCATTERS [BCOL_DIRECT] = {bcol_direct_reduce_scatter, vectors, true}, \
                         [BCOL_SPLIT] = {bcol_split_reduce_scatter, bcol_split_reduce_scatter_scratch, true}, \
+                        [BCOL_NODE_RING] = {bcol_node_ring_reduce_scatter, bcol_node_ring_reduce_scatter_scratch, \
+                                            false}, \
                         [BCOL_PAIRWISE] = {bcol_pairwise_reduce_scatter, vectors, false}
 /* clang-format on */
 
@@ -108,4 +111,4 @@ const char *const bcol_collective_names[BCOL_COLLECTIVE_COUNT] = {"barrier",
 
 const char *const bcol_method_names[BCOL_METHOD_COUNT] = {
     "direct", "split", "knomial",  "binomial", "dissemination", "doubling", "halving", "scatter_allgather",
-    "ring",   "chain", "pairwise", "bruck",    "relay"};
+    "ring",   "chain", "pairwise", "bruck",    "relay",         "node_ring"};

@@ -18,6 +18,7 @@ enum bcol_method {
     BCOL_PAIRWISE,
     BCOL_BRUCK,
     BCOL_RELAY,
+    BCOL_NODE_RING,
     BCOL_METHOD_COUNT
 };
 

@@ -11,6 +11,10 @@ enum {
     BRUCK_TOTAL = 128 * KIB,
     /* What a node's leader may hold for its ranks at once. */
     RELAYED_TOTAL = 16384 * KIB,
+    /* On fewer nodes, the node ring saves too few steps to give up the order of caches within a node. */
+    NODE_RING_NODES = 8,
+    /* What a rank sums for other nodes at once, however uneven the nodes are. */
+    PROXIED_TOTAL = 4096 * KIB,
     /* What a rank works on at once, within a node and on the network. */
     CACHE_SEGMENT = 256 * KIB,
     NETWORK_SEGMENT = 1024 * KIB,
@@ -62,6 +66,31 @@ static bool suits_relay(lmcoll_collective collective, const struct coll_shape *s
              shape->len * (size_t)shape->size * (size_t)shape->largest_node <= RELAYED_TOTAL));
 }
 
+static bool suits_node_ring(const struct coll_shape *shape)
+{
+    return shape->nodes >= NODE_RING_NODES && shape->size > 2 * shape->nodes;
+}
+
+static enum bcol_method choose_allgather(const struct coll_shape *shape)
+{
+    size_t size = (size_t)shape->size, len = shape->len;
+    if (size <= 3)
+        return BCOL_DIRECT;
+    /* A ring takes a step for each rank or node. */
+    if (len <= BRUCK_BLOCK ||
+        len * size <= (len <= LATENCY_BYTES && size > BCOL_DIRECT_RANKS ? RELAYED_TOTAL : BRUCK_TOTAL))
+        return BCOL_BRUCK;
+    return suits_node_ring(shape) ? BCOL_NODE_RING : BCOL_RING;
+}
+
+static enum bcol_method choose_reduce_scatter(const struct coll_shape *shape)
+{
+    if (shape->size <= BCOL_DIRECT_RANKS || shape->len <= LATENCY_BYTES)
+        return BCOL_DIRECT;
+    return suits_node_ring(shape) && shape->len >= RING_PART / (size_t)(shape->size / shape->nodes) ? BCOL_NODE_RING
+                                                                                                    : BCOL_PAIRWISE;
+}
+
 static enum bcol_method choose_scalable(lmcoll_collective collective, const struct coll_shape *shape)
 {
     size_t size = (size_t)shape->size, len = shape->len;
@@ -77,11 +106,7 @@ static enum bcol_method choose_scalable(lmcoll_collective collective, const stru
         return is_short ? BCOL_DOUBLING : len / size >= RING_PART && is_few ? BCOL_RING : BCOL_HALVING;
     case LMCOLL_ALLGATHER:
     case LMCOLL_ALLGATHERV:
-        if (size <= 3)
-            return BCOL_DIRECT;
-        /* A ring takes a step for each rank. */
-        return len <= BRUCK_BLOCK || len * size <= (is_short && !is_few ? RELAYED_TOTAL : BRUCK_TOTAL) ? BCOL_BRUCK
-                                                                                                       : BCOL_RING;
+        return choose_allgather(shape);
     case LMCOLL_GATHER:
     case LMCOLL_SCATTER:
         return suits_relay(collective, shape) ? BCOL_RELAY : BCOL_DIRECT;
@@ -91,7 +116,7 @@ static enum bcol_method choose_scalable(lmcoll_collective collective, const stru
         return len <= BRUCK_BLOCK && !is_few ? BCOL_BRUCK : len <= SHORTEST_PART ? BCOL_DIRECT : BCOL_PAIRWISE;
     case LMCOLL_REDUCE_SCATTER:
     case LMCOLL_REDUCE_SCATTER_BLOCK:
-        return is_few || is_short ? BCOL_DIRECT : BCOL_PAIRWISE;
+        return choose_reduce_scatter(shape);
     case LMCOLL_SCAN:
     case LMCOLL_EXSCAN:
         return size == 2 || len / size >= SHORTEST_PART ? BCOL_CHAIN : BCOL_DOUBLING;
@@ -103,7 +128,8 @@ static enum bcol_method choose_scalable(lmcoll_collective collective, const stru
 bool coll_is_forced(const struct coll_settings *settings, lmcoll_collective collective, const struct coll_shape *shape)
 {
     uint8_t forced = settings->forced[collective];
-    if (forced == COLL_NOT_FORCED || shape->size == 1 || (forced == BCOL_RELAY && shape->largest_node <= 1))
+    bool needs_nodes = forced == BCOL_RELAY || forced == BCOL_NODE_RING;
+    if (forced == COLL_NOT_FORCED || shape->size == 1 || (needs_nodes && shape->largest_node <= 1))
         return false;
     return !shape->ordered || (bcol_algorithms[collective][forced].keeps_rank_order && !settings->reproducible);
 }
@@ -141,6 +167,8 @@ size_t coll_flat_segment(lmcoll_collective collective, enum bcol_method method, 
         return (method == BCOL_KNOMIAL || method == BCOL_SPLIT) && size > 2 ? CACHE_SEGMENT : SIZE_MAX;
     if (!coll_is_one_of(collective, COLL_REDUCTIONS))
         return SIZE_MAX;
+    if (method == BCOL_NODE_RING)
+        return lmi_min(own, PROXIED_TOTAL / (size_t)((shape->largest_node - 1) / shape->smallest_node + 1));
     /* Its vector has a window of every block. */
     if (method == BCOL_SPLIT && coll_is_one_of(collective, COLL_REDUCE_SCATTERS))
         return lmi_max(lmi_align_down(own / size, LMI_CACHE_LINE), LMI_CACHE_LINE);

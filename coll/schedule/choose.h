@@ -7,9 +7,9 @@
 struct coll_shape {
     int size;
     bool within_node;
-    bool ordered;     /* operands must be combined in one fixed order of ranks */
-    int largest_node; /* of the whole team across nodes; else 0 */
-    size_t len;       /* of the vector, or the largest block */
+    bool ordered;                           /* operands must be combined in one fixed order of ranks */
+    int nodes, smallest_node, largest_node; /* of the whole team across nodes; else 0 */
+    size_t len;                             /* of the vector, or the largest block */
 };
 
 /* Whether LMNGR_ALGORITHM names one that may be used. */

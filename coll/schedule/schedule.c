@@ -58,6 +58,8 @@ static struct coll_shape shape_of(const struct builder *builder, const struct bc
     return (struct coll_shape){.size = group->size,
                                .within_node = within_node,
                                .ordered = builder->ordered,
+                               .nodes = spans_nodes ? hierarchy->layout.nodes : 0,
+                               .smallest_node = spans_nodes ? hierarchy->layout.smallest_node : 0,
                                .largest_node = spans_nodes ? hierarchy->layout.largest_node : 0,
                                .len = len};
 }
@@ -104,7 +106,8 @@ static lmngr_status equip(const struct builder *builder, struct coll_stage *stag
     if (stage->method == BCOL_SPLIT || (shape->size > 1 && shape->size <= FLAT_RANKS && shape->len > BCOL_SHORT_BYTES))
         BCOL_TRY(find_tiling(team, stage->group, !shape->within_node || shape->ordered || shape->size <= FLAT_RANKS,
                              &stage->tiling));
-    if (stage->group != &hierarchy->all || (stage->method != BCOL_RELAY && stage->method != BCOL_RING))
+    if (stage->group != &hierarchy->all ||
+        (stage->method != BCOL_RELAY && stage->method != BCOL_RING && stage->method != BCOL_NODE_RING))
         return LMNGR_OK;
     stage->layout = &hierarchy->layout;
     return coll_hierarchy_order(hierarchy, &team->context->setup, team->ranks);
@@ -228,26 +231,41 @@ static void build_flat(struct builder *builder)
     }
 }
 
+/* Whether a reduce-scatter runs as an allreduce. That moves twice the bytes, but in few steps while they are few. */
+static bool scatters_by_allreduce(const struct builder *builder)
+{
+    const lmcoll_team *team = builder->team;
+    const struct coll_settings *settings = &team->context->settings;
+    const struct coll_shape shape = shape_of(builder, &team->hierarchy.all, builder->len);
+    if (team->size <= BCOL_DIRECT_RANKS || builder->ordered ||
+        settings->forced[builder->collective] != COLL_NOT_FORCED ||
+        coll_choose(settings, builder->collective, &shape) == BCOL_NODE_RING)
+        return false;
+    return (shape.nodes > 1 && team->size > 2 * shape.nodes) || times(builder->len, team->size) <= BCOL_SHORT_BYTES;
+}
+
+/* The leaders are one to a node, so a forced node ring takes all ranks. */
+static bool gathers_through_leaders(const struct builder *builder)
+{
+    return builder->team->context->settings.forced[builder->collective] != BCOL_NODE_RING &&
+           coll_relays_allgather(times(builder->len, builder->team->size));
+}
+
 static void build(struct builder *builder)
 {
     const lmcoll_team *team = builder->team;
     const struct bcol_layout *layout = &team->hierarchy.layout;
     lmcoll_collective collective = builder->collective;
     bool has_levels = layout->nodes > 1 && layout->nodes < team->size && !builder->ordered;
-    bool has_many = team->size > BCOL_DIRECT_RANKS && !builder->ordered &&
-                    team->context->settings.forced[collective] == COLL_NOT_FORCED;
-    bool scatters_by_allreduce =
-        (layout->nodes > 1 && team->size > 2 * layout->nodes) || times(builder->len, team->size) <= BCOL_SHORT_BYTES;
     builder->schedule->segment_len = coll_pipeline_segment(layout->nodes);
     if (builder->len == 0)
         return;
     if ((has_levels && (collective == LMCOLL_BARRIER || collective == LMCOLL_ALLREDUCE)) ||
-        (has_many && scatters_by_allreduce && coll_is_one_of(collective, COLL_REDUCE_SCATTERS)))
+        (coll_is_one_of(collective, COLL_REDUCE_SCATTERS) && scatters_by_allreduce(builder)))
         build_allreduce(builder);
     else if (has_levels && (collective == LMCOLL_BCAST || collective == LMCOLL_REDUCE))
         build_rooted(builder);
-    else if (has_levels && coll_is_one_of(collective, COLL_ALLGATHERS) &&
-             coll_relays_allgather(times(builder->len, team->size)))
+    else if (has_levels && coll_is_one_of(collective, COLL_ALLGATHERS) && gathers_through_leaders(builder))
         build_allgather(builder);
     else
         build_flat(builder);

@@ -34,8 +34,11 @@ static void list_nodes(struct coll_hierarchy *hierarchy, const lmcoll_place *pla
     }
     hierarchy->leaders = (struct bcol_group){layout->nodes, node_of[hierarchy->all.me], leaders};
     hierarchy->node.size = starts[hierarchy->leaders.me + 1];
-    for (int node = 0; node < layout->nodes; node++)
+    for (int node = 0; node < layout->nodes; node++) {
+        if (starts[node + 1] < layout->smallest_node)
+            layout->smallest_node = starts[node + 1];
         starts[node + 1] += starts[node];
+    }
     layout->leaders = leaders;
     layout->starts = starts;
 }
@@ -43,7 +46,7 @@ static void list_nodes(struct coll_hierarchy *hierarchy, const lmcoll_place *pla
 lmngr_status coll_hierarchy_build(struct coll_hierarchy *hierarchy, const lmcoll_setup *setup, const int *ranks,
                                   int size, int me)
 {
-    *hierarchy = (struct coll_hierarchy){.layout = {.nodes = 1, .largest_node = size},
+    *hierarchy = (struct coll_hierarchy){.layout = {.nodes = 1, .smallest_node = size, .largest_node = size},
                                          .all = {size, me, NULL},
                                          .node = {size, me, NULL},
                                          .leaders.size = 1};

@@ -31,6 +31,16 @@ has_row 'allgather 2097152 1 1 1 .*'
 run --run -m 4194304 2x2
 has_row 'allgather 4194304 3 .*'
 
+# A long allgather or reduce-scatter takes a step for each other node, and sends each other node's 4 blocks once.
+run --run -m 524288 8x4
+for collective in allgather allgatherv reduce_scatter reduce_scatter_block; do
+    has_row "$collective 524288 7 [0-9]* 2 $((7 * 4 * 524288)) .*"
+done
+run 1024x128
+for collective in allgather allgatherv reduce_scatter reduce_scatter_block; do
+    has_row "$collective 262144 1023 - 2 $((1023 * 128 * 262144)) .*"
+done
+
 # Enough ranks to fill every rank's share of the queue pairs.
 run 80x128
 has_row 'Run: nothing.'
