@@ -136,8 +136,8 @@ static lmngr_status refuse(const void *addr, enum lmi_verdict verdict)
 {
     static const char *const reasons[LMI_VERDICTS] = {
         [LMI_NO_MONITOR] =
-            "there is no monitor; it needs LMNGR_MONITOR=1, Linux 5.15 (6.10 on Arm), leave to call userfaultfd, "
-            "and liblmngr linked with the program or preloaded (or else LMNGR_MONITOR_LATE=1)",
+            ("there is no monitor; it needs LMNGR_MONITOR=1, Linux 5.15 (6.10 on Arm), leave to call userfaultfd, "
+             "and liblmngr linked with the program or preloaded (or else LMNGR_MONITOR_LATE=1)"),
         [LMI_NOT_PRIVATE] =
             "it is a shared or file mapping, or PROT_NONE; only private anonymous memory can be watched",
         [LMI_OTHER_OWNER] = "another userfaultfd has it",
