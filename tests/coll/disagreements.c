@@ -132,20 +132,20 @@ static const struct forgery {
     struct shm_line line;
     bool is_refused; /* an offer of memory that is not there is refused, and the receiver waits for staging */
 } forgeries[] = {
-    {SHM_IN_SEGMENT, {.staged = {0, UINT64_C(1) << 40, SHORT_LEN}}, false},
-    {SHM_IN_SEGMENT, {.staged = {0, UINT64_MAX - 10, SHORT_LEN}}, false},
-    {SHM_IN_SEGMENT, {.staged = {0, SHM_WINDOW_BYTES - SHORT_LEN, SHORT_LEN}}, false},
-    {SHM_IN_SEGMENT, {.staged = {0, 0, 0}}, false},
-    {SHM_IN_SEGMENT, {.staged = {0, 0, LONG_LEN + 1}}, false},
-    {SHM_IN_SEGMENT, {.staged = {0, 64, UINT64_MAX}}, false},
-    {SHM_IN_BLOCK, {.staged = {0, 4 * 4096 - SHORT_LEN + 1, SHORT_LEN}}, false},
-    {0, {.staged = {0, 0, SHORT_LEN}}, false},
-    {SHM_INLINE_BYTES + 1, {.staged = {0, 0, SHORT_LEN}}, false},
-    {0xffff, {.staged = {0, 0, SHORT_LEN}}, false},
-    {SHM_RENDEZVOUS, {.rendezvous = {LONG_LEN + 1, {0}}}, false},
-    {SHM_RENDEZVOUS, {.rendezvous = {0, {8, 1, 4096, UINT64_MAX - 10}}}, true},
-    {SHM_RENDEZVOUS, {.rendezvous = {0, {8, 1, UINT64_C(1) << 40, UINT64_C(1) << 39}}}, true},
-    {SHM_RENDEZVOUS, {.rendezvous = {0, {8, 999, LONG_LEN, 0}}}, true},
+    {SHM_IN_SEGMENT, {.staged = {0, UINT64_C(1) << 40, SHORT_LEN, {0}}}, false},
+    {SHM_IN_SEGMENT, {.staged = {0, UINT64_MAX - 10, SHORT_LEN, {0}}}, false},
+    {SHM_IN_SEGMENT, {.staged = {0, SHM_WINDOW_BYTES - SHORT_LEN, SHORT_LEN, {0}}}, false},
+    {SHM_IN_SEGMENT, {.staged = {0, 0, 0, {0}}}, false},
+    {SHM_IN_SEGMENT, {.staged = {0, 0, LONG_LEN + 1, {0}}}, false},
+    {SHM_IN_SEGMENT, {.staged = {0, 64, UINT64_MAX, {0}}}, false},
+    {SHM_IN_BLOCK, {.staged = {0, 4 * 4096 - SHORT_LEN + 1, SHORT_LEN, {0}}}, false},
+    {0, {.staged = {0, 0, SHORT_LEN, {0}}}, false},
+    {SHM_INLINE_BYTES + 1, {.staged = {0, 0, SHORT_LEN, {0}}}, false},
+    {0xffff, {.staged = {0, 0, SHORT_LEN, {0}}}, false},
+    {SHM_RENDEZVOUS, {.rendezvous = {LONG_LEN + 1, {0}, {0}}}, false},
+    {SHM_RENDEZVOUS, {.rendezvous = {0, {8, 1, 4096, UINT64_MAX - 10}, {0}}}, true},
+    {SHM_RENDEZVOUS, {.rendezvous = {0, {8, 1, UINT64_C(1) << 40, UINT64_C(1) << 39}, {0}}}, true},
+    {SHM_RENDEZVOUS, {.rendezvous = {0, {8, 999, LONG_LEN, 0}, {0}}}, true},
 };
 
 static void forge_lines(struct rank *self)

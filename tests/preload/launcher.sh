@@ -54,7 +54,7 @@ with_module() {
 
 modulefiles_find_the_installation() {
     mkdir "$folder/lmngr"
-    ln -s "$TEST_MODULEFILES"/lmngr/* "$folder/lmngr/linked"
+    ln -s "$(printf '%s\n' "$TEST_MODULEFILES"/lmngr/* | sort -V | tail -n 1)" "$folder/lmngr/linked"
     check 0 "$(realpath "$run")" with_module "$TEST_MODULEFILES" lmngr command -v lmngr-run
     check 0 "$(realpath "$run")" with_module "$folder" lmngr/linked command -v lmngr-run
     check 0 "$(realpath "$TEST_LIBRARIES")*" with_module "$TEST_MODULEFILES" lmngr printenv LD_LIBRARY_PATH
