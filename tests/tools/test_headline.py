@@ -101,7 +101,8 @@ class Programs(unittest.TestCase):
 
 class PyTorch(unittest.TestCase):
     def test_both_jobs_run(self):
-        python = subprocess.check_output([FOLDER.parents[1] / "tests/python/install-torch"], text=True).strip()
+        python = subprocess.check_output([FOLDER.parents[1] / "tests/python/install-torch", "newest"],
+                                         text=True).strip()
         result = command("programs.py", "--quick", "--pairs", "1", "--python", python, "torch-decode", "torch-ddp")
         self.assertEqual(result.returncode, 0, result.stderr)
         self.assertEqual(re.findall(r"(?m)^(\S+)(?: +[\d.]+){4} to", result.stdout), ["torch-decode", "torch-ddp"])
