@@ -6,6 +6,6 @@ target_sources(lmcoll_objects PRIVATE
   algorithms/table.c algorithms/tiling.c
   executor/executor.c executor/framing.c executor/routes.c
   net/leaders.c net/message.c net/module.c net/port.c net/table.c net/trial.c
-  shm/areas.c shm/endpoint.c shm/flat_operations.c shm/group.c shm/link_tuner.c shm/liveness.c shm/message.c shm/port.c
-  shm/rendezvous.c shm/ring.c shm/segment.c shm/staging.c shm/steps.c shm/tree_operations.c shm/writing.c)
+  shm/areas.c shm/endpoint.c shm/flat_operations.c shm/group.c shm/liveness.c shm/message.c shm/port.c
+  shm/rendezvous.c shm/ring.c shm/segment.c shm/staging.c shm/steps.c shm/tree_operations.c shm/swapping.c shm/tuner.c shm/writing.c)
 add_subdirectory(reduce)

@@ -2,7 +2,7 @@
 #ifndef BCOL_BUILT_IN_H
 #define BCOL_BUILT_IN_H
 
-#include <lmngr/bcol.h>
+#include "bcol/task.h"
 #include <stdatomic.h>
 
 /* In lmcoll_module.flags: the module is the start of a struct bcol_built_in. No outside module can set it. */
@@ -35,8 +35,11 @@ struct bcol_built_in {
      * number also agree in that exchange that every port_open() succeeded. So it should not fail. */
     lmngr_status (*port_start)(lmcoll_port *port, uint64_t number);
 
-    /* Optional. Whether a message's `single_copy` can make a difference. All of a node's ranks say the same. */
-    bool (*has_single_copy)(lmcoll_endpoint *endpoint);
+    /* Optional, for a module that times its messages. A round is the messages and copies that run at once. The first is
+     * called for each receive with room for more than BCOL_SHORT_BYTES, and the second for each message on which the
+     * module has set `is_timed`. */
+    void (*begin_round)(lmcoll_message *receive);
+    void (*end_round)(lmcoll_message *message);
     /* Optional. True for only the first of a node's ranks that asks with this number, which is below 32. It keeps a
      * warning from being printed by all of them. */
     bool (*is_first_to_warn)(lmcoll_endpoint *endpoint, unsigned number);
@@ -53,18 +56,30 @@ static inline const struct bcol_built_in *bcol_built_in(const lmcoll_module *mod
 struct bcol_message {
     lmcoll_message base;
     lmcoll_message *twin;  /* the next send of the same bytes; a module may do both, and set the twin's `done` */
+    size_t whole_len;      /* of the vector of which it is a segment, or 0 */
     unsigned sender_share; /* of a receive: the sender has time to copy 1/sender_share of it, unless it is 0 */
+    uint8_t collective;    /* an lmcoll_collective */
     bool is_operand;       /* of a receive: its bytes are reduced, not kept */
     bool streaming;        /* the result is too large to stay in cache */
-    bool single_copy;      /* of a send: copying straight between the two buffers is likely to be faster */
-    bool via_memory;       /* of a send: staging it with stores that bypass the caches is likely to be faster */
-    bool is_untuned;       /* the last two are guesses, which the module may improve on by timing the link */
-    bool is_gathered;      /* its sender has nothing else to do in the call */
+    bool is_timed;
 };
 
 static inline struct bcol_message *bcol_hints(const lmcoll_message *message)
 {
     return (struct bcol_message *)message;
+}
+
+static inline void bcol_begin_round(lmcoll_message *receive)
+{
+    const struct bcol_built_in *module = receive->len > BCOL_SHORT_BYTES ? bcol_built_in(receive->link->module) : NULL;
+    if (module && module->begin_round)
+        module->begin_round(receive);
+}
+
+static inline void bcol_end_round(lmcoll_message *message)
+{
+    if (LMI_UNLIKELY(bcol_hints(message)->is_timed))
+        bcol_built_in(message->link->module)->end_round(message);
 }
 
 #endif

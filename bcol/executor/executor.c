@@ -4,8 +4,8 @@
 #include "bcol/modules.h"
 #include <stdlib.h>
 
-/* A local copy pauses after so many bytes, to keep pace with messages from the same source. */
-enum { STAGED_COPY_SLICE = 32 * 1024, COPY_SLICE = 256 * 1024 };
+/* A local copy pauses after a slice. While messages move in chunks, its slices are as long as those, to keep pace. */
+enum { SHORTEST_SLICE = 32 * 1024, USUAL_SLICE = 256 * 1024 };
 
 bool bcol_round_grow(struct bcol_round *round)
 {
@@ -32,9 +32,8 @@ static void prepare_receive(const struct bcol_executor *executor, struct bcol_st
         step->hints.is_operand = true;
         /* The operand may land where the result goes, unless the other operand is there. */
         message->data = step->out == step->left || step->out == step->right ? executor->round.scratch : step->out;
-    } else if (executor->copying.pushed) {
-        step->hints.sender_share = 1;
     }
+    bcol_begin_round(message);
 }
 
 static lmngr_status prepare_round(struct bcol_executor *executor)
@@ -52,16 +51,14 @@ static lmngr_status prepare_round(struct bcol_executor *executor)
         lmcoll_message *message = &step->message;
         message->link = executor->routes->to[step->peer].link;
         step->hints.streaming = executor->copying.streaming;
-        step->hints.is_untuned = executor->copying.is_untuned;
-        step->hints.is_gathered = executor->copying.is_gather;
+        step->hints.whole_len = executor->copying.whole_len;
+        step->hints.collective = (uint8_t)executor->task->collective;
         message->by_carrier = executor->copying.by_carrier;
         if (step->kind != BCOL_SEND) {
             prepare_receive(executor, step);
             continue;
         }
         message->signature = executor->task->signature;
-        step->hints.via_memory = executor->copying.via_memory;
-        step->hints.single_copy = message->len >= executor->copying.single_copy_from;
         if (has_twins && last_send && last_send->data == message->data && last_send->len == message->len &&
             last_send->link->module == message->link->module)
             bcol_hints(last_send)->twin = message;
@@ -121,7 +118,7 @@ static lmngr_status take_piece(const struct bcol_executor *executor, struct bcol
     return message->done < step->sent_len ? LMNGR_PENDING : LMNGR_OK;
 }
 
-static lmngr_status advance_local(const struct bcol_executor *executor, struct bcol_step *step)
+static lmngr_status advance_local(const struct bcol_executor *executor, struct bcol_step *step, size_t slice)
 {
     const lmcoll_task *task = executor->task;
     lmcoll_message *message = &step->message;
@@ -129,7 +126,6 @@ static lmngr_status advance_local(const struct bcol_executor *executor, struct b
         task->combine(step->out, step->left, step->right, message->len / task->unit, task->combine_arg);
         return LMNGR_OK;
     }
-    size_t slice = message->len < executor->copying.single_copy_from ? STAGED_COPY_SLICE : COPY_SLICE;
     size_t len = lmi_min(message->len - message->done, slice);
     bcol_copy_bytes(step->out + message->done, step->left + message->done, len, executor->copying.streaming);
     message->done += len;
@@ -152,11 +148,13 @@ static lmngr_status advance_message(const struct bcol_executor *executor, struct
 static lmngr_status advance_round(struct bcol_executor *executor)
 {
     bool may_fold = true;
+    size_t slice = USUAL_SLICE;
     for (size_t i = executor->first_unfinished; i < executor->round.count; i++) {
         struct bcol_step *step = &executor->round.steps[i];
         if (!step->finished && (may_fold || (step->kind != BCOL_FOLD && step->kind != BCOL_LOCAL_FOLD))) {
             size_t done_before = step->message.done;
-            lmngr_status status = is_local(step) ? advance_local(executor, step) : advance_message(executor, step);
+            lmngr_status status =
+                is_local(step) ? advance_local(executor, step, slice) : advance_message(executor, step);
             if (LMI_UNLIKELY(status != LMNGR_OK && status != LMNGR_PENDING)) {
                 executor->failed_peer = step->peer;
                 return status < 0 ? status : bcol_blame(step->message.link->module, "a message", status);
@@ -164,6 +162,8 @@ static lmngr_status advance_round(struct bcol_executor *executor)
             step->finished = status == LMNGR_OK;
             if (step->finished || step->message.done != done_before)
                 executor->task->progress++;
+            if (!step->finished && !is_local(step) && step->message.done > 0)
+                slice = lmi_max(step->message.done - done_before, SHORTEST_SLICE);
         }
         may_fold &= step->finished || step->kind == BCOL_SEND;
         if (step->finished && i == executor->first_unfinished)
@@ -178,6 +178,8 @@ lmngr_status bcol_executor_advance(struct bcol_executor *executor)
     for (;;) {
         if (executor->round.count > 0)
             BCOL_TRY(advance_round(executor));
+        for (size_t i = 0; i < executor->round.count; i++)
+            bcol_end_round(&executor->round.steps[i].message);
         executor->round.count = executor->first_unfinished = 0;
         bool has_round = executor->list_round(executor->task, executor->next_round++, &executor->round);
         BCOL_TRY(executor->round.status);

@@ -7,12 +7,8 @@
 
 /* How long messages move. It never changes a result, and ranks need not agree on it. */
 struct bcol_copying {
-    size_t single_copy_from; /* the length from which a sender suggests single copy */
-    bool pushed;             /* senders copy all that need not be folded */
-    bool streaming;          /* results are too large to stay in cache */
-    bool via_memory;         /* staging bypasses the caches */
-    bool is_untuned;         /* the team cannot time this call, so each link may choose for itself */
-    bool is_gather;          /* only the root has more to do than one send */
+    size_t whole_len; /* of the vector of which the task is a segment, or 0 */
+    bool streaming;   /* results are too large to stay in cache */
     bool by_carrier;
 };
 

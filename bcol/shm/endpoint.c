@@ -1,5 +1,6 @@
 /* The shared-memory module: it joins a rank to its node's segment, and shares its pool. */
 #include "bcol/shm/state.h"
+#include "bcol/shm/tuner.h"
 
 #include "lmngr/core/options.h"
 #include "lmngr/core/process.h"
@@ -202,11 +203,6 @@ static void shm_describe(lmcoll_endpoint *base, char *text, size_t room)
                                      (int)sizeof header->reasons[loss], header->reasons[loss]);
 }
 
-static bool shm_has_single_copy(lmcoll_endpoint *base)
-{
-    return !has_lost(base, SHM_NO_SINGLE_COPY);
-}
-
 static bool shm_is_first_to_warn(lmcoll_endpoint *base, unsigned number)
 {
     struct shm_segment_header *header = ((struct shm_endpoint *)base)->segment.header;
@@ -242,5 +238,6 @@ const struct bcol_built_in bcol_shm = {
                .has_arrival = bcol_shm_has_arrival},
     .port_open = bcol_shm_port_open,
     .port_start = bcol_shm_port_start,
-    .has_single_copy = shm_has_single_copy,
+    .begin_round = bcol_shm_begin_round,
+    .end_round = bcol_shm_end_round,
     .is_first_to_warn = shm_is_first_to_warn};

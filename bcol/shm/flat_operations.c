@@ -94,7 +94,7 @@ static lmngr_status receive_block(lmcoll_task *task, int block, struct bcol_span
     BCOL_TRY(shm_await(source, task, room.len));
     BCOL_TRY(bcol_shm_read_slowly(source, task, block, room.len, &arrival));
     bcol_copy_short(room.at, arrival.bytes, arrival.kept);
-    shm_take(link, &link->in);
+    shm_take_and_keep(link, &link->in);
     task->progress++;
     return LMNGR_OK;
 }

@@ -7,6 +7,7 @@
 #define BCOL_SHM_GROUP_H
 
 #include "bcol/shm/staging.h"
+#include "bcol/shm/swapping.h"
 #include "bcol/tree.h"
 
 /* Another rank's channel that this one reads. */
@@ -131,7 +132,7 @@ BCOL_INLINE lmngr_status shm_read(struct shm_source source, lmcoll_task *task, s
 
 BCOL_INLINE void shm_done(struct shm_source source)
 {
-    shm_take(source.link, source.receiver);
+    shm_take_and_keep(source.link, source.receiver);
     shm_infer_acks(&source.link->out);
 }
 

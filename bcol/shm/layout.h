@@ -18,7 +18,10 @@ enum {
     SHM_INLINE_BYTES = 56,
     SHM_SPARE_PIECES = 4,
     SHM_SPARE_BYTES = SHM_SPARE_PIECES * BCOL_SHORT_BYTES,
+    SHM_SWAP_BYTES = 128 * 1024,
+    SHM_SWAP_BUFFERS = 4, /* that each end of a link may make */
     SHM_GROUP_DEPTH = 16,
+    SHM_WISH_WORDS = 11,
     SHM_FUTEXES = 15,
     SHM_BUCKETS = 3840
 };
@@ -62,12 +65,12 @@ struct shm_area {
 };
 
 /* Kinds up to SHM_INLINE_BYTES are the length of a payload in the line itself. */
-enum shm_kind { SHM_IN_SEGMENT = 64, SHM_IN_BLOCK, SHM_RENDEZVOUS };
+enum shm_kind { SHM_IN_SEGMENT = 64, SHM_IN_BLOCK, SHM_SWAPPED, SHM_RENDEZVOUS };
 
-/* When a long message's sender began on a line, and how long it took to stage the chunk; see link_tuner.h. */
+/* What the sender of a long message tells the tuner. */
 struct shm_stamp {
-    uint64_t began_ns; /* 0 unless the message is a trial */
-    uint32_t spent_ns, is_via_memory;
+    uint64_t began_ns;      /* when it began on this line; 0 unless the message is a trial */
+    uint64_t last_ended_ns; /* when its last round with a trial ended */
 };
 
 struct shm_line {
@@ -77,6 +80,8 @@ struct shm_line {
             uint64_t message_len;
             uint64_t offset, len; /* of this chunk, in bytes */
             struct shm_stamp stamp;
+            uint32_t spent_ns; /* on staging the chunk, in a trial */
+            uint32_t transfer; /* an enum shm_transfer */
         } staged;
         struct {
             uint64_t message_len;
@@ -107,14 +112,20 @@ struct shm_ack {
     _Atomic uint64_t answer;                         /* the rendezvous's count << 8 | an enum shm_answer */
     struct net_local_buffer target;                  /* where to push */
     uint64_t from;                                   /* the first byte to push or, after a refusal, to stage */
-    _Atomic uint64_t wishes; /* how the reader wants long messages of each length sent; see link_tuner.h */
+};
+
+/* In a channel to one peer this follows the ack. It says how the reader wants long messages sent, with a word for each
+ * collective; see tuner.h. It has its own line, since it seldom changes. */
+struct shm_wishes {
+    _Alignas(LMI_CACHE_LINE) _Atomic uint32_t words[SHM_WISH_WORDS];
 };
 
 _Static_assert(sizeof(struct shm_index) == 16384, "no index crosses a window");
 _Static_assert(offsetof(struct shm_push, len) == offsetof(struct iovec, iov_len) && sizeof(struct iovec) == 16,
                "the kernel reads a push as an iovec");
 _Static_assert(sizeof(struct shm_line) == LMI_CACHE_LINE, "one cache line");
-_Static_assert(sizeof(struct shm_ack) == LMI_CACHE_LINE, "one cache line");
+_Static_assert(sizeof(struct shm_ack) == LMI_CACHE_LINE && sizeof(struct shm_wishes) == LMI_CACHE_LINE,
+               "one cache line");
 
 /* Of a channel to one peer. */
 static inline unsigned shm_pair_depth(int ranks)

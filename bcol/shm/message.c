@@ -1,10 +1,8 @@
 /* Messages between a pair: in the line itself, through staging in chunks, or by a rendezvous. */
-#include "bcol/shm/link_tuner.h"
 #include "bcol/shm/rendezvous.h"
 #include "bcol/shm/staging.h"
-
-/* The receiver starts on one chunk while the sender writes the next. */
-enum { CHUNKS_PER_MESSAGE = 2 };
+#include "bcol/shm/swapping.h"
+#include "bcol/shm/tuner.h"
 
 /* A receiver asks for such a short payload at once, and for one as long behind it. */
 enum { PREFETCHED_UP_TO = 512 };
@@ -45,12 +43,41 @@ static lmngr_status use_reserve(lmcoll_message *message, struct shm_room *room)
     return bcol_shm_reserve(link_of(message)->port, &link_of(message)->out, room);
 }
 
-/* Copies one chunk into staging, once for all who get the same bytes. */
+/* Handing a chunk over costs as much as copying several KiB, so chunks are as long as they can be, and all alike. */
+static size_t chunk_len(const lmcoll_message *message, size_t longest)
+{
+    size_t left = message->len - message->done;
+    if (link_of(message)->transfer == SHM_BY_HALVES)
+        longest = lmi_min(longest, lmi_align_up(message->len / 2, BCOL_SHORT_BYTES));
+    if (left <= longest)
+        return left;
+    return lmi_align_up(left / ((left - 1) / longest + 1), LMI_CACHE_LINE);
+}
+
+/* Copies the next chunk, once for all who get the same bytes, and stamps their lines. */
+static void write_chunk(lmcoll_message *message, char *out, size_t len)
+{
+    struct shm_link *link = link_of(message);
+    bool is_timed = bcol_hints(message)->is_timed, is_short = message->len <= BCOL_SHORT_BYTES;
+    const struct shm_stamp stamp = {is_timed ? lmi_now_ns() : 0, link->stamp.last_ended_ns};
+    if (link->transfer == SHM_BY_MEMORY)
+        bcol_copy_streaming(out, message->data + message->done, len);
+    else
+        bcol_shm_write_staging(len > BCOL_SHORT_BYTES ? &link->out.long_writing : &link->out.short_writing,
+                               is_short && shm_may_stream(link->port), out, message->data + message->done, len);
+    uint32_t spent_ns = is_timed ? (uint32_t)lmi_min(lmi_now_ns() - stamp.began_ns, UINT32_MAX) : 0;
+    for (lmcoll_message *reader = message; reader; reader = next_reader(message, reader)) {
+        struct shm_line *line = link_of(reader)->out.next;
+        line->staged.stamp = stamp;
+        line->staged.spent_ns = spent_ns;
+        line->staged.transfer = link->transfer;
+    }
+}
+
 static lmngr_status stage_chunk(lmcoll_message *message, struct shm_staging *staging)
 {
     struct shm_port *port = link_of(message)->port;
-    size_t chunk = lmi_align_up(message->len / CHUNKS_PER_MESSAGE, BCOL_SHORT_BYTES);
-    size_t len = lmi_min(message->len - message->done, lmi_min(chunk, staging->piece_bytes));
+    size_t len = chunk_len(message, staging->piece_bytes);
     struct shm_room room;
     lmngr_status status = shm_staging_room(port, staging, len, &room);
     if (status == LMNGR_PENDING) {
@@ -58,37 +85,41 @@ static lmngr_status stage_chunk(lmcoll_message *message, struct shm_staging *sta
         len = lmi_min(len, BCOL_SHORT_BYTES);
     }
     BCOL_TRY(status);
-    struct shm_sender *sender = &link_of(message)->out;
-    struct shm_stamp stamp = {.began_ns = link_of(message)->sends_trial ? lmi_now_ns() : 0,
-                              .is_via_memory = bcol_hints(message)->via_memory};
-    /* Where the link's tuner chooses whether to bypass the caches, nothing else may. */
-    bool may_stream = shm_may_stream(port) && !shm_is_tuned(link_of(message), message);
-    if (bcol_hints(message)->via_memory)
-        bcol_copy_streaming(room.at, message->data + message->done, len);
-    else
-        bcol_shm_write_staging(len > BCOL_SHORT_BYTES ? &sender->long_writing : &sender->short_writing, may_stream,
-                               room.at, message->data + message->done, len);
-    if (stamp.began_ns != 0)
-        stamp.spent_ns = (uint32_t)lmi_min(lmi_now_ns() - stamp.began_ns, UINT32_MAX);
+    write_chunk(message, room.at, len);
     for (lmcoll_message *reader = message; reader; reader = next_reader(message, reader)) {
-        link_of(reader)->out.next->staged.stamp = stamp;
         shm_post_staged(port, &link_of(reader)->out, room, len, message->len, message->signature);
         reader->done += len;
     }
     return message->done == message->len ? LMNGR_OK : LMNGR_PENDING;
 }
 
+static lmngr_status swap_chunk(lmcoll_message *message, const struct shm_swap_buffer *buffer)
+{
+    struct shm_link *link = link_of(message);
+    size_t len = chunk_len(message, SHM_SWAP_BYTES);
+    write_chunk(message, buffer->at, len);
+    shm_post_chunk(&link->out, SHM_SWAPPED, buffer->offset, len, message->len, message->signature);
+    message->done += len;
+    link->swapped_len += len;
+    return message->done == message->len ? LMNGR_OK : LMNGR_PENDING;
+}
+
 static lmngr_status stage(lmcoll_message *message)
 {
-    struct shm_port *port = link_of(message)->port;
-    bool uses_blocks = message->len > BCOL_SHORT_BYTES;
-    for (lmcoll_message *reader = message; reader; reader = next_reader(message, reader)) {
+    struct shm_link *link = link_of(message);
+    struct shm_port *port = link->port;
+    bool is_long = message->len > BCOL_SHORT_BYTES, uses_blocks = is_long;
+    for (lmcoll_message *reader = message; reader; reader = next_reader(message, reader))
         BCOL_TRY(shm_room(port, &link_of(reader)->out));
+    bool may_swap = is_long && link->transfer != SHM_BY_MEMORY && !next_reader(message, message);
+    const struct shm_swap_buffer *buffer = may_swap ? shm_take_swap_buffer(link) : NULL;
+    if (buffer)
+        return swap_chunk(message, buffer);
+    for (lmcoll_message *reader = message; reader; reader = next_reader(message, reader))
         uses_blocks = uses_blocks && maps_our_blocks(link_of(reader));
-    }
     if (!uses_blocks)
         return stage_chunk(message, &port->spare);
-    struct shm_staging *staging = bcol_shm_claim_staging(port, message->done == 0);
+    struct shm_staging *staging = bcol_shm_claim_staging(port, message->done == link->swapped_len);
     lmngr_status status = stage_chunk(message, staging);
     bcol_shm_unclaim_staging(port, staging);
     return status;
@@ -109,11 +140,11 @@ static lmngr_status begin_send(struct shm_link *link, lmcoll_message *message)
         message->state = SHM_STAGING;
         return LMNGR_OK;
     }
-    bool is_tuned = shm_is_tuned(link, message);
-    link->sends_trial = is_tuned && bcol_shm_follow_wish(link, message);
-    /* Where the caches are slow to hand lines over, so is any copy from this rank's buffer. */
-    bool is_staged = bcol_hints(message)->via_memory || (!is_tuned && link->out.long_writing.way == SHM_STREAMED);
-    if (message->len > BCOL_SHORT_BYTES && !is_staged && bcol_shm_start_rendezvous(link, message))
+    bool is_long = message->len > BCOL_SHORT_BYTES;
+    link->transfer = is_long ? bcol_shm_choose_transfer(link, message) : SHM_BY_STAGING;
+    link->swapped_len = 0;
+    if (is_long && link->transfer != SHM_BY_MEMORY &&
+        bcol_shm_start_rendezvous(link, message, link->transfer >= SHM_BY_PULL))
         return LMNGR_PENDING;
     /* Twins that went ahead while this link had no room stay on their own. */
     for (lmcoll_message *reader = message; bcol_hints(reader)->twin; reader = bcol_hints(reader)->twin) {
@@ -122,6 +153,7 @@ static lmngr_status begin_send(struct shm_link *link, lmcoll_message *message)
             break;
         }
         bcol_hints(reader)->twin->state = SHM_STAGED_BY_TWIN;
+        link_of(bcol_hints(reader)->twin)->transfer = link->transfer;
     }
     message->state = SHM_STAGING_FOR_TWINS;
     return stage(message);
@@ -170,9 +202,6 @@ lmngr_status bcol_shm_peek(lmcoll_message *message, const char **bytes, size_t *
     struct shm_link *link = link_of(message);
     if (message->state != SHM_NEW)
         return bcol_shm_peek_rendezvous(link, message, bytes, len);
-    bool is_tuned = shm_is_tuned(link, message);
-    if (is_tuned)
-        bcol_shm_start_timing(link);
     uint64_t flag;
     BCOL_TRY(shm_poll(link, &link->in, &flag));
     /* The rest of a burst then comes while this message is handled. */
@@ -180,12 +209,13 @@ lmngr_status bcol_shm_peek(lmcoll_message *message, const char **bytes, size_t *
     unsigned kind = shm_kind_of(flag);
     message->signature = shm_signature_of(flag);
     message->sent_len = shm_message_len(&link->in, kind);
-    if (is_tuned && message->sent_len > BCOL_SHORT_BYTES)
+    if (message->sent_len > BCOL_SHORT_BYTES) {
+        if (message->done == 0)
+            map_blocks(link);
         bcol_shm_note_line(link, message, kind == SHM_RENDEZVOUS);
+    }
     if (kind == SHM_RENDEZVOUS)
         return bcol_shm_peek_rendezvous(link, message, bytes, len);
-    if (kind == SHM_IN_SEGMENT && message->sent_len > BCOL_SHORT_BYTES && message->done == 0)
-        map_blocks(link);
     *bytes = shm_payload(link, &link->in, kind, len);
     if (kind == SHM_IN_SEGMENT && *len <= PREFETCHED_UP_TO)
         for (size_t i = 0; i < 2 * *len; i += LMI_CACHE_LINE)
@@ -212,9 +242,7 @@ lmngr_status bcol_shm_release(lmcoll_message *message)
     order_reads();
     if (LMI_UNLIKELY(atomic_load_explicit(&link->port->area->failure, memory_order_relaxed) != 0))
         return LMI_FAIL(LMNGR_ERR_PEER, "rank %d's message was withdrawn", link->peer->rank);
-    if (shm_is_tuned(link, message) && message->done >= message->sent_len)
-        bcol_shm_end_timing(link, message);
-    shm_take(link, &link->in);
+    shm_take_and_keep(link, &link->in);
     return LMNGR_OK;
 }
 

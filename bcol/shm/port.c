@@ -3,6 +3,8 @@
  * What a rank has sent lies in its own area's channels, so a closed port is kept until its peers have no use for it. */
 #include "bcol/shm/areas.h"
 #include "bcol/shm/staging.h"
+#include "bcol/shm/swapping.h"
+#include "bcol/shm/tuner.h"
 
 #include <stdlib.h>
 
@@ -82,8 +84,10 @@ static void free_port(struct shm_port *port)
     if (port->group)
         bcol_shm_group_free(port->group);
     for (struct shm_member *member = port->members; member < port->members + port->count; member++) {
-        if (member->link)
-            free(member->link->trials);
+        if (!member->link)
+            continue;
+        bcol_shm_forget_swap_buffers(member->link);
+        bcol_shm_free_tuner(member->link->tuner);
         free(member->link);
     }
     free(port);
@@ -151,6 +155,7 @@ void bcol_shm_port_close(lmcoll_port *base)
 {
     struct shm_port *port = (struct shm_port *)base;
     struct shm_endpoint *endpoint = port->endpoint;
+    SHM_NOTE_ORDER(release, endpoint);
     if (port->is_started)
         leave_peers(port);
     pthread_mutex_lock(&endpoint->lock);
@@ -199,9 +204,10 @@ lmngr_status bcol_shm_make_link(struct shm_port *port, int member)
     link->port = port;
     link->peer = port->members[member].peer;
     link->reader = (struct shm_reader){.asleep = shm_futex_of(port, member), .member = member};
+    enum { PAIR_ACKS = 2 }; /* the ack and the wishes */
     unsigned depth = shm_pair_depth(port->count);
-    bcol_shm_sender_init(&link->out, (struct shm_channel){member, 1, depth}, &link->reader, 1);
-    bcol_shm_receiver_init(&link->in, (struct shm_channel){port->me, 1, depth}, 0);
+    bcol_shm_sender_init(&link->out, (struct shm_channel){member, PAIR_ACKS, depth}, &link->reader, 1);
+    bcol_shm_receiver_init(&link->in, (struct shm_channel){port->me, PAIR_ACKS, depth}, 0);
     port->members[member].link = link;
     return LMNGR_OK;
 }

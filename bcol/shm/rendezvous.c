@@ -29,10 +29,9 @@ static bool change_answer(struct shm_ack *ack, uint64_t line, enum shm_answer fr
     return atomic_compare_exchange_strong(&ack->answer, &expected, answer_to(line, to));
 }
 
-bool bcol_shm_start_rendezvous(struct shm_link *link, lmcoll_message *message)
+bool bcol_shm_start_rendezvous(struct shm_link *link, lmcoll_message *message, bool by_single_copy)
 {
-    bool by_single_copy =
-        bcol_hints(message)->single_copy && !atomic_load_explicit(&link->peer->refuses_private, memory_order_relaxed);
+    by_single_copy = by_single_copy && !atomic_load_explicit(&link->peer->refuses_private, memory_order_relaxed);
     if (!by_single_copy && message->len < SHORTEST_MAPPED)
         return false;
     struct net_local_buffer source = net_local_describe(message->data, message->len);
@@ -41,7 +40,7 @@ bool bcol_shm_start_rendezvous(struct shm_link *link, lmcoll_message *message)
     struct shm_line *line = link->out.next;
     line->rendezvous.message_len = message->len;
     line->rendezvous.source = source;
-    line->rendezvous.stamp = (struct shm_stamp){.began_ns = link->sends_trial ? lmi_now_ns() : 0};
+    line->rendezvous.stamp = link->stamp;
     shm_publish(&link->out, line, shm_next_flag(&link->out, SHM_RENDEZVOUS, message->signature));
     message->state = SHM_IN_RENDEZVOUS;
     return true;

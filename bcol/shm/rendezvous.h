@@ -7,7 +7,7 @@
 #include "bcol/shm/state.h"
 
 /* Starts one for a new message if that is worth while; the channel has room. */
-bool bcol_shm_start_rendezvous(struct shm_link *link, lmcoll_message *message);
+bool bcol_shm_start_rendezvous(struct shm_link *link, lmcoll_message *message, bool by_single_copy);
 
 /* For a send in SHM_IN_RENDEZVOUS, which a refusal turns into SHM_STAGING. */
 lmngr_status bcol_shm_serve_rendezvous(struct shm_link *link, lmcoll_message *message);

@@ -77,6 +77,17 @@ BCOL_INLINE void shm_post_inline(struct shm_sender *sender, const char *data, si
     shm_publish(sender, line, flag);
 }
 
+BCOL_INLINE void shm_post_chunk(struct shm_sender *sender, enum shm_kind kind, uint64_t offset, size_t len,
+                                size_t message_len, uint32_t signature)
+{
+    struct shm_line *line = sender->next;
+    uint64_t flag = shm_next_flag(sender, kind, signature);
+    line->staged.message_len = message_len;
+    line->staged.offset = offset;
+    line->staged.len = len;
+    shm_publish(sender, line, flag);
+}
+
 /* ---- A reader ---- */
 
 BCOL_INLINE unsigned shm_kind_of(uint64_t flag)
@@ -132,6 +143,10 @@ BCOL_INLINE const char *shm_payload(struct shm_link *link, const struct shm_rece
         link->peer_spare = (const char *)((uintptr_t)bytes - offset % SHM_SPARE_BYTES);
         link->peer_spare_used = offset % SHM_SPARE_BYTES + lmi_align_up(*len, LMI_CACHE_LINE);
         return bytes;
+    }
+    if (kind == SHM_SWAPPED) {
+        SHM_NOTE_ORDER(acquire, link->port->endpoint);
+        return *len > 0 ? shm_segment_at(&link->port->endpoint->segment, offset, *len) : NULL;
     }
     const char *blocks = atomic_load_explicit(&link->peer->blocks, memory_order_acquire);
     uint64_t region_len = link->peer->blocks_key.len;

@@ -1,7 +1,7 @@
 #include "bcol/shm/staging.h"
 
-/* Eight such pieces stay in a core's second-level cache, and let the sender run well ahead. */
-enum { BLOCK_PIECE_BYTES = 32 * 1024 };
+/* So much stays in a core's second-level cache, and lets the sender run well ahead. */
+enum { BORROWED_BYTES = 256 * 1024, BLOCK_PIECE_BYTES = 64 * 1024 };
 
 static void drop_first_user(struct shm_port *port, unsigned piece)
 {
@@ -121,6 +121,7 @@ static void borrow_blocks(struct shm_port *port)
 {
     struct shm_endpoint *endpoint = port->endpoint;
     size_t piece_bytes = lmi_min(lmi_align_down(endpoint->block_size, LMI_CACHE_LINE), BLOCK_PIECE_BYTES);
+    size_t pieces = lmi_min(BORROWED_BYTES / piece_bytes, SHM_BLOCK_PIECES);
     struct shm_staging *staging = &port->borrowed;
     *staging = (struct shm_staging){.first = SHM_SPARE_PIECES,
                                     .current = SHM_SPARE_PIECES,
@@ -130,10 +131,9 @@ static void borrow_blocks(struct shm_port *port)
                                     .kind = SHM_IN_BLOCK};
     pthread_mutex_lock(&endpoint->lock);
     lmngr_block *block;
-    while (staging->count < SHM_BLOCK_PIECES && (block = borrow_block(endpoint))) {
+    while (staging->count < pieces && (block = borrow_block(endpoint))) {
         port->blocks[port->block_count++] = block;
-        for (size_t end = piece_bytes; end <= endpoint->block_size && staging->count < SHM_BLOCK_PIECES;
-             end += piece_bytes)
+        for (size_t end = piece_bytes; end <= endpoint->block_size && staging->count < pieces; end += piece_bytes)
             port->pieces[staging->first + staging->count++] = (char *)lmngr_block_addr(block) + end - piece_bytes;
     }
     if (port->block_count > 0) {

@@ -60,13 +60,8 @@ BCOL_INLINE void shm_post_staged(struct shm_port *port, struct shm_sender *sende
                                  size_t message_len, uint32_t signature)
 {
     const struct shm_staging *staging = room.staging;
-    struct shm_line *line = sender->next;
-    uint64_t flag = shm_next_flag(sender, staging ? staging->kind : SHM_IN_SEGMENT, signature);
     uint64_t offset = staging ? (uintptr_t)room.at - staging->origin : sender->reserve->offset;
-    line->staged.message_len = message_len;
-    line->staged.offset = offset;
-    line->staged.len = len;
-    shm_publish(sender, line, flag);
+    shm_post_chunk(sender, staging ? staging->kind : SHM_IN_SEGMENT, offset, len, message_len, signature);
     if (!staging)
         return;
     if (sender->last_in_piece[staging->current] == 0) {

@@ -40,6 +40,7 @@ struct shm_endpoint {
     struct shm_address address;
 
     struct net_local_cache mappings;
+    atomic_uint swap_buffers; /* that this rank has made */
 
     pthread_mutex_t lock; /* guards the next five, and changes to this rank's index */
     struct shm_port *borrowers;
@@ -60,7 +61,7 @@ struct shm_reader {
 /* Where a channel is found, and its shape. */
 struct shm_channel {
     int slot; /* in its owner's directory */
-    int acks;
+    int acks; /* the lines before the ring */
     unsigned depth;
 };
 
@@ -120,15 +121,21 @@ struct shm_link {
     struct net_local_mapping *mapping;
     bool own_share_read;
 
-    /* See link_tuner.h. */
-    bool sends_trial;
-    struct shm_timing {
-        uint64_t started_ns; /* of the receive in hand; 0 unless it may be a trial */
-        uint64_t earlier_ns; /* that its sender spent on it before */
-        unsigned transfer;   /* an enum shm_transfer; SHM_AS_HINTED unless it is a trial */
-        bool may_be_helped;
-    } timing;
-    struct shm_link_trials *trials; /* by class of length */
+    /* The long message being sent. */
+    struct shm_stamp stamp;
+    unsigned transfer;  /* an enum shm_transfer */
+    size_t swapped_len; /* its first bytes, that went in swapped buffers */
+
+    struct shm_swapping {
+        bool is_two_way;
+        unsigned made, held;
+        struct shm_swap_buffer {
+            char *at;
+            uint64_t offset;
+        } buffers[2 * SHM_SWAP_BUFFERS];
+    } swapping;
+
+    struct shm_tuner *tuner; /* NULL until a long message comes */
 };
 
 /* Staging is a ring of pieces, each filled from its start. It is reused once all who were sent any of it took that. */
@@ -224,6 +231,15 @@ static inline size_t shm_timeout_ms(const struct shm_port *port)
 {
     return atomic_load_explicit(port->setup.timeout_ms, memory_order_relaxed);
 }
+
+/* A peer may lend to one team a swapped buffer that another thread wrote for a team that is closed. That order runs
+ * through the peer's process, where ThreadSanitizer cannot see it. */
+#ifdef __SANITIZE_THREAD__
+#include <sanitizer/tsan_interface.h>
+#define SHM_NOTE_ORDER(side, endpoint) __tsan_##side(&(endpoint)->swap_buffers)
+#else
+#define SHM_NOTE_ORDER(side, endpoint) ((void)0)
+#endif
 
 BCOL_INLINE lmngr_status shm_link_ready(struct shm_port *port, int member)
 {

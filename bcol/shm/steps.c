@@ -25,6 +25,14 @@ BCOL_INLINE lmngr_status post_short(struct shm_port *port, struct shm_sender *se
         shm_post_inline(sender, data, len, signature);
         return LMNGR_OK;
     }
+    struct shm_link *link = len > SHM_SWAPPED_ABOVE ? shm_link_of(port, sender) : NULL;
+    const struct shm_swap_buffer *buffer = link ? shm_take_swap_buffer(link) : NULL;
+    if (buffer) {
+        bcol_prefetch_to_write(sender->next);
+        bcol_shm_write_staging(&sender->short_writing, shm_may_stream(port), buffer->at, data, len);
+        shm_post_chunk(sender, SHM_SWAPPED, buffer->offset, len, len, signature);
+        return LMNGR_OK;
+    }
     struct shm_room room;
     lmngr_status status = shm_staging_room(port, &port->spare, len, &room);
     BCOL_TRY(status == LMNGR_PENDING ? bcol_shm_reserve(port, sender, &room) : status);

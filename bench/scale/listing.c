@@ -48,7 +48,6 @@ struct sim_rank listing_open(int nodes, int per_node, int rank)
     sim_require(coll_hierarchy_build(&team->hierarchy, &team->context->setup, team->ranks, size, rank));
     team->engine = present(calloc(1, sizeof *team->engine));
     coll_pipeline_init(&team->engine->pipeline, team);
-    team->engine->pipeline.variant = coll_plain_variant;
     return (struct sim_rank){rank, size, per_node, team, NULL};
 }
 

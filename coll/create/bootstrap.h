@@ -6,7 +6,7 @@
 #include <lmngr/coll.h>
 
 /* Changes with anything that ranks send each other or share. */
-enum { COLL_LAYOUT = 3 };
+enum { COLL_LAYOUT = 4 };
 
 enum { COLL_REASON_BYTES = 384, COLL_REASON_PIECE = 64 };
 

@@ -261,7 +261,7 @@ static lmngr_status compare_lists(const struct coll_creation *creation)
 static lmngr_status make_ready(lmcoll_team *team, lmngr_status outcome)
 {
     team->spin_polls = coll_spin_polls(team->context);
-    coll_set_slow_paths(team, false);
+    coll_set_slow_paths(team);
     return coll_team_joined(team, outcome);
 }
 

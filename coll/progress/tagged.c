@@ -11,9 +11,6 @@
 /* In a signature, above the tag. */
 #define ANNOUNCES (UINT32_C(1) << 31)
 
-/* Longer messages keep to a single copy, since in an exchange the trials of a link often pick a slower way. */
-enum { SINGLE_COPY_FROM = 64 * 1024, TUNED_UP_TO = 64 * 1024 };
-
 /* One direction of a pair. */
 struct flow {
     enum { IDLE, IN_FIRST, IN_DATA } stage; /* the first is a short message or an announcement */
@@ -160,9 +157,8 @@ static void start(struct flow *flow, void *data, size_t len, uint32_t signature)
     message->len = len;
     message->done = message->state = message->sent_len = 0;
     message->signature = signature;
-    flow->message.single_copy = len >= SINGLE_COPY_FROM;
-    flow->message.via_memory = false;
-    flow->message.is_untuned = flow->stage == IN_DATA && len <= TUNED_UP_TO;
+    flow->message.sender_share = 0;
+    flow->message.is_timed = false;
 }
 
 static lmngr_status move_out(struct coll_tagged *tagged, lmcoll_message *message)
@@ -193,6 +189,7 @@ static lmngr_status advance_sends(struct coll_tagged *tagged, struct peer *peer)
 {
     for (lmcoll_request *send; (send = peer->first_send); peer->out.stage = IDLE) {
         BCOL_TRY(advance_send(tagged, &peer->out, &send->message));
+        bcol_end_round(&peer->out.message.base);
         peer->first_send = send->next;
         finish(send, LMNGR_OK, tagged->due);
     }
@@ -262,6 +259,7 @@ static lmngr_status advance_receive(struct coll_tagged *tagged, struct peer *pee
         if (flow->announced_len == 0)
             return LMNGR_OK;
         start(flow, destination_of(peer), flow->announced_len, 0);
+        bcol_begin_round(&flow->message.base);
         /* So that the peer has something to copy meanwhile. */
         lmngr_status sent = advance_sends(tagged, peer);
         if (sent < 0)
@@ -279,6 +277,7 @@ static lmngr_status advance_receives(struct coll_tagged *tagged, struct peer *pe
 {
     while (is_listened_to(tagged, peer)) {
         BCOL_TRY(advance_receive(tagged, peer));
+        bcol_end_round(&peer->in.message.base);
         if (peer->receive)
             finish(peer->receive, LMNGR_OK, tagged->due);
         else

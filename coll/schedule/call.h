@@ -37,10 +37,7 @@ enum {
     COLL_PAIRWISE = COLL_BIT(GATHERV) | COLL_BIT(SCATTERV) | COLL_BIT(ALLTOALLV) | COLL_BIT(NEIGHBOR_ALLTOALLV),
     COLL_COUNTED = COLL_PAIRWISE | COLL_BIT(ALLGATHERV) | COLL_BIT(REDUCE_SCATTER),
     /* A receiver may offer more room than is sent. */
-    COLL_TOLERANT = COLL_PAIRWISE | COLL_BIT(BCAST) | COLL_GATHERS | COLL_SCATTERS | COLL_ALLTOALLS,
-    /* No rank leaves these, unless they are empty, before all have entered. */
-    COLL_SYNCHRONISING = COLL_BIT(BARRIER) | COLL_BIT(ALLREDUCE) | COLL_BIT(ALLGATHER) | COLL_BIT(ALLTOALL) |
-                         COLL_BIT(REDUCE_SCATTER_BLOCK)
+    COLL_TOLERANT = COLL_PAIRWISE | COLL_BIT(BCAST) | COLL_GATHERS | COLL_SCATTERS | COLL_ALLTOALLS
 };
 
 /* Out of line: what is rare, or has a count for each rank. */

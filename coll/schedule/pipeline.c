@@ -16,8 +16,7 @@ void coll_pipeline_init(struct coll_pipeline *pipeline, lmcoll_team *team)
 static void cut_into_segments(struct coll_pipeline *pipeline)
 {
     const lmcoll_task *task = &pipeline->call->task;
-    size_t segment_len =
-        pipeline->variant.segment_len ? pipeline->variant.segment_len : pipeline->schedule->segment_len;
+    size_t segment_len = pipeline->schedule->segment_len;
     pipeline->segment_len = pipeline->len;
     pipeline->segments = 1;
     if (pipeline->len <= segment_len || (coll_is_one_of(task->collective, COLL_ALLTOALLS) && !task->in_place))
@@ -61,7 +60,6 @@ static void end(struct coll_pipeline *pipeline)
         lmngr_free(pipeline->block);
     pipeline->block = NULL;
     pipeline->schedule = NULL;
-    pipeline->variant = coll_plain_variant;
 }
 
 /* The stage whose task comes next in the lane, if that task may start; else -1. */
@@ -90,17 +88,29 @@ BCOL_INLINE bool takes(const lmcoll_operation *operation, const lmcoll_task *tas
            (operation->types >> task->type & operation->ops >> task->op & 1);
 }
 
+/* Bypassing the caches slows the caller's next read of a result that would have stayed in them. */
+static bool outgrows_caches(const struct coll_call *call)
+{
+    enum { STREAMING_FROM = 32 << 20 };
+    const lmcoll_task *task = &call->task;
+    size_t blocks =
+        coll_is_one_of(task->collective, COLL_GATHERS | COLL_ALLGATHERS | COLL_ALLTOALLS) ? (size_t)task->size : 1;
+    return !coll_is_one_of(task->collective, COLL_REDUCTIONS) &&
+           lmi_min(call->largest, STREAMING_FROM) * blocks >= STREAMING_FROM;
+}
+
 static lmngr_status start_algorithm(struct coll_pipeline *pipeline, struct coll_lane_state *lane, size_t segment)
 {
     const struct coll_stage *stage = lane->stage;
-    enum bcol_method method = pipeline->variant.segment_len ? pipeline->variant.method : stage->method;
+    enum bcol_method method = stage->method;
     const struct bcol_algorithm *algorithm = &bcol_algorithms[stage->collective][method];
     struct bcol_executor *executor = &lane->executor;
     struct bcol_round *round = &executor->round;
     if (stage->collective == LMCOLL_ALLTOALL)
         lane->task.exact = method != BCOL_DIRECT || pipeline->len > BCOL_SHORT_BYTES;
     lane->task.exact |= pipeline->segments > 1;
-    executor->copying = pipeline->variant.copying;
+    executor->copying.whole_len = pipeline->segments > 1 ? pipeline->len : 0;
+    executor->copying.streaming = outgrows_caches(pipeline->call);
     executor->copying.by_carrier = stage->lane == COLL_NETWORK_LANE && pipeline->schedule->rail_leaders > 1;
     round->window_start = segment * pipeline->segment_len;
     round->window_len = pipeline->segment_len;

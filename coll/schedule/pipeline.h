@@ -2,9 +2,9 @@
 #ifndef COLL_PIPELINE_H
 #define COLL_PIPELINE_H
 
+#include "bcol/executor/executor.h"
 #include "coll/schedule/schedule.h"
 #include "coll/schedule/scratch.h"
-#include "coll/schedule/tuner.h"
 
 struct coll_lane_state {
     const struct coll_stage *stage; /* whose task it has, or NULL */
@@ -18,9 +18,8 @@ struct coll_pipeline {
     lmcoll_team *team;
     const struct coll_schedule *schedule; /* NULL between calls */
     const struct coll_call *call;
-    struct coll_variant variant; /* for the next call that needs more than its schedule */
-    lmngr_status status;         /* a stage with no group reports here */
-    int failed_peer;             /* after an error: the rank that it concerns, or -1 */
+    lmngr_status status; /* a stage with no group reports here */
+    int failed_peer;     /* after an error: the rank that it concerns, or -1 */
 
     /* The vector that is cut into segments. */
     const char *send;

@@ -8,10 +8,10 @@
 #include <stdlib.h>
 #include <string.h>
 
-void coll_set_slow_paths(lmcoll_team *team, bool has_votes)
+void coll_set_slow_paths(lmcoll_team *team)
 {
     unsigned own = COLL_BIT(REDUCE_SCATTER) | (coll_has_tolerant_bcast(team) ? 0 : COLL_BIT(BCAST));
-    team->slow_paths = team->context->settings.check ? ~0U : own | (has_votes ? COLL_SYNCHRONISING : 0);
+    team->slow_paths = team->context->settings.check ? ~0U : own;
     /* Another thread may have aborted the team just now. */
     if (team->failure)
         team->slow_paths = ~0U;
@@ -23,7 +23,6 @@ static lmngr_status create_engine(lmcoll_team *team)
     if (!engine)
         return LMI_FAIL(LMNGR_ERR_NOMEM, "no memory for a collective's state; free some");
     coll_pipeline_init(&engine->pipeline, team);
-    engine->pipeline.variant = coll_plain_variant;
     return team->context->settings.check ? coll_check_create(team->size, &engine->check) : LMNGR_OK;
 }
 
@@ -33,7 +32,7 @@ static void sign(lmcoll_team *team, lmcoll_task *task)
 }
 
 /* Starts engine->inner, which is signed. Like every start here, it gives LMNGR_PENDING or an error. */
-static lmngr_status start_inner(lmcoll_team *team, bool may_be_trial)
+static lmngr_status start_inner(lmcoll_team *team)
 {
     struct coll_engine *engine = team->engine;
     struct coll_call *inner = &engine->inner;
@@ -44,16 +43,8 @@ static lmngr_status start_inner(lmcoll_team *team, bool may_be_trial)
     inner->task.progress = 0;
     inner->task.receipts = &team->receipts;
     team->receipts.received = inner->received;
-    engine->trial = NULL;
-    engine->pipeline.variant = coll_plain_variant;
-    if (!may_be_trial || inner->largest <= BCOL_SHORT_BYTES)
-        return LMNGR_PENDING;
-    if (team->routes.within_node)
+    if (inner->largest > BCOL_SHORT_BYTES && team->routes.within_node && engine->phase == COLL_RUNNING)
         coll_note_buffers(inner);
-    if (coll_choose_variant(schedule, inner, &engine->pipeline.variant)) {
-        engine->trial = schedule->trials;
-        engine->trial_start_ns = lmi_now_ns();
-    }
     return LMNGR_PENDING;
 }
 
@@ -62,7 +53,7 @@ static lmngr_status start_own(lmcoll_team *team, const lmcoll_args *args)
 {
     BCOL_TRY(coll_read_call(&team->engine->inner, team, args));
     sign(team, &team->engine->inner.task);
-    return start_inner(team, false);
+    return start_inner(team);
 }
 
 static lmngr_status place_blocks(lmcoll_team *team, lmcoll_blocks *blocks)
@@ -89,7 +80,7 @@ static lmngr_status announce(lmcoll_team *team)
         task->recv = (char *)&engine->announced_len;
         task->signature |= BCOL_ANNOUNCES;
     }
-    return start_inner(team, false);
+    return start_inner(team);
 }
 
 static lmngr_status follow_announcement(lmcoll_team *team, struct coll_call *call)
@@ -111,7 +102,7 @@ static lmngr_status follow_announcement(lmcoll_team *team, struct coll_call *cal
     engine->inner = *call;
     engine->inner.largest = engine->inner.task.len = len;
     engine->inner.task.exact = true;
-    return start_inner(team, true);
+    return start_inner(team);
 }
 
 static lmngr_status go_on_accumulating(lmcoll_team *team)
@@ -144,17 +135,7 @@ static lmngr_status start_call(lmcoll_team *team, struct coll_call *call)
         engine->inner.task.exact = true;
     else if (call->task.collective == LMCOLL_BCAST && call->largest > BCOL_SHORT_BYTES)
         return announce(team);
-    return start_inner(team, true);
-}
-
-static lmngr_status go_on_voting(lmcoll_team *team, struct coll_call *call)
-{
-    struct coll_engine *engine = team->engine;
-    if (!engine->votes || !coll_is_one_of(call->task.collective, COLL_SYNCHRONISING) || call->largest == 0)
-        return start_call(team, call);
-    engine->phase = COLL_VOTING;
-    const lmcoll_args vote = coll_next_vote(engine->votes);
-    return start_own(team, &vote);
+    return start_inner(team);
 }
 
 static lmngr_status go_on_checking(lmcoll_team *team, struct coll_call *call)
@@ -164,17 +145,11 @@ static lmngr_status go_on_checking(lmcoll_team *team, struct coll_call *call)
     lmngr_status status = coll_check_step(team->engine->check, call, team->engine->check_step++, &next);
     if (status == LMNGR_PENDING)
         return start_own(team, &next);
-    return status == LMNGR_OK ? go_on_voting(team, call) : status;
+    return status == LMNGR_OK ? start_call(team, call) : status;
 }
 
-static void end_call(lmcoll_team *team, const struct coll_call *call)
+static void end_call(const lmcoll_team *team, const struct coll_call *call)
 {
-    struct coll_engine *engine = team->engine;
-    if (engine->trial &&
-        coll_record_trial(engine->trial, lmi_now_ns() - engine->trial_start_ns, engine->inner.largest)) {
-        coll_queue_vote(&engine->votes, engine->trial);
-        coll_set_slow_paths(team, true);
-    }
     if (call->averages && !call->accumulates && call->task.recv)
         bcol_divide((lmcoll_type)call->task.type, call->task.recv, call->task.len, team->size);
 }
@@ -186,10 +161,6 @@ static lmngr_status next_phase(lmcoll_team *team, struct coll_call *call)
     switch (engine->phase) {
     case COLL_CHECKING:
         return go_on_checking(team, call);
-    case COLL_VOTING:
-        coll_count_vote(&engine->votes);
-        coll_set_slow_paths(team, engine->votes != NULL);
-        return go_on_voting(team, call);
     case COLL_ANNOUNCING:
         return follow_announcement(team, call);
     case COLL_ACCUMULATING:
@@ -207,7 +178,7 @@ static lmngr_status first_phase(lmcoll_team *team, struct coll_call *call)
     if (LMI_UNLIKELY(!team->engine))
         BCOL_TRY(create_engine(team));
     team->engine->check_step = 0;
-    return team->engine->check ? go_on_checking(team, call) : go_on_voting(team, call);
+    return team->engine->check ? go_on_checking(team, call) : start_call(team, call);
 }
 
 /* The task's progress is odd from its start on. */

@@ -1,7 +1,7 @@
 /* The one way to run a call, whether it blocks or not: coll_begin(), and then coll_advance() until it has ended.
  *
  * Most short calls are just their kept schedule. The rest take the slow path, which puts around that whatever they
- * need: a schedule's building, LMNGR_CHECK, the tuner, the length of a long broadcast, the division of an average,
+ * need: a schedule's building, LMNGR_CHECK, the length of a long broadcast, the division of an average,
  * or the steps of a 16-bit sum. */
 #ifndef COLL_RUN_H
 #define COLL_RUN_H
@@ -14,13 +14,12 @@ struct coll_engine {
     struct coll_schedule *schedules; /* all that the team has built */
 
     /* The slow path. */
-    enum { COLL_CHECKING, COLL_VOTING, COLL_ANNOUNCING, COLL_ACCUMULATING, COLL_RUNNING } phase;
+    enum { COLL_CHECKING, COLL_ANNOUNCING, COLL_ACCUMULATING, COLL_RUNNING } phase;
     struct coll_call inner; /* the collective that it has in hand */
     struct coll_check *check;
     int check_step;
     struct coll_accumulator *accumulator;
-    struct coll_trials *votes, *trial;
-    uint64_t trial_start_ns, announced_len;
+    uint64_t announced_len;
     ptrdiff_t *displs; /* for REDUCE_SCATTER */
 };
 
@@ -32,7 +31,7 @@ lmcoll_operation_fn coll_run_slow_path;
 lmngr_status coll_conclude(lmcoll_team *team, lmngr_status status);
 
 /* Says which collectives take the slow path. */
-void coll_set_slow_paths(lmcoll_team *team, bool has_votes);
+void coll_set_slow_paths(lmcoll_team *team);
 
 /* Lists up to `room` ranks that the call in hand waits for, and gives their number. */
 size_t coll_list_awaited(const lmcoll_team *team, int *ranks, size_t room);

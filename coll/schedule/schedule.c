@@ -226,8 +226,6 @@ static void build_flat(struct builder *builder)
         schedule->prepare = coll_prepare_bcast;
         schedule->stages[0].bind = coll_bind_bcast_to_all;
         add_local(builder, coll_deliver_bcast, 0);
-    } else if (!operation->run && builder->status == LMNGR_OK) {
-        builder->status = coll_plan_trials(schedule, builder->collective, &shape);
     }
 }
 
@@ -313,10 +311,8 @@ bool coll_has_tolerant_bcast(const lmcoll_team *team)
 
 void coll_free_schedules(lmcoll_team *team)
 {
-    for (struct coll_schedule *schedule; (schedule = team->engine->schedules); free(schedule)) {
+    for (struct coll_schedule *schedule; (schedule = team->engine->schedules); free(schedule))
         team->engine->schedules = schedule->next;
-        free(schedule->trials);
-    }
     for (size_t collective = 0; collective < BCOL_COLLECTIVE_COUNT; collective++)
         if (team->schedules[collective])
             free(team->schedules[collective]);

@@ -48,7 +48,6 @@ struct coll_schedule {
     lmngr_status (*prepare)(struct coll_pipeline *pipeline); /* optional; before the first stage */
     size_t segment_len;
     int rail_leaders;
-    struct coll_trials *trials; /* NULL unless the tuner has variants to choose from */
     struct coll_schedule *next;
     int count;
     struct coll_stage stages[];

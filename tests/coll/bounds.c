@@ -94,7 +94,7 @@ static void more_than_2_gib_arrive_to_the_last_byte(void)
     job_run(&(struct job){.ranks = 2}, move_huge_vectors);
 }
 
-/* Results of 4 MiB enter the trials that bypass the cache, and those of 32 MiB bypass it at once. */
+/* The tuner tries staging that bypasses the cache, and results of 32 MiB always bypass it. */
 static void stream_large_results(struct rank *self)
 {
     lmcoll_team *team = rank_join(self);

@@ -47,6 +47,8 @@ static void roam_and_settle(struct rank *self)
 
 static void idle_mappings_make_room_for_new_ones(void)
 {
+    /* The tuner might find that a copy is quicker than a new mapping. */
+    set_option("LMNGR_SHM_COPY", "staged");
     job_run(&(struct job){.ranks = 2}, roam_and_settle);
 }
 

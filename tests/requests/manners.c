@@ -2,7 +2,7 @@
 #include "common.h"
 
 #include "bcol/copy.h"
-#include "bcol/shm/link_tuner.h"
+#include "bcol/shm/tuner.h"
 #include "coll/schedule/run.h"
 #include "tests/coll/harness/sandbox.h"
 #include <errno.h>
@@ -125,7 +125,7 @@ static void a_blocking_call_fits_a_small_stack(void)
 /* ---- The tuner ---- */
 
 /* Enough for two sets of trials, and the interval between them. */
-enum { TUNED_CALLS = 120, TUNED_LEN = 6000, VOTING_CALL = 30 };
+enum { TUNED_CALLS = 120, TUNED_LEN = 6000 };
 
 static atomic_int *finished;
 
@@ -137,8 +137,6 @@ static void come_after_another_has_left(struct rank *self)
     lmcoll_team *team = rank_join(self);
     struct trial *trial = trial_create(shape, self->rank, self->seed, NULL);
     for (int i = 0; i < TUNED_CALLS; i++) {
-        if (i == VOTING_CALL)
-            MUST(lmcoll_barrier(team));
         if (self->rank == 2)
             await_count(finished, i + 1);
         trial_fill(trial);
@@ -159,124 +157,133 @@ static void the_tuner_adds_no_barrier(void)
     }
 }
 
-/* How a call was run. Among two ranks, algorithms differ in their number of rounds. */
-struct variant {
-    struct bcol_copying copying;
-    int rounds;
-};
-
-static bool is_same(const struct variant *a, const struct variant *b)
+/* What rank 0 asks rank 1 for. A test uses one class of length, so at most one wish is set. */
+static unsigned present_wish(const lmcoll_team *team)
 {
-    bool stages = a->copying.single_copy_from == SIZE_MAX;
-    return a->rounds == b->rounds && a->copying.streaming == b->copying.streaming &&
-           a->copying.single_copy_from == b->copying.single_copy_from &&
-           (stages ? a->copying.via_memory == b->copying.via_memory : a->copying.pushed == b->copying.pushed);
+    const struct shm_link *link = (struct shm_link *)team->routes.to[1].link;
+    const struct shm_wishes *wishes = (void *)(link->in.ack + 1);
+    uint32_t word = 0;
+    for (size_t i = 0; i < SHM_WISH_WORDS; i++)
+        word |= wishes->words[i];
+    return word ? word >> __builtin_ctz(word) / 4 * 4 & 15 : 0;
 }
 
-struct tried {
-    size_t variants, single_copies, pushes;
-};
+enum { IS_TRIAL = 8, WAYS_LEN = 12000, CALLS_UNTIL_CHOSEN = 200 };
 
-/* Looks at what each call was run with. A variant's trials come in a row, so a repeat would make one row longer. */
-static struct tried watch_trials(struct rank *self, lmcoll_team *team, lmcoll_collective collective, size_t len)
-{
-    enum { CALLS = 50 };
-    const struct shape shape = shape_of_bytes(collective, self->size, len);
-    struct trial *trial = trial_create(&shape, self->rank, self->seed, NULL);
-    struct variant seen[CALLS];
-    size_t times[CALLS] = {0};
-    struct tried tried = {0};
-    for (int call = 0; call < CALLS; call++) {
-        MUST(lmcoll_run(team, &trial->args));
-        if (!team->engine->trial)
-            continue;
-        const struct bcol_executor *executor = &team->engine->pipeline.lanes[COLL_NODE_LANE].executor;
-        const struct variant *variant = &(struct variant){executor->copying, executor->next_round};
-        size_t i = 0;
-        while (i < tried.variants && !is_same(&seen[i], variant))
-            i++;
-        if (times[i]++ > 0)
-            continue;
-        seen[tried.variants++] = *variant;
-        tried.single_copies += variant->copying.single_copy_from != SIZE_MAX;
-        tried.pushes += variant->copying.pushed;
-    }
-    for (size_t i = 0; i < tried.variants; i++)
-        REQUIRE(times[i] == times[0] && tried.variants > 1, "%s tries a variant twice, or has only one",
-                collective_names[collective]);
-    trial_destroy(trial);
-    return tried;
-}
-
-static void list_variants(struct rank *self)
+/* Rank 0 receives in every collective. The job's seed says whether single copy is denied. */
+static void try_ways(struct rank *self)
 {
     static const int copying_calls[] = {SYS_process_vm_readv, SYS_process_vm_writev};
-    bool denies = self->job->seed == 1, tunes = !getenv("LMNGR_SHM_COPY") && !self->job->layout.nodes;
+    bool denies = self->job->seed == 1, tunes = !getenv("LMNGR_SHM_COPY");
     if (denies)
         REQUIRE(sandbox_filter(copying_calls, COUNT(copying_calls), SECCOMP_RET_ERRNO | EPERM, SECCOMP_RET_ALLOW, 0) ==
                     0,
                 "cannot deny single copy");
-    lmcoll_team *team = rank_join(self);
-    REQUIRE(watch_trials(self, team, LMCOLL_ALLGATHER, 4096).variants == 0, "a short call had trials");
-    for (lmcoll_collective collective = LMCOLL_BCAST; collective <= LMCOLL_EXSCAN; collective++) {
-        struct tried tried = watch_trials(self, team, collective, TUNED_LEN);
-        REQUIRE(tunes || tried.variants == 0, "%s had trials with no choice", collective_names[collective]);
-        REQUIRE(!denies || tried.single_copies == 0, "%s tried a denied single copy", collective_names[collective]);
-        REQUIRE(collective != LMCOLL_SCAN || tried.pushes == 0, "operands were to be pushed");
-        REQUIRE(collective != LMCOLL_ALLREDUCE || !tunes || tried.variants > 1, "an allreduce had no trials");
+    lmcoll_team *world = rank_join(self);
+    struct shape shape = *(const struct shape *)self->job->arg;
+    struct trial *trial = trial_create(&shape, self->rank, self->seed, NULL);
+    unsigned tried = 0, chosen = SHM_UNTUNED;
+    for (int call = 0; call < CALLS_UNTIL_CHOSEN; call++) {
+        trial_fill(trial);
+        trial_check(trial, lmcoll_run(world, &trial->args));
+        unsigned wish = self->rank == 0 ? present_wish(world) : 0;
+        tried |= wish & IS_TRIAL ? 1U << wish % IS_TRIAL : 0;
+        chosen = wish & IS_TRIAL || wish == SHM_UNTUNED ? chosen : wish;
+        REQUIRE(!denies || chosen < SHM_BY_PULL, "a denied single copy was chosen");
+        MUST(lmcoll_barrier(world));
     }
-    MUST(lmcoll_team_destroy(team));
+    /* Whether pushing is worth a trial depends on the times. */
+    unsigned always =
+        1U << SHM_BY_STAGING | 1U << SHM_BY_HALVES | BCOL_HAS_STREAMING << SHM_BY_MEMORY | 1U << SHM_BY_PULL;
+    unsigned maybe = shape.collective == LMCOLL_REDUCE ? 0 : 1U << SHM_BY_PUSH;
+    REQUIRE(self->rank == 1 || (tunes ? (tried & ~maybe) == always && chosen != SHM_UNTUNED : tried + chosen == 0),
+            "%s tried the ways %#x and chose %u", collective_names[shape.collective], tried, chosen);
+    trial_destroy(trial);
+    MUST(lmcoll_team_destroy(world));
 }
 
-static void the_tuner_tries_only_variants_that_differ(void)
+static void a_link_tries_every_way_and_keeps_one(void)
 {
-    job_run(&(struct job){.ranks = 2, .limit_s = LIMIT_S}, list_variants);
-    job_run(&(struct job){.ranks = 2, .seed = 1, .limit_s = LIMIT_S}, list_variants);
-    job_run(&(struct job){.ranks = 2, .layout.nodes = "1", .limit_s = LIMIT_S}, list_variants);
-    set_option("LMNGR_SHM_COPY", "staged");
-    job_run(&(struct job){.ranks = 2, .limit_s = LIMIT_S}, list_variants);
+    const lmcoll_collective collectives[] = {LMCOLL_BCAST,   LMCOLL_REDUCE,    LMCOLL_ALLREDUCE, LMCOLL_GATHER,
+                                             LMCOLL_SCATTER, LMCOLL_ALLGATHER, LMCOLL_ALLTOALL};
+    struct shape shape;
+    for (size_t i = 0; i < COUNT(collectives); i++) {
+        shape = shape_of_bytes(collectives[i], 2, WAYS_LEN);
+        shape.root = collectives[i] == LMCOLL_BCAST || collectives[i] == LMCOLL_SCATTER;
+        job_run(&(struct job){.ranks = 2, .arg = &shape, .limit_s = LIMIT_S}, try_ways);
+    }
+    job_run(&(struct job){.ranks = 2, .arg = &shape, .seed = 1, .limit_s = LIMIT_S}, try_ways);
+    set_option("LMNGR_SHM_COPY", "single");
+    job_run(&(struct job){.ranks = 2, .arg = &shape, .limit_s = LIMIT_S}, try_ways);
 }
 
-/* ---- Links that tune themselves ---- */
-
-/* The root offers more room than is sent, in another class of length, so the team's tuner could not count these calls.
- */
+/* The root offers more room than is sent, in another class of length. */
 static void gather_with_room(struct rank *self)
 {
     enum { LEN = 100000, ROOM = 3 * LEN, CALLS = 40 };
     static uint8_t in[ROOM], out[2][ROOM];
     lmcoll_team *team = rank_join(self);
     const lmcoll_args args = {sizeof args, LMCOLL_GATHER, 0, in, out, .count = self->rank == 0 ? ROOM : LEN};
-    unsigned wished = 0;
-    uint64_t wishes = 0;
     for (uint64_t call = 0; call < CALLS; call++) {
         bytes_fill(call, in, LEN);
         MUST(lmcoll_run(team, &args));
         REQUIRE(self->rank == 1 || memcmp(in, out[1], LEN) == 0, "call %d brought wrong bytes", (int)call);
         MUST(lmcoll_barrier(team));
-        const struct shm_link *link = (struct shm_link *)team->routes.to[!self->rank].link;
-        wishes = self->rank == 0 ? link->in.ack->wishes : 0;
-        wished |= 1U << (wishes ? wishes >> __builtin_ctzll(wishes) / 4 * 4 & 7 : 0);
     }
-    unsigned all = (1U << SHM_TRANSFERS) - 1 - (BCOL_HAS_STREAMING ? 0 : 1U << SHM_BY_MEMORY);
-    bool tunes = self->rank == 0 && !getenv("LMNGR_SHM_COPY");
-    REQUIRE(wished == (tunes ? all : 1U << SHM_AS_HINTED) && (wishes != 0) == tunes, "the ways %#x were asked for",
-            wished);
+    REQUIRE(self->rank == 1 || (present_wish(team) != SHM_UNTUNED && present_wish(team) < IS_TRIAL),
+            "no way was chosen");
     MUST(lmcoll_team_destroy(team));
 }
 
-static void a_link_tries_every_way_and_keeps_one(void)
+static void the_length_that_is_sent_gives_the_class(void)
 {
     job_run(&(struct job){.ranks = 2, .limit_s = LIMIT_S}, gather_with_room);
-    set_option("LMNGR_SHM_COPY", "single");
-    job_run(&(struct job){.ranks = 2, .limit_s = LIMIT_S}, gather_with_room);
+}
+
+/* ---- Swapped buffers ---- */
+
+static const struct shm_swapping *swapping_with(const lmcoll_team *team, int peer)
+{
+    return &((const struct shm_link *)team->routes.to[peer].link)->swapping;
+}
+
+/* Broadcasts of seeded lengths from seeded roots, in runs that drain one end's buffers. */
+static void swap_buffers(struct rank *self)
+{
+    enum { CALLS = 600, LONGEST = 5 * SHM_SWAP_BYTES };
+    static uint8_t data[LONGEST], right[LONGEST];
+    lmcoll_team *team = rank_join(self);
+    uint64_t state = 12345;
+    int root = 0;
+    for (uint64_t call = 0; call < CALLS; call++) {
+        state = state * 6364136223846793005U + 1442695040888963407U;
+        size_t len = 1 + (state >> 20) % (LONGEST >> (state >> 60) % 11);
+        root ^= call >= 20 && (state >> 50) % 3 == 0;
+        bytes_fill(call, right, len);
+        bytes_fill(self->rank == root ? call : ~call, data, len);
+        MUST(lmcoll_run(team, &(lmcoll_args){sizeof(lmcoll_args), LMCOLL_BCAST, root, NULL, data, .count = len}));
+        REQUIRE(memcmp(data, right, len) == 0, "call %d of %zu bytes brought wrong ones", (int)call, len);
+        REQUIRE(call != 19 || swapping_with(team, !self->rank)->made == 0, "traffic one way made buffers to swap");
+    }
+    MUST(lmcoll_barrier(team));
+    const struct shm_swapping *swapping = swapping_with(team, !self->rank);
+    uint64_t counts[] = {swapping->made, swapping->held};
+    MUST(lmcoll_allreduce(team, LMCOLL_IN_PLACE, counts, 2, LMCOLL_UINT64, LMCOLL_SUM));
+    REQUIRE(counts[0] > 0 && counts[0] == counts[1], "%d buffers were made, and %d are held", (int)counts[0],
+            (int)counts[1]);
+    MUST(lmcoll_team_destroy(team));
+}
+
+static void swapped_buffers_are_neither_lost_nor_shared(void)
+{
+    job_run(&(struct job){.ranks = 2, .limit_s = LIMIT_S}, swap_buffers);
 }
 
 int main(int argc, char **argv)
 {
-    static const struct test_case cases[] = {CASE(a_link_tries_every_way_and_keeps_one),
-                                             CASE(a_job_with_a_slow_rank_prints_a_few_lines),
-                                             CASE(a_blocking_call_fits_a_small_stack), CASE(the_tuner_adds_no_barrier),
-                                             CASE(the_tuner_tries_only_variants_that_differ)};
+    static const struct test_case cases[] = {
+        CASE(a_link_tries_every_way_and_keeps_one),    CASE(a_job_with_a_slow_rank_prints_a_few_lines),
+        CASE(a_blocking_call_fits_a_small_stack),      CASE(the_tuner_adds_no_barrier),
+        CASE(the_length_that_is_sent_gives_the_class), CASE(swapped_buffers_are_neither_lost_nor_shared)};
     return run_cases(argc, argv, cases, COUNT(cases));
 }
