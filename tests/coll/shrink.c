@@ -228,11 +228,13 @@ struct split {
 struct waiter {
     lmcoll_team *team; /* while it is being shrunk */
     int early_ranks, turn;
+    time_t timed_at;
     bool has_voted, gives_up;
 };
 
 /* One early rank has a timeout, for a single poll, when it has all the other early ranks' votes. So it gives up exactly
- * the late ranks, however busy the machine is. */
+ * the late ranks, however busy the machine is. If a message moves in just that poll, the timeout does not strike, and
+ * is set again some seconds later. */
 static void time_out_once(void *arg)
 {
     struct waiter *waiter = arg;
@@ -242,8 +244,12 @@ static void time_out_once(void *arg)
     waiter->has_voted = true;
     if (!waiter->gives_up || shared->ready < waiter->early_ranks)
         return;
-    if (++waiter->turn <= 2)
+    if (waiter->turn > 2 && time(NULL) > waiter->timed_at + 5)
+        waiter->turn = 0;
+    if (++waiter->turn <= 2) {
         usleep(2000);
+        waiter->timed_at = time(NULL);
+    }
     MUST(lmcoll_team_set_timeout(waiter->team, waiter->turn == 2));
 }
 
