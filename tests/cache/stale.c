@@ -132,12 +132,22 @@ Test(stale, a_segment_attached_over_an_entry_is_noticed)
     check_case(attach_over, true);
 }
 
+static int advise_process(void *addr, size_t len, int advice)
+{
+    int self = (int)syscall(SYS_pidfd_open, getpid(), 0);
+    ssize_t advised = process_madvise(self, &(struct iovec){addr, len}, 1, advice, 0);
+    close(self);
+    return advised != (ssize_t)len;
+}
+
+static int (*advise)(void *addr, size_t len, int advice);
+
 static size_t guard_and_reuse(void)
 {
     enum { GUARD_INSTALL = 102, GUARD_REMOVE = 103 };
     char *buffer = map_apart(PAGES);
     size_t stale = is_stale(buffer, PAGES * PAGE);
-    if (madvise(buffer, PAGE, GUARD_INSTALL) == 0)
+    if (advise(buffer, PAGE, GUARD_INSTALL) == 0)
         CHECK(madvise(buffer, PAGE, GUARD_REMOVE) == 0);
     else /* before Linux 6.13 */
         by_dontneed(buffer, PAGE);
@@ -146,7 +156,11 @@ static size_t guard_and_reuse(void)
 
 Test(stale, pages_that_a_guard_region_dropped_are_noticed)
 {
-    check_case(guard_and_reuse, true);
+    int (*const functions[])(void *, size_t, int) = {madvise, posix_madvise, advise_process};
+    for (size_t i = 0; i < LMI_COUNT(functions); i++) {
+        advise = functions[i];
+        check_case(guard_and_reuse, true);
+    }
 }
 
 static void purge_heap(void)

@@ -110,7 +110,7 @@ def export_faults(facts):
     versioned = {symbol.split("@")[0] for symbol in symbols if "@" in symbol}
     yield from (f"{name} is declared but not exported with a version; see cmake/*.map" for name in declared - versioned)
     yield from (f"{name} is exported but not declared" for name in symbols
-                if name.split("@")[0] not in declared and name not in ("madvise", "shmat"))
+                if name.split("@")[0] not in declared and not name.endswith(("madvise", "shmat")))
 
 
 def main():
