@@ -1,12 +1,14 @@
 /* Times MPI's 16 collectives between two ranks, under whichever MPI it is built with. It knows nothing of lmngr.
  *
- *     cells heap|alloc_mem timed|quick COLLECTIVE:BYTES...
+ *     cells heap|alloc_mem timed|quick [above:US|below:US] COLLECTIVE:BYTES...
  *
  * Each line has: collective, bytes in a block, microseconds a call, and the microseconds of a bare exchange of flags
- * just before and just after. Those two tell how far apart the cores were. */
+ * just before and just after. Those two tell how far apart the cores were. With `above` or `below`, each cell first
+ * waits a little for the exchange to take more or less than that. */
 #ifndef _GNU_SOURCE
 #define _GNU_SOURCE
 #endif
+#include <math.h>
 #include <mpi.h>
 #include <sched.h>
 #include <stdatomic.h>
@@ -18,6 +20,7 @@
 #include <time.h>
 
 enum { RANKS = 2, PAGE = 4096, FLOATS_IN_A_LINE = 16, MOST_BATCHES = 5, LONGEST_BYTES = 16 << 20 };
+enum { MOST_NAPS = 2000, NAP_NS = 300000 };
 
 enum collective {
     BARRIER,
@@ -131,6 +134,24 @@ static double time_exchange(void)
         us[batch] = (microseconds() - start) / exchanges;
     }
     return median(us, batches);
+}
+
+static double least_exchange_us, most_exchange_us = INFINITY;
+
+/* A virtual machine's cores may be placed anew when they wake. If naps do not help once, none are taken again. */
+static void seek_state(void)
+{
+    for (int naps = 0; least_exchange_us > 0 || most_exchange_us < INFINITY; naps++) {
+        double us = time_exchange();
+        MPI_Bcast(&us, 1, MPI_DOUBLE, 0, MPI_COMM_WORLD);
+        if (us > least_exchange_us && us <= most_exchange_us)
+            return;
+        if (naps == MOST_NAPS) {
+            least_exchange_us = 0;
+            most_exchange_us = INFINITY;
+        }
+        nanosleep(&(struct timespec){.tv_nsec = NAP_NS * (1L + naps % 7)}, NULL);
+    }
 }
 
 /* ---- The collectives ---- */
@@ -261,6 +282,7 @@ static void measure(enum collective collective, size_t bytes)
     int calls = bytes <= PAGE ? 1000 : bytes <= 64 << 10 ? 60 : bytes <= 1 << 20 ? 8 : 2;
     const struct cell cell = {collective, bytes / sizeof(float), is_quick ? 1 : calls, bytes > PAGE};
     double us[MOST_BATCHES];
+    seek_state();
     for (int made = 0; !is_quick && made < warming_calls; made += calls)
         time_batch(&cell);
     double before = time_exchange();
@@ -303,6 +325,10 @@ static __attribute__((noreturn)) void refuse(void)
 static void measure_named(char *word)
 {
     const char *name = strsep(&word, ":");
+    if (word && (strcmp(name, "above") == 0 || strcmp(name, "below") == 0)) {
+        *(strcmp(name, "above") == 0 ? &least_exchange_us : &most_exchange_us) = strtod(word, NULL);
+        return;
+    }
     enum collective collective = BARRIER;
     while (collective < COLLECTIVES && strcmp(shapes[collective].name, name) != 0)
         collective++;

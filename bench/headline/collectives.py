@@ -22,6 +22,7 @@ from launch import Mpi, add_build_flag, fail, find_mpis, positive, processor, re
 OURS, EARLIER = "lmngr", "earlier"
 BUFFERS = {"heap": "Heap", "alloc_mem": "MPI_Alloc_mem"}
 STATES = {False: "cores sharing a cache", True: "cores apart"}
+SOUGHT = {"sharing": "below", "apart": "above"}
 UCC_FLAGS = "--mca coll_ucc_enable 1 --mca coll_ucc_priority 100".split()
 TUNED_FLAGS = "--mca btl_vader_eager_limit 32768 --mca btl_sm_eager_limit 32768".split()
 CONDA_ENVIRONMENTS = {"openmpi": ["openmpi", "ucc", "ucx"], "mpich": ["mpich"], "intel": ["impi_rt"]}
@@ -209,6 +210,7 @@ def parse_arguments() -> argparse.Namespace:
     parser.add_argument("--rounds", type=positive, default=3, metavar="N", help="default: %(default)s")
     parser.add_argument("--apart-above", type=float, default=0.12, metavar="US",
                         help="an exchange that takes longer shows that the cores are apart (default: %(default)s)")
+    parser.add_argument("--seek", choices=SOUGHT, help="before each cell, nap until the machine is in that state")
     parser.add_argument("--quick", action="store_true", help="one call for each time: it tries the set-up, no more")
     return parser.parse_args()
 
@@ -218,6 +220,8 @@ def main() -> None:
     cells = [f"{cell.collective}:{cell.size}" for cell in draw_cells(args.seed, args.every, args.only)]
     if not cells:
         fail("--every leaves no cell; give a smaller number")
+    if args.seek:
+        cells.insert(0, f"{SOUGHT[args.seek]}:{args.apart_above}")
     runners = {OURS: runner(args.build, args.component)}
     if args.earlier:
         runners[EARLIER] = runner(args.earlier, False)
