@@ -119,13 +119,15 @@ LMNGR_API lmngr_status lmcoll_team_derive(lmcoll_team *parent, const int *ranks,
 /* lmcoll_team_create() and lmcoll_team_create_subset() without waiting for any rank. The team can be given requests and
  * blocking calls at once: its creation is the first of its requests, and moves as they do. If the creation fails, or a
  * collective behind it reaches the team's timeout, they all fail and the team can only be destroyed. Ranks may differ
- * in which form they call.
+ * in which form they call. A creation times out by itself only for a first team with LMCOLL_TEAM_WATCHED, after at
+ * least 5 s, since ranks may start minutes apart. Only time spent waiting or polling counts.
  *
  * A subteam of several ranks starts its one allgather before the call returns, so a host may keep that in order with
  * its own collectives. More follow only to share why a rank has failed.
  *
  * The bootstrap's `arg` must last until lmcoll_team_test() stops giving LMNGR_PENDING, or the team is destroyed. An
- * allgather that is pending then is tested no more, and its buffers are never freed. */
+ * allgather that is pending then is tested no more, and its buffers are never freed, since it may still write to them.
+ * Such a subteam's ports in an outside module, of which a rank has 32,768, stay taken as long as the first team's. */
 LMNGR_API lmngr_status lmcoll_team_post(const lmcoll_team_params *params, lmcoll_team **team);
 LMNGR_API lmngr_status lmcoll_team_post_subset(lmcoll_team *parent, const int *ranks, int size,
                                                const lmcoll_bootstrap *bootstrap, lmcoll_team **team);
@@ -285,7 +287,8 @@ typedef struct lmcoll_neighbors {
  *  so a rank with nothing to send or receive may leave the call out, except under LMNGR_CHECK.
  *
  *  In those, and in BCAST, GATHER, SCATTER and ALLTOALL, a receiver may offer more room than another rank sends, and
- *  the rest of the room is untouched. An ALLTOALL allows that only up to 4 KiB among up to 16 ranks. */
+ *  the rest of the room is untouched. An ALLTOALL allows that only up to 4 KiB among up to 16 ranks. A BCAST does
+ *  not if a module from outside offers broadcasts, or LMNGR_ALGORITHM forces "split" or "scatter_allgather". */
 typedef struct lmcoll_args {
     size_t struct_size;
     lmcoll_collective collective;
@@ -366,7 +369,8 @@ LMNGR_API lmngr_status lmcoll_request_free(lmcoll_request *request);
 /** Both start a request, which is independent of the team's collectives. Tags are from 0 up. Messages between two
  *  ranks that a receive could match arrive in order. A send of any length may not finish until its peer posts a receive
  *  from this rank. A message longer than its receive fills it and gives LMNGR_ERR_TRUNCATED. One that is left
- *  when the team is destroyed reaches no other team. */
+ *  when the team is destroyed reaches no other team. A receive from any rank outlasts a death while another rank could
+ *  send. The team's timeout and the stall warning do not apply. */
 LMNGR_API lmngr_status lmcoll_post_send(lmcoll_team *team, const void *data, size_t len, int peer, int tag,
                                         lmcoll_request **request);
 LMNGR_API lmngr_status lmcoll_post_recv(lmcoll_team *team, void *data, size_t len, int peer, int tag,

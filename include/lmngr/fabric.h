@@ -27,6 +27,7 @@ typedef struct lmngr_fabric_params {
 /** Makes a context on the caller's domain, which must outlive it and must register synchronously (no FI_REG_MR).
  *  `info` is what the domain was opened with, and is not kept. NULL params mean the defaults.
  *
+ *  The context follows the mr_mode in `info`: addresses or offsets, and the provider's keys or random ones.
  *  It is charged to the pinned budget if the mode has FI_MR_ALLOCATED or FI_MR_LOCAL. Unless the domain is
  *  FI_THREAD_SAFE, a call that may register or deregister counts as a use of the domain, which the caller serialises.
  *  @retval LMNGR_ERR_UNSUPPORTED The mode has FI_MR_MMU_NOTIFY, or a bit that this build does not know. */

@@ -72,7 +72,14 @@ typedef struct lmngr_allocator_params {
 
 /** Takes memory from `source`, and registers it with the context of every module that exists now. It does so in
  *  large pieces, which it reuses. A piece in which nothing is allocated is idle. Beyond keep_bytes of those, a free
- *  deregisters the ones that have been idle longest and gives their pages back. */
+ *  deregisters the ones that have been idle longest and gives their pages back, even if a peer maps them. Idle pieces
+ *  also go when the pinned budget is full.
+ *
+ *  A piece is half as large as all earlier ones together, from 2 to 32 MiB, and at most an eighth of the pinned budget;
+ *  a larger allocation has its own. If a piece cannot be registered, just the allocation is. Pages are committed when
+ *  they are touched or pinned, and pieces that will be pinned are made of huge pages unless LMNGR_COLLAPSE=0. "heap"
+ * and "shared" map sparse regions of up to 64 MiB, or a quarter of all earlier ones. An empty region is unmapped by a
+ * trim, before a new one is mapped, or under `ulimit -v` at once. */
 LMNGR_API lmngr_status lmngr_allocator_create(lmngr_mpool *source, const lmngr_allocator_params *params,
                                               lmngr_allocator **allocator);
 
@@ -87,7 +94,8 @@ LMNGR_API lmngr_status lmngr_allocator_destroy(lmngr_allocator *allocator);
 LMNGR_API lmngr_rcache *lmngr_allocator_cache(lmngr_allocator *allocator);
 
 /** Any size, even 0. `alignment` is 0 or a power of two; the least is 64, and 2 MiB from a size of 2 MiB.
- *  A forked child has a copy of its own. */
+ *  Sizes up to 16 KiB are rounded to a power of two, larger ones to pages by at most an eighth, and from 2 MiB to a
+ *  multiple of that. A freed block of up to 1.5 times the size may be reused. A forked child has a copy of its own. */
 LMNGR_API lmngr_status lmngr_mem_alloc(lmngr_allocator *allocator, size_t size, size_t alignment, void **addr);
 
 /** NULL is ignored. It never reads through `addr`, so any pointer is safe.

@@ -47,6 +47,9 @@ LMNGR_API lmngr_status lmngr_rcache_append_nc(lmngr_rcache *cache, lmngr_nc *nc)
 LMNGR_API lmngr_status lmngr_rcache_remove_nc(lmngr_rcache *cache, lmngr_nc *nc);
 
 /** Holds an entry that covers the range with at least that access in every context, until lmngr_rcache_put().
+ *  The range is rounded out to pages. If it overlaps entries with the same rights, one merged range of up to 1 MiB or
+ *  four times its length is registered, provided that this evicts nothing and succeeds. A get waits up to a second for
+ *  room that another thread is freeing.
  *  Memory that cannot be watched is registered afresh each time. A failure leaves nothing new registered.
  *  @retval LMNGR_ERR_ARG The range is null, empty, wrapping or not mapped.
  *  @retval LMNGR_ERR_LIMIT It can never fit the cache's limits or the pinned budget. Nothing was evicted.
@@ -63,7 +66,11 @@ enum {
     /** Finds a covering entry and never registers; LMNGR_ERR_NOT_FOUND if there is none. */
     LMNGR_GET_FIND = 4,
     /** The caller keeps the range mapped and unchanged, though not its contents, until the put. Meanwhile gets inside
-     *  it are trusted hits, with or without this flag, whatever the memory and with no monitor. */
+     *  it are trusted hits, with or without this flag, whatever the memory and with no monitor. Holds may overlap, and
+     *  neighbours are not merged. After the last one's put, ordinary holds inside it stay valid, and the range is
+     *  deregistered unless the monitor watches it. A get inside it still registers, once while the hold lasts, if it
+     *  needs more rights, another context or LMNGR_GET_EXACT, or crosses from one segment to the next. A stable get
+     *  inside it takes the cache's lock the first time, so leave the flag out unless it must outlast the outer hold. */
     LMNGR_GET_STABLE = 8
 };
 
@@ -79,7 +86,10 @@ LMNGR_API lmngr_status lmngr_rcache_get_with(lmngr_rcache *cache, const void *ad
 
 /** A get with LMNGR_GET_STABLE of a range that the caller describes: device memory, or memory with a descriptor that
  *  a context needs. The region's access is the get's. Ordinary gets inside it are then hits. While device memory
- *  is held, any other get that overlaps it gives LMNGR_ERR_STATE: one that crosses its end, or follows a flush. */
+ *  is held, any other get that overlaps it gives LMNGR_ERR_STATE: one that crosses its end, or follows a flush.
+ *  lmngr never touches device memory, and the latest description of an address replaces earlier ones. Keep the
+ *  descriptor open until the last put.
+ *  @retval LMNGR_ERR_UNSUPPORTED A context cannot take device memory. */
 LMNGR_API lmngr_status lmngr_rcache_get_region(lmngr_rcache *cache, const lmngr_region *region,
                                                const lmngr_get_params *params, lmngr_reg **reg);
 
@@ -136,14 +146,14 @@ typedef struct lmngr_rcache_stats {
     uint64_t evictions;             /**< Idle entries dropped to make room. */
     uint64_t invalidations;         /**< Entries whose memory was released or invalidated. */
     uint64_t invalidated_held;      /**< Those of them that were held at the time. */
-    uint64_t overflows;             /**< Times that releases came too fast to record, and every entry went. */
+    uint64_t overflows;             /**< Times that it fell about 8,000 releases behind, and every entry went. */
     uint64_t uncached;              /**< Misses that left no entry: the sum of the reasons below. */
     uint64_t uncached_asked;        /**< LMNGR_GET_UNCACHED. */
     uint64_t uncached_no_monitor;   /**< lmngr_monitor_available() is false. */
     uint64_t uncached_not_private;  /**< A shared, file or PROT_NONE mapping. */
     uint64_t uncached_other_owner;  /**< Another userfaultfd has the range. */
     uint64_t uncached_watch_failed; /**< The kernel refused to watch it, as at vm.max_map_count. */
-    uint64_t uncached_busy;         /**< Other threads' releases never paused for long enough to trust the cache. */
+    uint64_t uncached_busy;         /**< Other threads released watched memory for 0.5 ms without a pause. */
 } lmngr_rcache_stats;
 
 /** Set stats->struct_size first. */
@@ -156,7 +166,8 @@ LMNGR_API bool lmngr_monitor_available(void);
 typedef struct lmngr_watch lmngr_watch;
 
 /** Told which part of a watched range lost its pages. It runs soon afterwards on a thread of lmngr's, one call at a
- *  time, and may allocate, free and use caches. If releases come too fast to record it is told the whole range. */
+ *  time, and may allocate, free and use caches. A part may be told twice, and a hook that falls 32 releases
+ *  behind is told the whole range. */
 typedef void (*lmngr_release_hook)(void *arg, void *addr, size_t len);
 
 /** Watches the memory that is mapped in the range now. `hook` may be NULL.

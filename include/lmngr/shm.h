@@ -1,4 +1,8 @@
-/* The shared-memory network context: it lets this user's other processes on the node map registered memory. */
+/* The shared-memory network context: it lets this user's other processes on the node map registered memory.
+ *
+ * While a process has shared regions, a thread of lmngr's hands out their descriptors over an abstract unix socket, to
+ * processes of the same user that show a region's key. That works across PID, mount and IPC namespaces, but not across
+ * network namespaces, nor inside a user namespace for uid 65534, which every unmapped user has there. */
 #ifndef LMNGR_SHM_H
 #define LMNGR_SHM_H
 
