@@ -6,6 +6,7 @@
 #include <stdlib.h>
 #include <sys/shm.h>
 #include <sys/syscall.h>
+#include <sys/uio.h>
 #include <unistd.h>
 
 TestSuite(stale, .init = neighbour_start);
