@@ -5,6 +5,7 @@
 #include <signal.h>
 #include <sys/socket.h>
 #include <sys/stat.h>
+#include <time.h>
 
 enum { LIMIT_S = 100, MOST = 8, GENERATIONS = 2 * MOST };
 
