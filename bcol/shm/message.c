@@ -111,7 +111,7 @@ static lmngr_status stage(lmcoll_message *message)
     bool is_long = message->len > BCOL_SHORT_BYTES, uses_blocks = is_long;
     for (lmcoll_message *reader = message; reader; reader = next_reader(message, reader))
         BCOL_TRY(shm_room(port, &link_of(reader)->out));
-    bool may_swap = is_long && link->transfer != SHM_BY_MEMORY && !next_reader(message, message);
+    bool may_swap = is_long && !next_reader(message, message);
     const struct shm_swap_buffer *buffer = may_swap ? shm_take_swap_buffer(link) : NULL;
     if (buffer)
         return swap_chunk(message, buffer);

@@ -158,13 +158,15 @@ static enum shm_transfer next_transfer(struct trials *trials, enum shm_transfer 
     return transfer;
 }
 
-/* A way's cost is its lower median, since noise only ever adds time. */
+/* A way's cost is its lower median, since noise only ever adds time. Plain staging is favoured by an eighth, so that
+ * noise does not part the two directions of a link where the ways are close. */
 static void rate_transfer(struct trials *trials, enum shm_transfer transfer)
 {
     const uint32_t *samples = trials->samples;
     size_t cost = lmi_min(samples[0], samples[1]);
     if (trials->sampled == MOST_SAMPLES)
         cost = lmi_max(cost, lmi_min(lmi_max(samples[0], samples[1]), samples[2]));
+    cost = transfer == SHM_BY_STAGING ? cost - cost / 8 : cost;
     trials->costs[transfer] = trials->sampled >= FEW_SAMPLES ? (uint32_t)cost : 0;
     if (trials->sampled >= FEW_SAMPLES && (trials->best == SHM_UNTUNED || cost < trials->costs[trials->best]))
         trials->best = (uint8_t)transfer;
