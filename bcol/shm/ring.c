@@ -76,12 +76,7 @@ lmngr_status bcol_shm_make_room(struct shm_port *port, struct shm_sender *sender
 {
     if (!sender->ring)
         return make_channel(port, sender);
-    if (!shm_is_taken(sender, sender->sent - sender->ring_mask))
-        return LMNGR_PENDING;
-    /* Only a writer that hears no answers comes here, and it would otherwise wait for each of these lines in turn. */
-    for (uint64_t count = sender->sent + 1; count <= sender->acknowledged + sender->ring_mask + 1; count++)
-        bcol_prefetch_to_write(&sender->ring[count & sender->ring_mask]);
-    return LMNGR_OK;
+    return shm_is_taken(sender, sender->sent - sender->ring_mask) ? LMNGR_OK : LMNGR_PENDING;
 }
 
 lmngr_status bcol_shm_bad_line(const struct shm_link *link)
