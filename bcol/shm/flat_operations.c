@@ -196,9 +196,13 @@ lmngr_status bcol_shm_reduce_scatter(void *group, lmcoll_task *task)
     return fold_first(group, task, task->size, bcol_block(task, &task->in, task->me).at);
 }
 
+/* Scans flow one way, so a sender can run ahead of its readers. */
 lmngr_status bcol_shm_scan(void *group, lmcoll_task *task)
 {
-    for (int member; (member = task->me + 1 + (int)task->progress) < task->size; task->progress++)
+    for (int member; (member = task->me + 1 + (int)task->progress) < task->size; task->progress++) {
         BCOL_TRY(send_to(group, task, member, task->send, task->len));
+        if (task->len > 0)
+            shm_prefetch_burst(&((struct shm_group *)group)->port->members[member].link->out);
+    }
     return fold_first(group, task, task->me + (task->collective == LMCOLL_SCAN), task->send);
 }

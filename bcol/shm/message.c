@@ -128,8 +128,7 @@ static lmngr_status stage(lmcoll_message *message)
 static lmngr_status begin_send(struct shm_link *link, lmcoll_message *message)
 {
     BCOL_TRY(shm_room(link->port, &link->out));
-    /* Messages come in bursts, and the next one's line can be fetched along with this one's. */
-    bcol_prefetch_to_write(&link->out.ring[(link->out.sent + 2) & link->out.ring_mask]);
+    shm_prefetch_burst(&link->out);
     if (message->len <= SHM_INLINE_BYTES) {
         shm_post_inline(&link->out, message->data, message->len, message->signature);
         return LMNGR_OK;

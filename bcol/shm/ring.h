@@ -53,6 +53,13 @@ BCOL_INLINE lmngr_status shm_room(struct shm_port *port, struct shm_sender *send
     return LMI_LIKELY(shm_knows_of_room(sender)) ? LMNGR_OK : bcol_shm_make_room(port, sender);
 }
 
+/* For messages that come in bursts: asks for the line after the next, unless a reader may still need it. */
+BCOL_INLINE void shm_prefetch_burst(const struct shm_sender *sender)
+{
+    if (sender->sent + 1 - sender->acknowledged <= sender->ring_mask)
+        bcol_prefetch_to_write(&sender->ring[(sender->sent + 2) & sender->ring_mask]);
+}
+
 BCOL_INLINE uint64_t shm_next_flag(const struct shm_sender *sender, size_t kind, uint32_t signature)
 {
     return (uint64_t)signature << 32 | kind << 16 | (uint16_t)(sender->sent + 1);
