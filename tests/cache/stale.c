@@ -1,12 +1,10 @@
 /* The same address with new pages. Each case also runs with invalidation off, where it must see stale bytes. */
+#include "lmngr/rcache/wrappers.h"
 #include "tests/cache/rig.h"
 #include <dlfcn.h>
 #include <malloc.h>
 #include <sched.h>
 #include <stdlib.h>
-#include <sys/shm.h>
-#include <sys/syscall.h>
-#include <sys/uio.h>
 #include <unistd.h>
 
 TestSuite(stale, .init = neighbour_start);
@@ -135,7 +133,8 @@ Test(stale, a_segment_attached_over_an_entry_is_noticed)
 
 static int advise_process(void *addr, size_t len, int advice)
 {
-    int self = (int)syscall(SYS_pidfd_open, getpid(), 0);
+    enum { PIDFD_OPEN = 434 }; /* which old headers lack */
+    int self = (int)syscall(PIDFD_OPEN, getpid(), 0);
     ssize_t advised = process_madvise(self, &(struct iovec){addr, len}, 1, advice, 0);
     close(self);
     return advised != (ssize_t)len;

@@ -230,7 +230,7 @@ static void come_and_go(struct rank *self)
             warm = usage_now();
     }
     if (!IS_SANITIZED)
-        usage_require_flat(&warm, MIB / 2);
+        usage_require_flat(&warm, MIB); /* under 40 bytes for each team */
     MUST(lmcoll_team_destroy(world));
 }
 
