@@ -1,7 +1,6 @@
 #include "bcol/shm/swapping.h"
 
-/* For all teams. Only the pages that messages reach take memory, but the node's ranks map the segment in wide windows.
- */
+/* For all teams. Only pages that messages reach take memory, but ranks map the segment in wide windows. */
 enum { MOST_PER_RANK = 32, MOST_PER_NODE = 128 };
 
 void bcol_shm_add_swap_buffer(struct shm_link *link)
