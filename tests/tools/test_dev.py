@@ -46,13 +46,14 @@ class Dev(unittest.TestCase):
         return result.returncode, result.stdout.splitlines()[-1]
 
     def test_counts(self):
-        self.assertEqual(self.outcome("test"), (1, "3 passed, 2 failed, 2 skipped"))
-        self.assertEqual(self.outcome("test", "good|skips"), (0, "2 passed, 0 failed, 1 skipped"))
+        self.assertEqual(self.outcome("test"), (1, "2 passed, 2 failed, 2 skipped"))
+        self.assertEqual(self.outcome("test", "good|skips"), (0, "1 passed, 0 failed, 1 skipped"))
+        self.assertEqual(self.outcome("sanitize"), (0, "1 passed, 0 failed, 0 skipped"))
         self.assertEqual(self.outcome("test", "hides", CI="true"), (1, "1 passed, 1 failed, 0 skipped"))
 
     def test_a_failed_build_fails(self):
         (self.root / "CMakeLists.txt").write_text(PROJECT + "add_custom_target(broken ALL false)")
-        self.assertEqual(self.outcome("test", "good"), (1, "1 passed, 1 failed, 0 skipped"))
+        self.assertEqual(self.outcome("test", "good"), (1, "0 passed, 1 failed, 0 skipped"))
 
     def test_installs_only_what_is_missing_and_needed(self):
         self.assertNotIn("apt-get", self.dev("build", LACKING="lammps").stdout)
