@@ -76,7 +76,8 @@ CASE(a_million_broadcasts_with_a_slow_receiver)
         HANDLED(MPI_Bcast(&word, 1, MPI_INT, 0, MPI_COMM_WORLD));
         CHECK(word == i);
     }
-    CHECK(memory_status("VmRSS") - resident < 8 * MIB);
+    /* Over p2p, MPICH takes up to 11 MiB to queue one link's full credit of such messages. */
+    CHECK(memory_status("VmRSS") - resident < 16 * MIB);
 }
 
 static int descriptors(void)
