@@ -59,7 +59,7 @@ static void write_chunk(lmcoll_message *message, char *out, size_t len)
 {
     struct shm_link *link = link_of(message);
     bool is_timed = bcol_hints(message)->is_timed, is_short = message->len <= BCOL_SHORT_BYTES;
-    const struct shm_stamp stamp = {is_timed ? lmi_now_ns() : 0, link->stamp.last_ended_ns};
+    const struct shm_stamp stamp = shm_stamp_now(link, message);
     if (link->transfer == SHM_BY_MEMORY)
         bcol_copy_streaming(out, message->data + message->done, len);
     else

@@ -1,6 +1,7 @@
 #include "bcol/shm/rendezvous.h"
 
 #include "bcol/shm/ring.h"
+#include "bcol/shm/tuner.h"
 #include <unistd.h>
 
 enum {
@@ -40,7 +41,7 @@ bool bcol_shm_start_rendezvous(struct shm_link *link, lmcoll_message *message, b
     struct shm_line *line = link->out.next;
     line->rendezvous.message_len = message->len;
     line->rendezvous.source = source;
-    line->rendezvous.stamp = link->stamp;
+    line->rendezvous.stamp = shm_stamp_now(link, message);
     shm_publish(&link->out, line, shm_next_flag(&link->out, SHM_RENDEZVOUS, message->signature));
     message->state = SHM_IN_RENDEZVOUS;
     return true;

@@ -121,8 +121,9 @@ struct shm_link {
     struct net_local_mapping *mapping;
     bool own_share_read;
 
+    uint64_t trial_ended_ns; /* when the last round in which this end sent a trial ended */
+
     /* The long message being sent. */
-    struct shm_stamp stamp;
     unsigned transfer;  /* an enum shm_transfer */
     size_t swapped_len; /* its first bytes, that went in swapped buffers */
 

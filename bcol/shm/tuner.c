@@ -117,11 +117,10 @@ static enum shm_transfer usual_transfer(const struct shm_link *link, const lmcol
     return message->len >= from ? SHM_BY_PULL : SHM_BY_STAGING;
 }
 
-enum shm_transfer bcol_shm_choose_transfer(struct shm_link *link, lmcoll_message *message)
+enum shm_transfer bcol_shm_choose_transfer(const struct shm_link *link, lmcoll_message *message)
 {
     unsigned wish = wish_in(wishes_for(link->reader.ack, message), class_of(message, message->len));
     bcol_hints(message)->is_timed = wish & IS_TRIAL;
-    link->stamp.began_ns = wish & IS_TRIAL ? lmi_now_ns() : 0;
     return wish == SHM_UNTUNED ? usual_transfer(link, message) : (enum shm_transfer)(wish % IS_TRIAL);
 }
 
@@ -286,7 +285,7 @@ void bcol_shm_end_round(lmcoll_message *message)
 {
     struct shm_link *link = (struct shm_link *)message->link;
     /* Only a receive has a sent_len. */
-    *(message->sent_len > 0 ? &link->tuner->sample.ended_ns : &link->stamp.last_ended_ns) = lmi_now_ns();
+    *(message->sent_len > 0 ? &link->tuner->sample.ended_ns : &link->trial_ended_ns) = lmi_now_ns();
 }
 
 void bcol_shm_free_tuner(struct shm_tuner *tuner)

@@ -19,8 +19,14 @@ enum shm_transfer {
     SHM_TRANSFERS
 };
 
-/* For a new long send on a channel that exists. Sets link->stamp, and never gives SHM_UNTUNED. */
-enum shm_transfer bcol_shm_choose_transfer(struct shm_link *link, lmcoll_message *message);
+/* For a new long send on a channel that exists. Sets its `is_timed`, and never gives SHM_UNTUNED. */
+enum shm_transfer bcol_shm_choose_transfer(const struct shm_link *link, lmcoll_message *message);
+
+/* For a line of a send on which the sender begins now. */
+static inline struct shm_stamp shm_stamp_now(const struct shm_link *link, const lmcoll_message *message)
+{
+    return (struct shm_stamp){bcol_hints(message)->is_timed ? lmi_now_ns() : 0, link->trial_ended_ns};
+}
 
 /* For each line of a long message, when it has come. It may change how much of the message the sender is to copy. */
 void bcol_shm_note_line(struct shm_link *link, lmcoll_message *message, bool is_rendezvous);

@@ -109,8 +109,9 @@ def export_faults(facts):
     symbols = {name for kind, name in names if kind == "symbol"}
     versioned = {symbol.split("@")[0] for symbol in symbols if "@" in symbol}
     yield from (f"{name} is declared but not exported with a version; see cmake/*.map" for name in declared - versioned)
+    wrappers = ("madvise", "posix_madvise", "process_madvise", "shmat")
     yield from (f"{name} is exported but not declared" for name in symbols
-                if name.split("@")[0] not in declared and not name.endswith(("madvise", "shmat")))
+                if name.split("@")[0] not in declared and name not in wrappers)
 
 
 def main():
