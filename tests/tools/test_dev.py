@@ -12,7 +12,7 @@ enable_testing()
 add_custom_target(tests-asan)
 add_custom_target(tests-tsan)
 add_test(good true)
-add_test(bad false)
+add_test(bad sh -c "seq 30; false")
 add_test(absent no-such-program)
 add_test(skips sh -c "exit 77")
 add_test(hides printf "[SKIP] a::b: why\\\\n[SKIP] a::filtered: Test is disabled\\\\n")
@@ -50,6 +50,10 @@ class Dev(unittest.TestCase):
         self.assertEqual(self.outcome("test", "good|skips"), (0, "1 passed, 0 failed, 1 skipped"))
         self.assertEqual(self.outcome("sanitize"), (0, "1 passed, 0 failed, 0 skipped"))
         self.assertEqual(self.outcome("test", "hides", CI="true"), (1, "1 passed, 1 failed, 0 skipped"))
+
+    def test_the_summary_repeats_how_a_failed_test_ended(self):
+        summary = self.dev("test", "good|bad").stdout.partition("The following tests FAILED")[2]
+        self.assertRegex(summary, r"bad \.+\*+Failed.*\n    11\n(    \d+\n){18}    30\nFailed: build: bad")
 
     def test_a_failed_build_fails(self):
         (self.root / "CMakeLists.txt").write_text(PROJECT + "add_custom_target(broken ALL false)")
