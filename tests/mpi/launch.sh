@@ -30,7 +30,16 @@ else
     export UCX_TLS=sm,self
 fi
 
-output=$(timeout -k 5 "${LAUNCH_LIMIT:-280}" "$mpirun" "${options[@]}" -np "$ranks" "$@" 2>&1 </dev/null)
+# A launcher forwards each stream in pieces that may end within a line, so the two are joined only when it has ended.
+run_job() {
+    local printed status
+    printed=$(timeout -k 5 "${LAUNCH_LIMIT:-280}" "$mpirun" "${options[@]}" -np "$ranks" "$@" </dev/null)
+    status=$?
+    printf %s "$printed"
+    return $status
+}
+
+output=$(run_job "$@" 2>&1)
 status=$?
 printf '%s\n' "$output"
 if ((status == 124 || (status != 0) != ${LAUNCH_FAILS:-0})); then
