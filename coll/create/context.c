@@ -37,6 +37,8 @@ static lmngr_status read_p2p(struct coll_context *context, const lmcoll_p2p *p2p
     BCOL_TRY(lmi_read_struct(&context->p2p, sizeof context->p2p, p2p, "lmcoll_p2p"));
     if (p2p && !(context->p2p.send && context->p2p.recv && context->p2p.test))
         return LMI_FAIL(LMNGR_ERR_ARG, "lmcoll_p2p lacks a callback; give it send, recv and test");
+    if (context->p2p.flags & ~(size_t)LMCOLL_P2P_QUEUES_SENDS)
+        return LMI_FAIL(LMNGR_ERR_ARG, "lmcoll_p2p's flags %#zx are not all LMCOLL_P2P_ flags", context->p2p.flags);
     return LMNGR_OK;
 }
 

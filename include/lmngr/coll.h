@@ -34,9 +34,14 @@ typedef struct lmcoll_bootstrap {
 /** The send should not finish before its receive has begun. lmngr may ask for it, to bound what a slow peer queues. */
 #define LMCOLL_SEND_SYNCHRONOUS 1U
 
+/** The host takes any number of sends to one peer at once, and sends them in order, as MPI does. A rank's news of a
+ *  failure then leaves behind a pending send even if that rank does not call lmngr again. */
+#define LMCOLL_P2P_QUEUES_SENDS 1U
+
 /** The host's own messages, for the "p2p" transport. Peers are ranks of the first team, also for its subteams.
  *  Messages between two ranks with one tag arrive in order, and both ends give the same length, of 1 byte to 1 GiB.
  *  send and recv return as allgather_start does. Any thread that uses one of the teams may call these.
+ *  With each peer, at most one receive is pending, and at most one send unless `flags` allows more.
  *  Each lmcoll_team_create() needs a space of tags of its own, such as a communicator. */
 typedef struct lmcoll_p2p {
     size_t struct_size;
@@ -49,6 +54,7 @@ typedef struct lmcoll_p2p {
     void (*cancel)(void *arg, void *request);
     /** The largest tag. A first team and all its subteams use just one. 0 means 32767. */
     size_t max_tag;
+    size_t flags;
 } lmcoll_p2p;
 
 /** A thread of the library's moves the team's requests while the program computes, as LMNGR_PROGRESS_THREAD=1 asks.

@@ -13,8 +13,7 @@ enum {
     /* Longer packets get whole blocks, which are kept for reuse: malloc() would give their pages back each time. */
     LONGEST_ALLOCATED = 16 << 10,
     MOST_IDLE_BLOCKS = 16,
-    MOST_PENDING = 1 << 20,
-    MOST_BODIES = 4 /* that are being received at once, so that one's rendezvous hides behind another's bytes */
+    MOST_PENDING = 1 << 20
 };
 
 struct head {
@@ -44,8 +43,7 @@ struct host_stream {
     int rank;
     bool is_claimed; /* a thread is calling the host for it, and owns the transfers */
     bool is_failed;
-    struct packets out, in; /* the latter are those whose head has come */
-    unsigned bodies;
+    struct packets out, in; /* the latter has at most one, whose head has come */
     struct transfer next_head;
     _Alignas(8) char head[HEAD_BYTES];
 };
@@ -141,17 +139,19 @@ static bool is_sent(const struct packet *packet)
     return packet->parts[0].state == FINISHED && packet->parts[1].state == FINISHED;
 }
 
-/* Every packet is started, in order, but only the first that is unfinished is tested again. */
+/* A host that queues sends is given every packet at once, but only the first that is unfinished is tested again. */
 static lmngr_status send_packets(struct host_stream *stream)
 {
     struct net_network *network = stream->base.network;
     struct packet *packet = stream->out.first, *last = stream->out.last;
     lmngr_status status = LMNGR_OK;
+    bool queues = network->host->flags & LMCOLL_P2P_QUEUES_SENDS, is_oldest = true;
     pthread_mutex_unlock(network->lock);
-    for (bool is_oldest = true; packet && status >= 0; packet = packet == last ? NULL : packet->next) {
+    for (; packet && status >= 0 && (is_oldest || queues); packet = packet == last ? NULL : packet->next) {
         if (!is_oldest && packet->parts[0].state != UNSTARTED)
             continue;
-        if ((status = advance(stream, &packet->parts[0], true, packet->bytes, HEAD_BYTES)) >= 0)
+        status = advance(stream, &packet->parts[0], true, packet->bytes, HEAD_BYTES);
+        if (status == LMNGR_OK || (status == LMNGR_PENDING && queues))
             status =
                 advance(stream, &packet->parts[1], true, packet->bytes + HEAD_BYTES, head_of(packet)->len - HEAD_BYTES);
         is_oldest &= is_sent(packet);
@@ -178,11 +178,6 @@ static lmngr_status receive_part(struct host_stream *stream, struct transfer *tr
     return status;
 }
 
-static lmngr_status receive_body(struct host_stream *stream, struct packet *packet)
-{
-    return receive_part(stream, &packet->parts[1], packet->bytes + HEAD_BYTES, head_of(packet)->len - HEAD_BYTES);
-}
-
 static void deliver(struct host_stream *stream, const char *bytes)
 {
     const struct head *head = (const void *)bytes;
@@ -190,7 +185,7 @@ static void deliver(struct host_stream *stream, const char *bytes)
         stream->base.network->events->received(&stream->base, bytes + sizeof *head, head->len - sizeof *head);
 }
 
-/* A body's receive is posted before the next head's, as the two share a tag. */
+/* Delivers a packet that has no body, and makes room for one that has. */
 static lmngr_status receive_head(struct host_stream *stream)
 {
     NET_TRY(receive_part(stream, &stream->next_head, stream->head, HEAD_BYTES));
@@ -198,7 +193,7 @@ static lmngr_status receive_head(struct host_stream *stream)
     size_t len = ((const struct head *)(const void *)stream->head)->len;
     if (len < sizeof(struct head) || len > LONGEST_PACKET)
         return LMI_FAIL(LMNGR_ERR_SYSTEM, "the host delivered a message that is not lmngr's; give it tags of its own");
-    if (len <= HEAD_BYTES && !stream->in.first) {
+    if (len <= HEAD_BYTES) {
         deliver(stream, stream->head);
         return LMNGR_OK;
     }
@@ -206,21 +201,21 @@ static lmngr_status receive_head(struct host_stream *stream)
     if (!packet)
         return LMNGR_ERR_NOMEM;
     memcpy(packet->bytes, stream->head, HEAD_BYTES);
-    stream->bodies++;
-    return receive_body(stream, packet);
+    return LMNGR_OK;
 }
 
-static lmngr_status receive_packets(struct host_stream *stream)
+/* One receive at a time, since a host may give a message to whichever of them it is asked to test. */
+static lmngr_status receive_packet(struct host_stream *stream)
 {
-    lmngr_status status = stream->in.first ? receive_body(stream, stream->in.first) : LMNGR_OK;
-    if (status >= 0 && stream->bodies < MOST_BODIES)
-        status = receive_head(stream);
-    if (status >= 0 && stream->in.first && stream->in.first->parts[1].state == FINISHED) {
-        deliver(stream, stream->in.first->bytes);
-        drop_first(stream->base.network->state, &stream->in);
-        stream->bodies--;
-    }
-    return status;
+    if (!stream->in.first)
+        NET_TRY(receive_head(stream));
+    struct packet *packet = stream->in.first;
+    if (!packet)
+        return LMNGR_OK;
+    NET_TRY(receive_part(stream, &packet->parts[1], packet->bytes + HEAD_BYTES, head_of(packet)->len - HEAD_BYTES));
+    deliver(stream, packet->bytes);
+    drop_first(stream->base.network->state, &stream->in);
+    return LMNGR_OK;
 }
 
 static void poll_stream(struct host_stream *stream, bool receives)
@@ -230,7 +225,7 @@ static void poll_stream(struct host_stream *stream, bool receives)
     stream->is_claimed = true;
     lmngr_status status = stream->out.first ? send_packets(stream) : LMNGR_OK;
     if (status >= 0 && receives)
-        status = receive_packets(stream);
+        status = receive_packet(stream);
     stream->is_claimed = false;
     stream->is_failed = status < 0;
     if (status < 0 && stream->base.owner)

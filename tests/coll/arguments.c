@@ -320,6 +320,18 @@ static void share_two_tags(struct rank *self)
     }
 }
 
+static void give_an_unknown_flag(struct rank *self)
+{
+    lmcoll_team *team;
+    self->p2p.flags = 2;
+    MUST_FAIL(lmcoll_team_create(&self->params, &team), LMNGR_ERR_ARG, "LMCOLL_P2P_");
+}
+
+static void a_hosts_unknown_flag_is_refused(void)
+{
+    job_run(&(struct job){.ranks = 1}, give_an_unknown_flag);
+}
+
 static void any_number_of_teams_keeps_within_the_hosts_largest_tag(void)
 {
     job_run(&(struct job){.ranks = 3, .layout.nodes = "2,1"}, share_two_tags);
@@ -335,6 +347,7 @@ int main(int argc, char **argv)
                                              CASE(ranks_of_different_layouts_or_blocks_refuse_each_other),
                                              CASE(without_a_common_transport_creation_fails_with_the_reason),
                                              CASE(options_place_ranks_as_params_do),
+                                             CASE(a_hosts_unknown_flag_is_refused),
                                              CASE(any_number_of_teams_keeps_within_the_hosts_largest_tag)};
     return run_cases(argc, argv, cases, COUNT(cases));
 }

@@ -77,14 +77,15 @@ static void a_large_job_is_right_by_default(void)
             run_long);
 }
 
-/* A context keeps no scratch of more than 16 MiB, so the heap is read while the call runs. */
+/* A context keeps no scratch of more than 16 MiB, so the heap is read while the call runs. Windows take 12.5 MiB,
+ * beside the network's packets, where whole blocks would take 50. */
 static void watch_heap(struct rank *self)
 {
     lmcoll_team *team = rank_join(self);
     /* This makes the links and their buffers, and takes no scratch. */
     const struct shape warm_up = shape_of_bytes(LMCOLL_ALLGATHER, self->size, MIB);
     trial_run(team, &warm_up, self->rank, 1);
-    const struct shape shape = shape_of_bytes(LMCOLL_REDUCE_SCATTER_BLOCK, self->size, MIB);
+    const struct shape shape = shape_of_bytes(LMCOLL_REDUCE_SCATTER_BLOCK, self->size, 2 * MIB);
     struct trial *trial = trial_create(&shape, self->rank, 1, NULL);
     trial_fill(trial);
     size_t before = usage_now().heap;
@@ -92,7 +93,7 @@ static void watch_heap(struct rank *self)
     MUST(lmcoll_post(team, &trial->args, &request));
     lmngr_status status = lmcoll_request_test(request);
     size_t during = usage_now().heap;
-    REQUIRE(during <= before + 14 * MIB, "scratch takes %zu KiB", (during - before) / KIB);
+    REQUIRE(during <= before + 24 * MIB, "scratch takes %zu KiB", (during - before) / KIB);
     trial_check(trial, status == LMNGR_PENDING ? lmcoll_request_wait(request) : status);
     MUST(lmcoll_request_free(request));
     trial_destroy(trial);

@@ -35,3 +35,5 @@ target_sources(module-example PRIVATE ${PROJECT_SOURCE_DIR}/examples/module/swit
 lmngr_test(module-demo LABELS asan ENVIRONMENT ${example} COMMAND switch-demo)
 set_tests_properties(module-demo PROPERTIES PASS_REGULAR_EXPRESSION
                      "^100 sums on 3 nodes through shm,switch,p2p\nswitch: 100 sums\n$")
+# Without the switch, every sum crosses the demo's sockets, which take one receive at a time.
+lmngr_test(module-demo-p2p LABELS asan ENVIRONMENT LMNGR_TRANSPORTS=shm,p2p COMMAND switch-demo)

@@ -169,6 +169,26 @@ static void a_failure_reaches_all_ranks_and_frees_their_buffers(void)
     run_on_own_nodes((struct job){.ranks = 3}, time_out_on_one_rank);
 }
 
+/* Rank 0 gives up with its sends pending, and from then on calls only its host, which queues sends. */
+static void time_out_and_stay_in_the_host(struct rank *self)
+{
+    self->params.timeout_ms = self->rank == 0 ? 150 : 0;
+    lmcoll_team *team = rank_join(self);
+    if (self->rank == 1)
+        await_stage(1);
+    char *data = allocate(1, MIB);
+    MUST_FAIL(lmcoll_bcast(team, data, MIB, 0), LMNGR_ERR_TIMEOUT, self->rank == 0 ? "timeout" : "rank 0 gave up");
+    shared->stage++;
+    rank_meet(self);
+    MUST(lmcoll_team_destroy(team));
+    free(data);
+}
+
+static void a_failure_reaches_a_late_rank_behind_pending_sends(void)
+{
+    run_on_own_nodes((struct job){.ranks = 2, .synchronous = true}, time_out_and_stay_in_the_host);
+}
+
 enum ending { STAYS_AWAY, EXITS, DESTROYS, ENDINGS };
 
 /* The root's first message to a late rank needs a connection, and its sender makes no call after it. */
@@ -229,6 +249,7 @@ int main(int argc, char **argv)
                                              CASE(a_rank_that_destroys_its_team_too_early_is_named),
                                              CASE(a_stopped_rank_is_not_dead),
                                              CASE(a_failure_reaches_all_ranks_and_frees_their_buffers),
+                                             CASE(a_failure_reaches_a_late_rank_behind_pending_sends),
                                              CASE(what_was_sent_arrives_whatever_the_sender_does_next),
                                              CASE(a_late_rank_keeps_little)};
     return run_cases(argc, argv, cases, COUNT(cases));

@@ -89,7 +89,8 @@ static lmngr_status create_team(MPI_Comm *comm, lmcoll_team **team)
                       .send = start_send,
                       .recv = start_receive,
                       .test = test,
-                      .cancel = cancel};
+                      .cancel = cancel,
+                      .flags = LMCOLL_P2P_QUEUES_SENDS};
     lmcoll_team_params params = {
         .struct_size = sizeof params, .bootstrap = &bootstrap, .p2p = &p2p, .flags = LMCOLL_TEAM_NO_THREAD};
     MPI_Comm_rank(*comm, &params.rank);

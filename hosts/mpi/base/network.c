@@ -124,5 +124,6 @@ lmcoll_p2p dropin_network_p2p(void)
                         .recv = p2p_recv,
                         .test = p2p_test,
                         .cancel = p2p_cancel,
-                        .max_tag = (size_t)network.largest_tag - 1};
+                        .max_tag = (size_t)network.largest_tag - 1,
+                        .flags = LMCOLL_P2P_QUEUES_SENDS};
 }

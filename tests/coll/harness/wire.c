@@ -277,6 +277,20 @@ static lmngr_status wire_test(void *arg, void *handle)
     return finished ? LMNGR_OK : LMNGR_PENDING;
 }
 
+/* Every other rank is a host that takes one send at a time. */
+static bool queues_sends(const struct wire *wire)
+{
+    return wire->rank % 2 == 0;
+}
+
+/* Negative tags are the harness's own. */
+static void require_alone(const struct requests *pending, const struct request *request, const char *what)
+{
+    for (const struct request *other = TAILQ_FIRST(pending); other; other = TAILQ_NEXT(other, link))
+        REQUIRE(request->tag < 0 || other->cancelled || other->peer != request->peer || other->tag != request->tag,
+                "two %s rank %d are pending, which breaks the rules of lmcoll_p2p", what, request->peer);
+}
+
 static struct request *new_request(struct wire *wire, int peer, int tag, const void *data, size_t len)
 {
     REQUIRE(peer >= 0 && peer < wire->fabric->size && len >= 1 && len <= 1024 * MIB,
@@ -291,6 +305,8 @@ static lmngr_status wire_send(void *arg, int peer, int tag, const void *data, si
 {
     struct wire *wire = arg;
     struct request *send = *handle = new_request(wire, peer, tag, data, len);
+    if (!queues_sends(wire))
+        require_alone(&wire->sends, send, "sends to");
     send->eager = len <= EAGER_BYTES && !(flags & LMCOLL_SEND_SYNCHRONOUS) && !(wire->synchronous && tag >= 0);
     if (!send->eager) {
         const bool *slot = memchr(wire->slot_taken, false, sizeof wire->slot_taken);
@@ -307,6 +323,8 @@ static lmngr_status wire_recv(void *arg, int peer, int tag, void *data, size_t l
 {
     struct wire *wire = arg;
     struct request *receive = *handle = new_request(wire, peer, tag, data, len);
+    require_alone(&wire->posted, receive, "receives from");
+    require_alone(&wire->matched, receive, "receives from");
     struct request *message = take_match(&wire->early[peer], receive);
     if (message)
         deliver(wire, message, receive);
@@ -341,7 +359,8 @@ static void wire_cancel(void *arg, void *handle)
 
 lmcoll_p2p wire_p2p(struct wire *wire)
 {
-    return (lmcoll_p2p){sizeof(lmcoll_p2p), wire, wire_send, wire_recv, wire_test, wire_cancel, 0};
+    size_t flags = queues_sends(wire) ? LMCOLL_P2P_QUEUES_SENDS : 0;
+    return (lmcoll_p2p){sizeof(lmcoll_p2p), wire, wire_send, wire_recv, wire_test, wire_cancel, 0, flags};
 }
 
 static lmngr_status circle_test(void *arg, void *handle)
