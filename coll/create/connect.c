@@ -94,16 +94,17 @@ static lmngr_status compare(const struct hello *hello, int rank, const struct he
 }
 
 /* A quota binds only the ranks in its own cgroup. */
-static bool is_crowded(const struct hello *hellos, int size, const struct coll_cpus *own)
+static void find_crowding(struct coll_context *context, const struct hello *hellos, const struct coll_cpus *own)
 {
     size_t under_quota = 0, on_own_cpus = 0;
-    for (const struct hello *hello = hellos; hello < hellos + size; hello++) {
+    for (const struct hello *hello = hellos; hello < hellos + context->setup.size; hello++) {
         if (hello->cpus.machine != own->machine)
             continue;
         under_quota += hello->cpus.cgroup == own->cgroup;
         on_own_cpus += hello->cpus.first >= own->first && hello->cpus.last <= own->last;
     }
-    return on_own_cpus > own->count || under_quota > own->quota;
+    context->exceeds_quota = under_quota > own->quota;
+    context->crowded = context->exceeds_quota || on_own_cpus > own->count;
 }
 
 static int first_rank_without(const struct hello *hellos, int size, uint32_t hash)
@@ -327,7 +328,7 @@ static lmngr_status meet(struct coll_creation *creation, lmngr_status outcome)
         if (hellos[rank].location.is_guess && introduction->guessing_rank < 0)
             introduction->guessing_rank = rank;
     }
-    context->crowded = is_crowded(hellos, context->setup.size, &introduction->hello.cpus);
+    find_crowding(context, hellos, &introduction->hello.cpus);
     context->setup.p2p = context->p2p.send && context->settings.transports & P2P_BIT ? &context->p2p : NULL;
     keep_common_modules(creation, hellos);
     place_ranks(context, hellos);

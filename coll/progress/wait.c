@@ -21,6 +21,10 @@ enum {
     LONGEST_SLEEP_NS = MILLISECOND,
     POLLS_PER_YIELD = 64,
     YIELDS_PER_PROGRESS = 4,
+    /* A crowded host's progress yields too. A short wait therefore mostly yields, and a longer one, in which the host
+     * may have traffic to serve, mostly calls the host. */
+    FAVOUR_HOST_AFTER_NS = 50 * MICROSECOND,
+    PROGRESSES_PER_YIELD = 8,
     MOST_LISTED = 16,
     MOST_CHECKED = 64,
     MOST_WARNINGS = 8,
@@ -39,11 +43,12 @@ static bool has_host_traffic(const struct coll_context *context)
     return context->progress && !(context->setup.team_flags & LMCOLL_TEAM_SLEEPS);
 }
 
-/* Sleeping would slow the host's other traffic, so under a host it must be asked for or needed. */
+/* Sleeping would slow the host's other traffic, so under a host it must be asked for, or save a quota. */
 static bool may_sleep(const struct coll_context *context, bool is_made)
 {
     return context->settings.wait == COLL_WAIT_SLEEP ||
-           (context->settings.wait == COLL_WAIT_AUTO && (!has_host_traffic(context) || (is_made && context->crowded)));
+           (context->settings.wait == COLL_WAIT_AUTO &&
+            (!has_host_traffic(context) || (is_made && context->exceeds_quota)));
 }
 
 static uint64_t yield_after_ns(const struct coll_context *context)
@@ -230,13 +235,15 @@ void coll_rest(lmcoll_team *team, struct coll_patience *patience, uint64_t now_n
     bool is_made = team->made == LMNGR_OK;
     bool yields = !is_made || yields_at_once(context),
          sleeps = waited_ns >= SLEEP_AFTER_NS && may_sleep(context, is_made);
-    if (context->progress && (!yields || sleeps || patience->polls % YIELDS_PER_PROGRESS == 0))
+    bool favours_host = has_host_traffic(context) && waited_ns >= FAVOUR_HOST_AFTER_NS;
+    if (context->progress && (!yields || sleeps || favours_host || patience->polls % YIELDS_PER_PROGRESS == 0))
         context->progress(context->progress_arg);
     if (coll_advance_teams(COLL_ALL_TEAMS, NULL))
         return;
     if (sleeps)
         sleep_for(port, lmi_min(waited_ns / SLEEP_FRACTION, LONGEST_SLEEP_NS));
-    else if (yields || (patience->polls % POLLS_PER_YIELD == 0 && waited_ns >= yield_after_ns(context)))
+    else if (yields ? !favours_host || patience->polls % PROGRESSES_PER_YIELD == 0
+                    : patience->polls % POLLS_PER_YIELD == 0 && waited_ns >= yield_after_ns(context))
         sched_yield();
 }
 

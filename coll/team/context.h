@@ -27,7 +27,8 @@ struct coll_context {
     const struct bcol_kernels *kernels;
     lmcoll_setup setup; /* with the rank, the size, the places and the pool */
     lmcoll_place *places;
-    bool crowded; /* ranks outnumber the cores that this one may use */
+    bool crowded;       /* ranks outnumber the cores that this one may use */
+    bool exceeds_quota; /* the same, by its cgroup's quota */
     bool owns_pool, has_thread;
     bool needs_ids; /* some module's ports have no numbers */
     size_t block_size;

@@ -80,7 +80,7 @@ typedef struct lmcoll_team_params {
      *  them at the end. By default the team has a pool of its own, of LMNGR_LIST_SIZE blocks of LMNGR_BLOCK_SIZE. */
     struct lmngr_pool *pool;
     /** Called throughout every wait, so that the host's other traffic keeps moving. With it, a rank sleeps only
-     *  under LMNGR_WAIT=sleep or when ranks outnumber cores. */
+     *  under LMNGR_WAIT=sleep or when ranks outnumber their cgroup's CPU quota. */
     void (*progress)(void *arg);
     void *progress_arg;
     const char *node_id; /**< Overrides LMNGR_NODE_ID. */

@@ -164,6 +164,8 @@ int sched_getaffinity(pid_t pid, size_t cpusetsize, cpu_set_t *cpuset)
     return has_many_cpus || syscall(SYS_sched_getaffinity, pid, cpusetsize, cpuset) > 0 ? 0 : -1;
 }
 
+enum { FEW_SLEEPS = 20 };
+
 struct containers {
     int count;
     atomic_int polls;
@@ -182,13 +184,10 @@ static long sleeps_so_far(void)
     return usage.ru_nvcsw;
 }
 
-/* As a container's runtime does, it shows a rank its own group as the root. */
-static void wait_in_container(struct rank *self)
+/* Counts rank 1's sleeps while it waits for rank 0 under a host. */
+static void wait_under_a_host(struct rank *self)
 {
     struct containers *containers = (struct containers *)self->job->arg;
-    char group[64];
-    snprintf(group, sizeof group, "/sys/fs/cgroup/%d", self->rank % containers->count);
-    REQUIRE(unshare(CLONE_NEWNS) == 0 && mount(group, "/sys/fs/cgroup", NULL, MS_BIND, NULL) == 0, "mount: %m");
     self->params.progress = count_poll;
     self->params.progress_arg = containers;
     lmcoll_team *world = rank_join(self);
@@ -209,6 +208,36 @@ static void wait_in_container(struct rank *self)
     MUST(lmcoll_team_destroy(world));
 }
 
+static void wait_on_one_core(struct rank *self)
+{
+    cpu_set_t cpus;
+    REQUIRE(sched_getaffinity(0, sizeof cpus, &cpus) == 0, "sched_getaffinity: %m");
+    size_t first = 0;
+    while (!CPU_ISSET(first, &cpus))
+        first++;
+    CPU_ZERO(&cpus);
+    CPU_SET(first, &cpus);
+    REQUIRE(sched_setaffinity(0, sizeof cpus, &cpus) == 0, "sched_setaffinity: %m");
+    wait_under_a_host(self);
+}
+
+/* Each sleep would hold up the host's one-sided calls to this rank. */
+static void a_crowded_rank_stays_awake_for_its_host(void)
+{
+    struct containers *containers = job_share(sizeof *containers);
+    job_run(&(struct job){.ranks = 2, .arg = containers}, wait_on_one_core);
+    REQUIRE(containers->sleeps <= FEW_SLEEPS, "it slept %ld times", containers->sleeps);
+}
+
+/* As a container's runtime does, it shows a rank its own group as the root. */
+static void wait_in_container(struct rank *self)
+{
+    char group[64];
+    snprintf(group, sizeof group, "/sys/fs/cgroup/%d", self->rank % ((struct containers *)self->job->arg)->count);
+    REQUIRE(unshare(CLONE_NEWNS) == 0 && mount(group, "/sys/fs/cgroup", NULL, MS_BIND, NULL) == 0, "mount: %m");
+    wait_under_a_host(self);
+}
+
 static void declare_quota(int container, const char *file, const char *text)
 {
     char path[96];
@@ -222,7 +251,7 @@ static void declare_quota(int container, const char *file, const char *text)
 
 static void quotas_of_separate_containers_do_not_crowd(void)
 {
-    enum { RANKS = 8, FEW_SLEEPS = 20 };
+    enum { RANKS = 8 };
     sandbox_unshare(CLONE_NEWNS);
     REQUIRE(mount(NULL, "/", NULL, MS_REC | MS_PRIVATE, NULL) == 0 &&
                 mount("none", "/sys/fs/cgroup", "tmpfs", 0, "size=1m") == 0,
@@ -295,6 +324,7 @@ int main(int argc, char **argv)
     static const struct test_case cases[] = {
         CASE(a_reduce_scatter_among_128_does_not_starve), CASE(a_rank_among_64_maps_at_most_384_mib),
         CASE(a_teams_shared_memory_grows_as_its_ranks),   CASE(all_fail_if_one_rank_passes_another_list),
-        CASE(quotas_of_separate_containers_do_not_crowd), CASE(only_an_unreadable_buffer_is_staged)};
+        CASE(a_crowded_rank_stays_awake_for_its_host),    CASE(quotas_of_separate_containers_do_not_crowd),
+        CASE(only_an_unreadable_buffer_is_staged)};
     return run_cases(argc, argv, cases, COUNT(cases));
 }
