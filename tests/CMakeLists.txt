@@ -26,8 +26,10 @@ function(lmngr_test name)
     list(APPEND test_LABELS quick)
   endif()
   add_test(NAME ${name} COMMAND ${test_COMMAND})
+  # Open MPI 4's jobs share a folder by default, and one that ends removes it from under one that starts.
+  set(isolation LMNGR_TCP_INTERFACES=lo OMPI_MCA_orte_tmpdir_base=${PROJECT_BINARY_DIR}/tests/tmp/${name})
   set_tests_properties(${name} PROPERTIES LABELS "${test_LABELS}" TIMEOUT ${test_TIMEOUT}
-                                          ENVIRONMENT "LMNGR_TCP_INTERFACES=lo;${test_ENVIRONMENT}" SKIP_RETURN_CODE 77)
+                                          ENVIRONMENT "${isolation};${test_ENVIRONMENT}" SKIP_RETURN_CODE 77)
   string(REGEX MATCHALL "[A-Za-z0-9_-]+" words "${test_COMMAND};${test_ENVIRONMENT};${test_DEPENDS}")
   foreach(label ${test_LABELS})
     set_property(GLOBAL APPEND PROPERTY lmngr_words_${label} ${words})
