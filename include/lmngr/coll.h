@@ -34,8 +34,8 @@ typedef struct lmcoll_bootstrap {
 /** The send should not finish before its receive has begun. lmngr may ask for it, to bound what a slow peer queues. */
 #define LMCOLL_SEND_SYNCHRONOUS 1U
 
-/** The host takes any number of sends to one peer at once, and sends them in order, as MPI does. A rank's news of a
- *  failure then leaves behind a pending send even if that rank does not call lmngr again. */
+/** The host takes any number of sends to one peer at once, and sends them in order, as MPI does. Without it, a
+ *  rank that fails while a send is pending tells that peer only when it next calls lmngr. */
 #define LMCOLL_P2P_QUEUES_SENDS 1U
 
 /** The host's own messages, for the "p2p" transport. Peers are ranks of the first team, also for its subteams.
